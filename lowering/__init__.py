@@ -1,0 +1,1 @@
+"""From a computation and a trace to a callable kernel. Nothing here knows ATen or fx."""

@@ -1,0 +1,46 @@
+"""The steps from a nest to something callable, each dispatched on the target. Only the last needs torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch_autosched.lowering.cpu import compile as cpu_compile
+from torch_autosched.lowering.cpu import emit as cpu_emit
+from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.lowering.triton import emit as triton_emit
+
+# Runs a program on the addresses of `Lowered.buffers`, which are on the given torch device.
+Entry = Callable[[Sequence[int], Any], None]
+
+
+def lower(nest: Nest) -> Lowered:
+    """Generate source. Raises LoweringError if the target cannot run this nest."""
+    return triton_emit.lower(nest) if nest.target.is_triton else cpu_emit.lower(nest)
+
+
+def compile_to_cache(lowered: Lowered) -> None:
+    """Do the slow part of `load`, so that it is quick in any process that shares the cache folder."""
+    if lowered.target.kind == "cpu":
+        cpu_compile.shared_library(lowered)
+    elif lowered.target.kind == "cuda":
+        from torch_autosched.lowering.triton.compile import compile_launch
+
+        for launch in lowered.launches:
+            compile_launch(lowered, launch)
+
+
+def load(lowered: Lowered) -> Entry:
+    if lowered.target.kind == "cpu":
+        from torch_autosched.lowering.cpu.launch import CpuEntry
+
+        return CpuEntry(lowered)
+    if lowered.target.kind == "cuda":
+        from torch_autosched.lowering.triton.launch import CudaEntry
+
+        compile_to_cache(lowered)
+        return CudaEntry(lowered)
+    from torch_autosched.lowering.triton.interpret import InterpreterEntry
+
+    return InterpreterEntry(lowered)

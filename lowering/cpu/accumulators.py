@@ -1,0 +1,57 @@
+"""Which part of a reduction runs in registers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch_autosched.lowering.cpu.lanes import Lanes
+from torch_autosched.lowering.cpu.panels import Panel
+from torch_autosched.lowering.errors import LoweringError
+from torch_autosched.lowering.ir.index import Var
+from torch_autosched.lowering.ir.region import is_one_to_one
+from torch_autosched.lowering.plan import For, Statement
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    """Accumulators live across `loops`: the innermost reducing loops, and the unrolled ones among them.
+
+    There is one for each iteration of the `spatial` and `partial` loops. Further reducing loops `outside`
+    make the tile a partial result, which is combined with the one in memory.
+    """
+
+    loops: tuple[For, ...]
+    spatial: tuple[Var, ...]
+    partial: tuple[Var, ...]
+    outside: tuple[Var, ...]
+
+
+def register_tile(statement: Statement, lanes: Lanes, panel: Panel | None) -> RegisterTile:
+    start = len(statement.loops)
+    for depth, loop in reversed(list(enumerate(statement.loops))):
+        if loop.var in statement.reduce_vars:
+            start = depth
+        elif loop.kind != "unrolled":
+            break
+    inside = statement.loops[start:]
+    outside = tuple(loop.var for loop in statement.loops[:start] if loop.var in statement.reduce_vars)
+    if outside:
+        _check_partial_results(statement, lanes, panel)
+    spatial = tuple(loop.var for loop in inside if loop.var not in statement.reduce_vars)
+    return RegisterTile(inside, spatial, lanes.partial_sums, outside)
+
+
+def _check_partial_results(statement: Statement, lanes: Lanes, panel: Panel | None) -> None:
+    block = statement.block
+    if statement.store.dtype is not statement.value.dtype:
+        raise LoweringError(
+            f"{block} would round its partial results to {statement.store.dtype}; cache_write it, "
+            "or move its reducing loops innermost"
+        )
+    if block.on_demand:  # an element that is visited twice would take each term twice
+        loops = statement.loops
+        below = loops[loops.index(panel.scope) + 1 :] if panel and panel.scope else loops
+        swept = [*(loop.var for loop in below), lanes.var]
+        spatial = [var for var in swept if var not in statement.reduce_vars and var.extent > 1]
+        if panel is None or not is_one_to_one(statement.store.offset, spatial):
+            raise LoweringError(f"{block} recomputes elements, so move its reducing loops innermost")

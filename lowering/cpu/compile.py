@@ -1,0 +1,54 @@
+"""Build generated C with the system's compiler, into a cache on disk."""
+
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from torch_autosched.lowering.cache import cache_folder
+from torch_autosched.lowering.errors import CompileError
+from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.lowering.target import processor
+
+# No -ffast-math, which breaks NaN and infinity. No contraction, which would round a recomputed value
+# differently from its first computation: kernels ask for fused multiply-adds where they want them.
+_FLAGS = "-std=c11 -O2 -shared -fPIC -fopenmp -fwrapv -fno-math-errno -ffp-contract=off -Wno-psabi -pipe"
+
+
+def require_compiler() -> tuple[str, ...]:
+    """The command in $CC, else the first usual one. GCC comes first, as it shares PyTorch's thread pool."""
+    commands = [shlex.split(os.environ["CC"])] if os.environ.get("CC") else [["gcc"], ["cc"], ["clang"]]
+    for command in commands:
+        if shutil.which(command[0]):
+            return tuple(command)
+    raise CompileError("the cpu target needs a C compiler: install gcc, or set CC to one that exists")
+
+
+@cache
+def _version(compiler: tuple[str, ...]) -> str:
+    return subprocess.run([*compiler, "--version"], capture_output=True, text=True).stdout
+
+
+def shared_library(lowered: Lowered) -> Path:
+    compiler = require_compiler()
+    command = [*compiler, *_FLAGS.split(), *lowered.target.cpu.compiler_flags]
+    # The processor is part of the key, so a cache on a shared disk never hands it another's instructions.
+    key = repr((lowered.source, command, _version(compiler), processor()))
+    path = cache_folder() / "cpu" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
+    if not path.exists():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+                built = Path(folder, path.name)
+                arguments = [*command, "-x", "c", "-", "-o", str(built), "-lm"]
+                result = subprocess.run(arguments, input=lowered.source, capture_output=True, text=True)
+                if result.returncode:
+                    raise CompileError(f"{compiler[0]} failed: {result.stderr.strip()[:2000]}")
+                built.replace(path)
+        except OSError as error:
+            raise CompileError(f"cannot write to the cache ({error}); set TORCH_AUTOSCHED_CACHE") from error
+    return path

@@ -1,0 +1,254 @@
+"""A scheduled nest as one C function, with a loop nest for each kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from torch_autosched.lowering.cpu.accumulators import RegisterTile, register_tile
+from torch_autosched.lowering.cpu.lanes import SCALAR, assign_lanes
+from torch_autosched.lowering.cpu.panels import allocate_panels
+from torch_autosched.lowering.cpu.prefetch import prefetches
+from torch_autosched.lowering.cpu.values import VectorWriter, first_failure, format_guards, format_index, identifier
+from torch_autosched.lowering.cpu.vectors import C_TYPES, Library
+from torch_autosched.lowering.errors import LoweringError
+from torch_autosched.lowering.ir.expr import Load, factors
+from torch_autosched.lowering.ir.index import ZERO, Guard, Var, substitute_guards
+from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.program import identity
+from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.lowering.plan import For, KernelPlan, Statement, Step, plan, statements_in, workspaces
+from torch_autosched.lowering.target import Cpu
+from torch_autosched.lowering.writer import Writer, bare
+
+ENTRY_POINT = "kernel"
+_RESERVED = f"""{ENTRY_POINT} threads at_most at_least INLINE SHUFFLE alignas alignof asm auto bool break case char
+    const constexpr continue default do double else enum extern false float for goto if inline int long nullptr
+    register restrict return short signed sizeof static static_assert struct switch thread_local true typedef
+    typeof union unsigned void volatile while""".split()
+_ANNOTATED_KINDS = {"thread_schedule": "parallel", "unroll_factor": "serial", "prefetch": "serial"}
+
+
+def lower(nest: Nest) -> Lowered:
+    program, kernels = nest.program, plan(nest)
+    stored = (s.store.buffer for kernel in kernels for s in kernel.statements if s.store.buffer not in kernel.private)
+    scratch = workspaces(nest, stored)
+    out, library = Writer(_RESERVED), Library()
+    parameters = [
+        f"{'const ' * (buffer in program.inputs)}{C_TYPES[buffer.dtype]} *restrict {out.name(buffer, buffer.name + '_ptr')}"
+        for buffer in program.inputs + program.outputs + scratch
+    ]
+    out.line(f"// {program.name}")
+    with out.indented(f"void {ENTRY_POINT}({', '.join(parameters)}, int threads) {{", "}"):
+        for kernel in kernels:
+            KernelEmitter(kernel, nest.target.cpu, out, library).emit()
+    return Lowered(nest.target, library.text() + "\n" + out.text(), program.inputs, program.outputs, scratch)
+
+
+class KernelEmitter:
+    def __init__(self, kernel: KernelPlan, cpu: Cpu, out: Writer, library: Library) -> None:
+        self._kernel = kernel
+        self._out = out
+        self._library = library
+        self._panels = {panel.buffer: panel for panel in allocate_panels(kernel)}
+        self._lanes = assign_lanes(kernel.body, cpu)
+        self._tiles = {
+            statement: register_tile(statement, self._lanes[statement], self._panels.get(statement.store.buffer))
+            for statement in kernel.statements
+            if statement.reducer
+        }
+        self._prefetches = prefetches(kernel, self._tiles)
+        self._known: tuple[Guard, ...] = ()
+        self._transposed: dict[Load, str] = {}
+        self._is_threaded = False
+
+    def emit(self) -> None:
+        self._body(None, self._kernel.body)
+
+    def _body(self, scope: For | None, steps: Sequence[Step]) -> None:
+        for buffer in (buffer for buffer, panel in self._panels.items() if panel.scope is scope):
+            name = self._out.name(buffer, f"{buffer.name}_panel")
+            self._out.line(f"{C_TYPES[buffer.dtype]} {name}[{buffer.span}] __attribute__((aligned(64)));")
+        for buffer, offset in self._prefetches.get(scope, ()):
+            address = f"{self._out.name(buffer, buffer.name)} + ({format_index(self._out, offset)})"
+            self._out.line(f"__builtin_prefetch({address}, 0, 2);")
+        for step in steps:
+            starting = [s for s in statements_in([step]) if s.reducer and (*self._tiles[s].loops, s)[0] is step]
+            for statement in starting:
+                self._open_accumulators(statement)
+            if isinstance(step, For):
+                self._loop(step)
+            elif step.reducer:
+                self._accumulate(step)
+            else:
+                self._assign(step)
+            for statement in starting:
+                self._store_accumulators(statement)
+
+    def _loop(self, loop: For) -> None:
+        for key in loop.annotations:
+            if loop.kind != _ANNOTATED_KINDS[key]:
+                raise LoweringError(f"{key} is for a {_ANNOTATED_KINDS[key]} loop, and {loop.var.name} is {loop.kind}")
+        if loop.kind == "parallel":
+            self._parallel(loop)
+            return
+        statements = list(statements_in(loop.body))
+        if self._lanes[statements[0]].rows is loop:
+            self._transpose(statements[0], loop.var)
+        end, limits = str(loop.var.extent), self._limits(loop, statements) if loop.kind == "serial" else []
+        for guard in limits:
+            end = f"at_most({first_failure(self._out, guard, loop.var)}, {end})"
+        unroll = loop.var.extent if loop.kind == "unrolled" else loop.annotations.get("unroll_factor")
+        with self._for(loop.var, unroll, end), self._knowing(limits):
+            self._body(loop, loop.body)
+
+    def _parallel(self, outer: For) -> None:
+        if self._is_threaded:
+            raise LoweringError(f"parallel loop {outer.var.name} is inside another; make them adjacent")
+        loops = [outer]
+        while len(body := loops[-1].body) == 1 and isinstance(body[0], For) and body[0].kind == "parallel":
+            loops.append(body[0])
+        schedule = next((s for loop in loops if (s := loop.annotations.get("thread_schedule"))), "static")
+        collapse = f" collapse({len(loops)})" if len(loops) > 1 else ""
+        self._out.line(f"#pragma omp parallel for{collapse} schedule({schedule}) num_threads(threads)")
+        self._is_threaded = True
+        with ExitStack() as nesting:
+            for loop in loops:
+                nesting.enter_context(self._for(loop.var))
+            self._body(loops[-1], loops[-1].body)
+        self._is_threaded = False
+
+    def _limits(self, loop: For, statements: Sequence[Statement]) -> list[Guard]:
+        """Guards past whose first failure the loop does nothing that matters."""
+        limits: list[Guard] | None = None
+        for statement in statements:
+            panel = self._panels.get(statement.store.buffer)
+            if panel and panel.scope in statement.loops[statement.loops.index(loop) :]:
+                continue  # only the other statements see its result
+            # A copy fills its own ragged tile, or its reader would compute on slow denormal garbage.
+            guards = statement.guards + (statement.skippable if statement.reducer or statements[1:] else ())
+            if statement.reducer and loop in self._tiles[statement].loops:
+                guards += statement.term_guards
+            outer = {around.var for around in statement.loops[: statement.loops.index(loop) + 1]}
+            weakest = [
+                weaker
+                for guard in guards
+                if all((guard.index.stride(var) or -1) > 0 for var in (loop.var, *guard.index.vars - outer))
+                for weaker in substitute_guards([guard], dict.fromkeys(guard.index.vars - outer, ZERO))
+                if loop.var in weaker.index.vars
+            ]
+            limits = weakest if limits is None else [guard for guard in limits if guard in weakest]
+        return list(dict.fromkeys(limits or ()))
+
+    def _transpose(self, statement: Statement, row: Var) -> None:
+        lanes = self._lanes[statement]
+        columns = self._writer(row)
+        for load in lanes.transposed:
+            name = self._out.names.fresh(f"{load.buffer.name}_square")
+            self._out.line(f"{columns.type(load.dtype)} {name}[{row.extent}];")
+            with self._for(lanes.var, lanes.var.extent):
+                self._out.line(f"{name}[{identifier(self._out, lanes.var)}] = {columns.load(load)};")
+            self._out.line(columns.call("transpose", load.dtype, name) + ";")
+            self._transposed[load] = f"{name}[{identifier(self._out, row)}]"
+
+    def _assign(self, statement: Statement) -> None:
+        lanes = self._lanes[statement]
+        with self._guarded(statement.guards, lanes.var) as (writer, lane_guards):
+            (value,) = writer.values([statement.value], {load: self._transposed[load] for load in lanes.transposed})
+            value = writer.convert(value, statement.value.dtype, statement.store.dtype, then_stored=True)
+            writer.store(statement.store, value, lane_guards)
+
+    def _accumulator(self, statement: Statement, indices: Sequence[str] | None = None) -> str:
+        tile = self._tiles[statement]
+        if indices is None:
+            indices = [identifier(self._out, var) for var in tile.spatial + tile.partial]
+        return self._out.name(statement, f"{statement.block.name}_acc") + "".join(f"[{i}]" for i in indices)
+
+    def _open_accumulators(self, statement: Statement) -> None:
+        assert statement.reducer
+        tile, writer = self._tiles[statement], self._writer(self._lanes[statement].var)
+        dims, dtype = tile.spatial + tile.partial, statement.value.dtype
+        self._out.line(f"{writer.type(dtype)} {self._accumulator(statement, [str(d.extent) for d in dims])};")
+        with self._unrolled(dims):
+            (start,) = writer.values([identity(statement.reducer, dtype)])
+            self._out.line(f"{self._accumulator(statement)} = {start};")
+
+    def _accumulate(self, statement: Statement) -> None:
+        assert statement.reducer
+        accumulator, dtype = self._accumulator(statement), statement.value.dtype
+        with self._guarded(statement.term_guards, self._lanes[statement].var) as (writer, lane_guards):
+            if statement.reducer == "add" and (pair := factors(statement.value)):
+                total = writer.call("fma", dtype, *writer.values(pair), accumulator)
+            else:
+                total = writer.operation(statement.reducer, dtype, accumulator, *writer.values([statement.value]))
+            if lane_guards:
+                total = writer.call("select", dtype, writer.lane_mask(lane_guards), total, accumulator)
+            self._out.line(f"{accumulator} = {bare(total)};")
+
+    def _store_accumulators(self, statement: Statement) -> None:
+        assert statement.reducer
+        tile, lane, dtype = self._tiles[statement], self._lanes[statement].var, statement.value.dtype
+        stored_lane = SCALAR.var if lane in statement.reduce_vars else lane
+        with self._unrolled(tile.spatial), self._guarded(statement.guards, stored_lane) as (writer, lane_guards):
+            total = self._fold(statement, tile)
+            if stored_lane is not lane:
+                folded = self._writer(lane).call(f"fold_{statement.reducer}", dtype, total)
+                total = writer.call("splat", dtype, folded)
+            if tile.outside or statement.block.role == "update":
+                total = writer.assign("total", dtype, total)
+                later = " || ".join(identifier(self._out, var) for var in tile.outside)
+                with self._if(later if statement.block.role == "whole" else ""):
+                    earlier = writer.convert(writer.load(statement.store), statement.store.dtype, dtype)
+                    self._out.line(f"{total} = {bare(writer.operation(statement.reducer, dtype, earlier, total))};")
+            total = writer.convert(total, dtype, statement.store.dtype, then_stored=True)
+            writer.store(statement.store, total, lane_guards)
+
+    def _fold(self, statement: Statement, tile: RegisterTile) -> str:
+        """One element's accumulators, combined pairwise."""
+        assert statement.reducer
+        writer, element = self._writer(self._lanes[statement].var), [identifier(self._out, v) for v in tile.spatial]
+        parts = [self._accumulator(statement, [*element, str(n)]) for var in tile.partial for n in range(var.extent)]
+        while len(parts) > 1:
+            parts = [*parts[2:], writer.operation(statement.reducer, statement.value.dtype, *parts[:2])]
+        return parts[0] if parts else self._accumulator(statement)
+
+    def _writer(self, lane: Var) -> VectorWriter:
+        return VectorWriter(self._out, self._library, lane, self._known)
+
+    @contextmanager
+    def _guarded(self, guards: Sequence[Guard], lane: Var) -> Iterator[tuple[VectorWriter, list[Guard]]]:
+        """Branch on the guards that all lanes share, and yield the others."""
+        shared = [guard for guard in guards if lane not in guard.index.vars and guard not in self._known]
+        with self._if(format_guards(self._out, shared)), self._knowing(shared):
+            yield self._writer(lane), [guard for guard in guards if lane in guard.index.vars]
+
+    @contextmanager
+    def _knowing(self, guards: Sequence[Guard]) -> Iterator[None]:
+        before, self._known = self._known, (*self._known, *guards)
+        yield
+        self._known = before
+
+    @contextmanager
+    def _if(self, condition: str) -> Iterator[None]:
+        with ExitStack() as nesting:
+            if condition:
+                nesting.enter_context(self._out.indented(f"if ({condition}) {{", "}"))
+            yield
+
+    @contextmanager
+    def _for(self, var: Var, unroll: int | None = None, end: str | None = None) -> Iterator[None]:
+        name = identifier(self._out, var)
+        if end is not None and not end.isdigit():  # the unroll pragma is dropped before a compound condition
+            self._out.line(f"const long {(bound := self._out.names.fresh(f'{name}_end'))} = {end};")
+            end = bound
+        if unroll:
+            self._out.line(f"#pragma GCC unroll {unroll}")
+        with self._out.indented(f"for (long {name} = 0; {name} < {end or var.extent}; {name}++) {{", "}"):
+            yield
+
+    @contextmanager
+    def _unrolled(self, dims: Sequence[Var]) -> Iterator[None]:
+        with ExitStack() as nesting:
+            for var in dims:
+                nesting.enter_context(self._for(var, var.extent))
+            yield

@@ -1,0 +1,1 @@
+"""Index arithmetic, expressions, computations and loop nests."""

@@ -1,0 +1,42 @@
+"""Element types, named as PyTorch names them."""
+
+from __future__ import annotations
+
+from enum import Enum
+
+
+class DType(Enum):
+    bool = "bool"
+    uint8 = "uint8"
+    int8 = "int8"
+    int16 = "int16"
+    int32 = "int32"
+    int64 = "int64"
+    float16 = "float16"
+    bfloat16 = "bfloat16"
+    float32 = "float32"
+    float64 = "float64"
+
+    def __init__(self, name: str) -> None:
+        self.bits = int("".join(filter(str.isdigit, name)) or 8)
+        self.bytes = self.bits // 8
+        self.is_float = "float" in name
+        self.is_half = self.is_float and self.bits == 16
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def arithmetic(self) -> DType:
+        """The type that values of this type are computed in: half types only store."""
+        return DType.float32 if self.is_half else self
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        if self.is_float:
+            return -float("inf"), float("inf")
+        if self is DType.bool:
+            return False, True
+        if self is DType.uint8:
+            return 0, 255
+        return -(1 << self.bits - 1), (1 << self.bits - 1) - 1

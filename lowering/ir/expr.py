@@ -1,0 +1,246 @@
+"""Scalar expressions over the elements of buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from math import prod
+
+import numpy as np
+
+from torch_autosched.lowering.errors import DefinitionError
+from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.ir.index import Guard, Index, Var, as_index, variables, weighted_sum, within
+from torch_autosched.lowering.ir.interning import Interned
+
+Number = bool | int | float
+
+TRANSCENDENTAL = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "pow")
+COMPARISONS = ("eq", "ne", "lt", "le")
+BITWISE = ("and", "or", "xor", "not")
+_FLOAT_ONLY = (*TRANSCENDENTAL, "div", "sqrt", "floor", "ceil")
+_BINARY = (*COMPARISONS, "add", "sub", "mul", "div", "pow", "max", "min", "maxnum", "and", "or", "xor")
+ARITY = dict.fromkeys((*_FLOAT_ONLY, "neg", "abs", "not"), 1) | dict.fromkeys(_BINARY, 2) | {"where": 3}
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A strided array. `aligned` promises that it starts at a multiple of 16 bytes."""
+
+    name: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+    aligned: bool = True
+
+    @staticmethod
+    def dense(name: str, shape: tuple[int, ...], dtype: DType) -> Buffer:
+        return Buffer(name, shape, contiguous_strides(shape), dtype)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last, gaps included."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
+
+    def __getitem__(self, indices: Index | int | tuple[Index | int, ...]) -> Load:
+        indices = indices if isinstance(indices, tuple) else (indices,)
+        if len(indices) != len(self.shape):
+            raise DefinitionError(f"{self.name} has {len(self.shape)} dimensions, not {len(indices)}")
+        return Load(self, tuple(map(as_index, indices)))
+
+
+class Expr(Interned):
+    """A typed scalar value. Arithmetic operators build new expressions from same-typed ones and numbers."""
+
+    dtype: DType
+
+    def __add__(self, other: Expr | Number) -> Expr:
+        return apply("add", self, other)
+
+    def __radd__(self, other: Number) -> Expr:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Expr | Number) -> Expr:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Number) -> Expr:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Expr | Number) -> Expr:
+        return apply("mul", self, other)
+
+    def __rmul__(self, other: Number) -> Expr:
+        return apply("mul", other, self)
+
+    def __truediv__(self, other: Expr | Number) -> Expr:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Number) -> Expr:
+        return apply("div", other, self)
+
+    def __neg__(self) -> Expr:
+        return apply("neg", self)
+
+    def __lt__(self, other: Expr | Number) -> Expr:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Expr | Number) -> Expr:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Expr | Number) -> Expr:
+        return apply("lt", other, self)
+
+    def __ge__(self, other: Expr | Number) -> Expr:
+        return apply("le", other, self)
+
+    def to(self, dtype: DType) -> Expr:
+        return self if self.dtype is dtype else Op("cast", (self,), dtype)
+
+
+@dataclass(eq=False)
+class Const(Expr):
+    literal: str  # text, because as keys 0.0 equals -0.0 and NaN does not equal itself
+    dtype: DType
+
+    @property
+    def value(self) -> Number:
+        return float(self.literal) if self.dtype.is_float else int(self.literal)
+
+    @property
+    def text(self) -> str:
+        """The shortest decimal that rounds to the value in its own type."""
+        return str(np.float32(self.value)) if self.dtype is DType.float32 else self.literal
+
+
+@dataclass(eq=False)
+class IndexValue(Expr):
+    index: Index
+    dtype = DType.int64
+
+
+@dataclass(eq=False)
+class Load(Expr):
+    buffer: Buffer
+    indices: tuple[Index, ...]
+
+    def __post_init__(self) -> None:
+        self.dtype = self.buffer.dtype
+
+    @cached_property
+    def offset(self) -> Index:
+        return weighted_sum(tuple(zip(self.indices, self.buffer.strides)))
+
+    @cached_property
+    def vars(self) -> frozenset[Var]:
+        return variables(self.indices)
+
+    @cached_property
+    def bounds(self) -> tuple[Guard, ...]:
+        """What must hold for the access to stay inside its buffer."""
+        dims = zip(self.indices, self.buffer.shape, self.buffer.strides)
+        return tuple(guard for index, size, stride in dims if stride for guard in within(index, size))
+
+    def substitute(self, values: Mapping[Var, Index]) -> Load:
+        return Load(self.buffer, tuple(index.substitute(values) for index in self.indices))
+
+
+@dataclass(eq=False)
+class Op(Expr):
+    name: str
+    args: tuple[Expr, ...]
+    dtype: DType
+
+
+def const(value: Number, dtype: DType) -> Expr:
+    """`value`, rounded or wrapped as a store to `dtype` would."""
+    if dtype.is_half:
+        return const(value, DType.float32).to(dtype)
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            return Const(repr(float(np.dtype(dtype.name).type(value))), dtype)
+    if dtype is DType.bool:
+        return Const(str(int(bool(value))), dtype)
+    low, high = map(int, dtype.limits)
+    return Const(str((int(value) - low) % (high - low + 1) + low), dtype)
+
+
+def apply(name: str, *args: Expr | Number) -> Expr:
+    """The operation `name`. Operands must share a type; half types are widened, and numbers follow.
+
+    `max` and `min` return NaN if either operand is NaN. `maxnum` may return either operand then.
+    """
+    if ARITY.get(name) != len(args):
+        raise DefinitionError(f"there is no operation {name!r} of {len(args)} operands")
+    condition, values = (args[:1], args[1:]) if name == "where" else ((), args)
+    if any(not isinstance(test, Expr) or test.dtype is not DType.bool for test in condition):
+        raise DefinitionError("the condition of where must be a bool expression")
+    types = {value.dtype.arithmetic for value in values if isinstance(value, Expr)}
+    if len(types) != 1:
+        found = ", ".join(sorted(map(str, types))) or "only numbers"
+        raise DefinitionError(f"{name} needs operands of one type, but got {found}; convert with .to(dtype)")
+    dtype = types.pop()
+    if name in (BITWISE if dtype.is_float else _FLOAT_ONLY):
+        raise DefinitionError(f"{name} is not defined on {dtype}; convert with .to(dtype)")
+    if not dtype.is_float and any(isinstance(value, float) for value in values):
+        raise DefinitionError(f"{name} mixes {dtype} with a float; convert with .to(dtype)")
+    operands = tuple(v.to(dtype) if isinstance(v, Expr) else const(v, dtype) for v in values)
+    if dtype is DType.bool and name not in (*BITWISE, "where"):
+        # One-bit arithmetic wraps on a GPU, where True + True must stay True.
+        return apply(name, *(operand.to(DType.int32) for operand in operands)).to(DType.bool)
+    return Op(name, (*condition, *operands), DType.bool if name in COMPARISONS else dtype)
+
+
+@lru_cache(maxsize=1 << 12)
+def nodes(expr: Expr) -> tuple[Expr, ...]:
+    """Each distinct subexpression, operands before their users."""
+    seen: dict[Expr, None] = {}
+
+    def visit(node: Expr) -> None:
+        if node not in seen:
+            for arg in node.args if isinstance(node, Op) else ():
+                visit(arg)
+            seen[node] = None
+
+    visit(expr)
+    return tuple(seen)
+
+
+def loads(expr: Expr) -> Iterator[Load]:
+    return (node for node in nodes(expr) if isinstance(node, Load))
+
+
+def free_vars(expr: Expr) -> frozenset[Var]:
+    used = [node.index for node in nodes(expr) if isinstance(node, IndexValue)]
+    return variables(used + [index for load in loads(expr) for index in load.indices])
+
+
+def rewrite(expr: Expr, leaf: Callable[[Expr], Expr]) -> Expr:
+    """`expr` with each constant, index value and load replaced by `leaf` of it."""
+    new: dict[Expr, Expr] = {}
+    for node in nodes(expr):
+        if isinstance(node, Op):
+            new[node] = Op(node.name, tuple(new[arg] for arg in node.args), node.dtype)
+        else:
+            new[node] = leaf(node)
+    return new[expr]
+
+
+def substitute(expr: Expr, values: Mapping[Var, Index]) -> Expr:
+    def leaf(node: Expr) -> Expr:
+        if isinstance(node, IndexValue):
+            return IndexValue(node.index.substitute(values))
+        return node.substitute(values) if isinstance(node, Load) else node
+
+    return rewrite(expr, leaf)
+
+
+def factors(expr: Expr) -> tuple[Expr, Expr] | None:
+    """The two operands of a floating-point product."""
+    if isinstance(expr, Op) and expr.name == "mul" and expr.dtype.is_float:
+        return expr.args[0], expr.args[1]
+    return None

@@ -1,0 +1,152 @@
+"""What to compute, with no word on how: a program is a list of computations over buffers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+
+from torch_autosched.lowering.errors import DefinitionError
+from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.ir.expr import Buffer, Expr, Load, Op, const, free_vars, loads, nodes
+from torch_autosched.lowering.ir.index import Guard, Var, within
+
+REDUCERS = ("add", "max", "min", "maxnum")
+PRECISIONS = ("ieee", "tf32")
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
+
+
+def identity(reducer: str, dtype: DType) -> Expr:
+    low, high = dtype.limits
+    return const({"add": 0, "max": low, "maxnum": low, "min": high}[reducer], dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Compute:
+    """`output[axes] = body`, or with a reducer, its fold over the `reduce_axes` where `domain` holds.
+
+    A reduction accumulates in the body's type. The result is converted to the output's type when stored.
+    """
+
+    name: str
+    output: Buffer
+    axes: tuple[Var, ...]
+    body: Expr
+    reduce_axes: tuple[Var, ...] = ()
+    reducer: str | None = None
+    domain: tuple[Guard, ...] = ()
+
+    @cached_property
+    def all_axes(self) -> tuple[Var, ...]:
+        return self.axes + self.reduce_axes
+
+    @cached_property
+    def loads(self) -> tuple[Load, ...]:
+        return tuple(loads(self.body))
+
+    @cached_property
+    def reads(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(load.buffer for load in self.loads))
+
+    @cached_property
+    def store(self) -> Load:
+        return Load(self.output, tuple(axis.index for axis in self.axes))
+
+    @cached_property
+    def operations(self) -> tuple[str, ...]:
+        """The arithmetic done at each point of the iteration space."""
+        names = [node.name for node in nodes(self.body) if isinstance(node, Op) and node.name != "cast"]
+        return (*names, self.reducer) if self.reducer else tuple(names)
+
+    @cached_property
+    def points(self) -> int:
+        return prod(axis.extent for axis in self.all_axes)
+
+
+def define(
+    name: str,
+    shape: Sequence[int],
+    body: Callable[..., Expr],
+    *,
+    over: Sequence[int] = (),
+    reducer: str | None = None,
+    dtype: DType | None = None,
+    strides: Sequence[int] | None = None,
+) -> Compute:
+    """A computation from a function of one index for each size in `shape`, then each in `over`."""
+    batch = "b" if len(shape) == 3 else [*"abcdefgh", *(f"b{dim}" for dim in range(8, len(shape)))]
+    spatial = [*batch[: max(0, len(shape) - 2)], "i", "j"]
+    axes = tuple(Var(axis, size) for axis, size in zip(spatial, shape))
+    reduce_axes = tuple(Var("k" if len(over) == 1 else f"k{dim}", size) for dim, size in enumerate(over))
+    value = body(*(axis.index for axis in axes + reduce_axes))
+    if not isinstance(value, Expr):
+        raise DefinitionError(f"the body of {name} must be an expression, not {type(value).__name__}")
+    output = Buffer.dense(name, tuple(shape), dtype or value.dtype)
+    if strides is not None:
+        output = replace(output, strides=tuple(strides))
+    if over or reducer:
+        reducer = reducer or "add"
+        value = value.to(DType.int64 if value.dtype is DType.bool else value.dtype.arithmetic)
+    return Compute(name, output, axes, value, reduce_axes, reducer)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Computations in an order where each reads only inputs and earlier results.
+
+    `precision` says whether float32 products may be rounded to TF32 on tensor cores.
+    """
+
+    name: str
+    inputs: tuple[Buffer, ...]
+    computes: tuple[Compute, ...]
+    outputs: tuple[Buffer, ...]
+    precision: str = "ieee"
+
+    def __post_init__(self) -> None:
+        buffers = [*self.inputs, *(compute.output for compute in self.computes)]
+        names = [self.name, *(buffer.name for buffer in buffers)]
+        names += [name for c in self.computes for name in (c.name, *(axis.name for axis in c.all_axes))]
+        for name in names:
+            if not _NAME.fullmatch(name):
+                raise DefinitionError(f"{name!r} is not a usable name: use letters, digits and underscores")
+        if len({buffer.name for buffer in buffers}) < len(buffers):
+            raise DefinitionError(f"two buffers of {self.name} have the same name")
+        if not self.inputs:
+            raise DefinitionError(f"{self.name} reads no tensor")
+        if self.precision not in PRECISIONS:
+            raise DefinitionError(f"precision must be one of {PRECISIONS}, not {self.precision!r}")
+        for buffer in buffers:
+            if min(buffer.shape, default=1) < 1 or min(buffer.strides, default=0) < 0:
+                raise DefinitionError(f"{buffer.name} is empty or has a negative stride")
+        for position, compute in enumerate(self.computes):
+            _check(compute, buffers[: len(self.inputs) + position])
+        if not self.outputs or not set(self.outputs) <= set(buffers[len(self.inputs) :]):
+            raise DefinitionError(f"the outputs of {self.name} must be results of its computations")
+
+    @property
+    def flops(self) -> int:
+        return sum(compute.points * len(compute.operations) for compute in self.computes)
+
+    @property
+    def bytes_moved(self) -> int:
+        return sum(min(prod(b.shape), b.span) * b.dtype.bytes for b in self.inputs + self.outputs)
+
+
+def _check(compute: Compute, available: list[Buffer]) -> None:
+    if compute.reducer not in (*REDUCERS, None):
+        raise DefinitionError(f"the reducer of {compute.name} must be one of {REDUCERS}")
+    if min((axis.extent for axis in compute.reduce_axes), default=1) < 1:
+        raise DefinitionError(f"{compute.name} reduces over nothing")
+    if not free_vars(compute.body) <= set(compute.all_axes):
+        raise DefinitionError(f"{compute.name} uses an index that is not one of its axes")
+    for load in compute.loads:
+        if load.buffer not in available:
+            raise DefinitionError(f"{compute.name} reads {load.buffer.name}, which nothing has produced")
+        for index, size in zip(load.indices, load.buffer.shape):
+            if within(index, size):
+                raise DefinitionError(
+                    f"{compute.name} reads {load.buffer.name} at {index}, which is not within 0..{size - 1}"
+                )

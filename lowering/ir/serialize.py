@@ -1,0 +1,114 @@
+"""Programs as JSON. Databases store this form, so it may gain fields but never change one."""
+
+from typing import Any
+
+from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, IndexValue, Load, Op, apply, const, nodes
+from torch_autosched.lowering.ir.index import Div, Index, Var, as_index, weighted_sum
+from torch_autosched.lowering.ir.program import Compute, Program
+
+
+def program_to_json(program: Program) -> dict[str, Any]:
+    return {
+        "name": program.name,
+        "precision": program.precision,
+        "inputs": [_buffer_to_json(buffer) for buffer in program.inputs],
+        "computes": [_compute_to_json(compute) for compute in program.computes],
+        "outputs": [buffer.name for buffer in program.outputs],
+    }
+
+
+def program_from_json(data: dict[str, Any]) -> Program:
+    inputs = tuple(map(_buffer_from_json, data["inputs"]))
+    buffers = {buffer.name: buffer for buffer in inputs}
+    computes = []
+    for entry in data["computes"]:
+        computes.append(compute := _compute_from_json(entry, buffers))
+        buffers[compute.output.name] = compute.output
+    outputs = tuple(buffers[name] for name in data["outputs"])
+    return Program(data["name"], inputs, tuple(computes), outputs, data["precision"])
+
+
+def _buffer_to_json(buffer: Buffer) -> dict[str, Any]:
+    return {
+        "name": buffer.name,
+        "shape": list(buffer.shape),
+        "strides": list(buffer.strides),
+        "dtype": buffer.dtype.name,
+        "aligned": buffer.aligned,
+    }
+
+
+def _buffer_from_json(data: dict[str, Any]) -> Buffer:
+    shape, strides = tuple(map(int, data["shape"])), tuple(map(int, data["strides"]))
+    return Buffer(data["name"], shape, strides, DType(data["dtype"]), data["aligned"])
+
+
+def _compute_to_json(compute: Compute) -> dict[str, Any]:
+    """The body is a flat list, in which an operation names its operands by position."""
+    positions = {node: position for position, node in enumerate(nodes(compute.body))}
+
+    def encode(node: Expr) -> list[Any]:
+        match node:
+            case Const(literal, dtype):
+                return ["const", literal, dtype.name]
+            case IndexValue(index):
+                return ["index", _index_to_json(index)]
+            case Load(buffer, indices):
+                return ["load", buffer.name, *map(_index_to_json, indices)]
+            case Op("cast", (operand,), dtype):
+                return ["cast", positions[operand], dtype.name]
+        assert isinstance(node, Op)
+        return [node.name, *(positions[arg] for arg in node.args)]
+
+    return {
+        "name": compute.name,
+        "output": _buffer_to_json(compute.output),
+        "axes": [[axis.name, axis.extent] for axis in compute.axes],
+        "reduce_axes": [[axis.name, axis.extent] for axis in compute.reduce_axes],
+        "reducer": compute.reducer,
+        "body": [encode(node) for node in positions],
+    }
+
+
+def _compute_from_json(data: dict[str, Any], buffers: dict[str, Buffer]) -> Compute:
+    axes = tuple(Var(name, int(extent)) for name, extent in data["axes"])
+    reduce_axes = tuple(Var(name, int(extent)) for name, extent in data["reduce_axes"])
+    by_name = {axis.name: axis for axis in axes + reduce_axes}
+    body: list[Expr] = []
+    for entry in data["body"]:
+        match entry:
+            case ["const", literal, dtype]:
+                body.append(const(Const(literal, DType(dtype)).value, DType(dtype)))
+            case ["index", index]:
+                body.append(IndexValue(_index_from_json(index, by_name)))
+            case ["load", name, *indices]:
+                body.append(buffers[name][tuple(_index_from_json(index, by_name) for index in indices)])
+            case ["cast", operand, dtype]:
+                body.append(body[operand].to(DType(dtype)))
+            case [name, *operands]:
+                body.append(apply(name, *(body[operand] for operand in operands)))
+    output = _buffer_from_json(data["output"])
+    return Compute(data["name"], output, axes, body[-1], reduce_axes, data["reducer"])
+
+
+def _index_to_json(index: Index) -> list[Any]:
+    """`[constant, [coefficient, axis], [coefficient, "//" or "%", index, divisor], ...]`"""
+    terms = [
+        [coefficient, atom.name]
+        if isinstance(atom, Var)
+        else [coefficient, "//" if isinstance(atom, Div) else "%", _index_to_json(atom.operand), atom.divisor]
+        for atom, coefficient in index.terms
+    ]
+    return [index.constant, *terms]
+
+
+def _index_from_json(data: list[Any], axes: dict[str, Var]) -> Index:
+    parts = [(as_index(int(data[0])), 1)]
+    for coefficient, kind, *rest in data[1:]:
+        if rest:
+            operand, divisor = _index_from_json(rest[0], axes), int(rest[1])
+            parts.append((operand // divisor if kind == "//" else operand % divisor, int(coefficient)))
+        else:
+            parts.append((axes[kind].index, int(coefficient)))
+    return weighted_sum(tuple(parts))

@@ -1,0 +1,80 @@
+"""A built schedule: a function from tensors to new tensors, whose every stage can be read."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torch_autosched.lowering.build import load, lower
+from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.launcher import Launcher, check_arguments
+from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.lowering.signature import Signature
+
+if TYPE_CHECKING:
+    from torch_autosched.lowering.triton.compile import Resources
+
+_COMPILED_STAGES = ("ttir", "ttgir", "llir", "ptx")
+
+
+def build(schedule: Schedule) -> Kernel:
+    """Lower and compile a schedule. Later changes to the schedule do not affect the kernel."""
+    if not isinstance(schedule, Schedule):
+        raise AutoschedError(f"build takes a Schedule, not {type(schedule).__name__}")
+    return Kernel(schedule)
+
+
+class Kernel:
+    """Takes the task's inputs in order of first use, and returns a new tensor or a tuple of them."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.name = schedule.task.program.name
+        self.target = schedule.task.target
+        self.lowered = lower(schedule.mod)
+        self._nest = schedule.mod.copy()[0]
+        self._entry = load(self.lowered)
+        self._signature = schedule.task.signature
+        self._launch = self.launcher(schedule.task.signature)
+
+    def launcher(self, signature: Signature) -> Launcher:
+        """The call without its checks, for a place that passes the same views of perhaps other tensors."""
+        return Launcher(self.lowered, self._entry, signature)
+
+    def __call__(self, *tensors: torch.Tensor) -> Any:
+        check_arguments(self.name, self._signature, tensors, self.target.device)
+        outputs = self._launch(*tensors)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    @property
+    def source(self) -> str:
+        """Triton or C."""
+        return self.lowered.source
+
+    def stage(self, name: str) -> str:
+        """The text at one stage: "nest", "source", and for Triton "ttir", "ttgir", "llir" or "ptx"."""
+        stages = ("nest", "source", *(("triton", *_COMPILED_STAGES) if self.target.is_triton else ("c",)))
+        if name not in stages:
+            raise AutoschedError(f"a {self.target.kind} kernel has no stage {name!r}; use one of {', '.join(stages)}")
+        if name in _COMPILED_STAGES:
+            return "\n".join(kernel.asm[name] for kernel in self._compiled)
+        return str(self._nest) if name == "nest" else self.source
+
+    @property
+    def resources(self) -> list[Resources]:
+        """Registers, spills and shared memory of each Triton kernel, compiled for the target's `arch`."""
+        from torch_autosched.lowering.triton.compile import resources
+
+        if not self.target.is_triton:
+            raise AutoschedError("only Triton kernels report resources; a cpu kernel has its C source")
+        return [resources(kernel) for kernel in self._compiled]
+
+    @cached_property
+    def _compiled(self) -> list[Any]:
+        from torch_autosched.lowering.triton.compile import compile_launch
+
+        return [compile_launch(self.lowered, launch) for launch in self.lowered.launches]
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name} for {self.target.kind}>"

@@ -1,0 +1,104 @@
+"""Call generated code on tensors: lay out the inputs as it expects, and allocate what it writes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from torch_autosched.lowering.build import Entry
+from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.ir.expr import Buffer
+from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.lowering.signature import Signature
+
+ALIGNMENT = 16
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
+def allocate(buffer: Buffer, device: torch.device | str) -> torch.Tensor:
+    return torch.empty_strided(buffer.shape, buffer.strides, dtype=torch_dtype(buffer.dtype), device=device)
+
+
+def check_arguments(name: str, signature: Signature, tensors: Sequence[object], device_type: str | None) -> None:
+    if len(tensors) != len(signature.arguments):
+        raise AutoschedError(f"{name} takes {len(signature.arguments)} tensors, not {len(tensors)}")
+    devices = set()
+    for position, (tensor, buffer) in enumerate(zip(tensors, signature.arguments)):
+        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+            raise AutoschedError(f"input {position} of {name} must be a dense tensor, not {tensor!r}")
+        if tensor.shape != buffer.shape or tensor.dtype != torch_dtype(buffer.dtype):
+            raise AutoschedError(
+                f"input {position} of {name} must have shape {list(buffer.shape)} and dtype {buffer.dtype}, "
+                f"not shape {list(tensor.shape)} and dtype {str(tensor.dtype).removeprefix('torch.')}"
+            )
+        devices.add(tensor.device)
+    if device_type and (len(devices) > 1 or next(iter(devices)).type != device_type):
+        found = " and ".join(sorted(map(str, devices)))
+        raise AutoschedError(f"the inputs of {name} must be on one {device_type} device, not on {found}")
+
+
+def input_views(inputs: Sequence[Buffer], signature: Signature, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """What a program with these inputs sees of the tensors that its kernel is called with."""
+    bases = [_laid_out(tensor.detach(), buffer, 1) for tensor, buffer in zip(tensors, signature.arguments)]
+    return [
+        bases[argument].as_strided(buffer.shape, buffer.strides, bases[argument].storage_offset() + offset)
+        for buffer, (argument, offset) in zip(inputs, signature.views)
+    ]
+
+
+class Launcher:
+    """For callers that already know each tensor to have the right shape, type and device."""
+
+    def __init__(self, lowered: Lowered, entry: Entry, signature: Signature) -> None:
+        self._entry = entry
+        self._output_count = len(lowered.outputs)
+        self._created = [(b.shape, b.strides, torch_dtype(b.dtype)) for b in lowered.outputs + lowered.workspaces]
+        # Triton's vector loads rely on alignment; the C ones do not.
+        self._expected = [(b, ALIGNMENT if b.aligned and lowered.target.is_triton else 1) for b in signature.arguments]
+        views = zip(signature.views, lowered.inputs)
+        self._views = [(argument, offset * buffer.dtype.bytes) for (argument, offset), buffer in views]
+
+    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        device = tensors[0].device
+        starts, alive = [], []
+        for tensor, (buffer, alignment) in zip(tensors, self._expected):
+            start = tensor.data_ptr()
+            if tensor.stride() != buffer.strides or not start or start % alignment or tensor.is_neg():
+                alive.append(_laid_out(tensor, buffer, alignment))
+                start = alive[-1].data_ptr()
+            starts.append(start)
+        created = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in self._created
+        ]
+        addresses = [starts[argument] + offset for argument, offset in self._views]
+        self._entry(addresses + [tensor.data_ptr() for tensor in created], device)
+        return created[: self._output_count]
+
+
+def _laid_out(tensor: torch.Tensor, buffer: Buffer, alignment: int) -> torch.Tensor:
+    same_steps = all(size == 1 or a == b for size, a, b in zip(buffer.shape, buffer.strides, tensor.stride()))
+    if same_steps and tensor.data_ptr() and tensor.data_ptr() % alignment == 0 and not tensor.is_neg():
+        return tensor
+    tensor, copy = tensor.detach(), allocate(buffer, tensor.device)
+    distinct = tuple(slice(None) if stride else slice(1) for stride in buffer.strides)
+    copy[distinct].copy_(tensor[distinct])
+    if _may_overlap(buffer) and not torch.allclose(copy, tensor, rtol=0, atol=0, equal_nan=True):
+        raise AutoschedError(
+            f"this kernel was built for an input whose elements share memory (strides {buffer.strides}), "
+            "and was given one whose elements differ; extract the task from tensors like these"
+        )
+    return copy
+
+
+def _may_overlap(buffer: Buffer) -> bool:
+    reach = 0
+    for stride, size in sorted((stride, size) for stride, size in zip(buffer.strides, buffer.shape) if size > 1):
+        if stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False

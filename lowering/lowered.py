@@ -1,0 +1,34 @@
+"""Generated source, with all that a process needs to compile and launch it."""
+
+from dataclasses import dataclass
+
+from torch_autosched.lowering.ir.expr import Buffer
+from torch_autosched.lowering.target import Target
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One Triton kernel. `arguments` are positions in `Lowered.buffers`."""
+
+    name: str
+    source: str
+    arguments: tuple[int, ...]
+    grid: tuple[int, int, int]
+    num_warps: int
+    num_stages: int
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """Two schedules that lower to equal values of this class are the same kernel."""
+
+    target: Target
+    source: str
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    workspaces: tuple[Buffer, ...]
+    launches: tuple[Launch, ...] = ()  # C source has one entry point instead
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.inputs + self.outputs + self.workspaces

@@ -1,0 +1,155 @@
+"""A nest as both emitters see it: statements over loop variables, in kernels, with storage decided.
+
+Loops of one iteration are gone. Vector loops run in lockstep, so they sink into the statements under them
+and become each statement's `tile`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch_autosched.lowering.errors import LoweringError
+from torch_autosched.lowering.ir.expr import Buffer, Expr, Load, loads, rewrite, substitute
+from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, substitute_guards
+from torch_autosched.lowering.ir.nest import Block, LoopKind, Nest, Node, kernel_of, loops_around
+
+
+@dataclass(eq=False)
+class For:
+    var: Var
+    kind: LoopKind
+    annotations: Mapping[str, Any] = field(default_factory=dict)
+    grid_axis: int | None = None
+    body: list[For | Statement] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Statement:
+    block: Block
+    store: Load
+    value: Expr
+    guards: tuple[Guard, ...]  # where these fail there is no element to compute
+    term_guards: tuple[Guard, ...]  # where these fail a reduction has no term to add
+    loops: tuple[For, ...]
+    tile: tuple[Var, ...]
+    reduce_vars: frozenset[Var]
+    skippable: tuple[Guard, ...] = ()  # where these fail the result is not needed, but is harmless
+
+    @property
+    def reducer(self) -> str | None:
+        return self.block.compute.reducer
+
+    def substitute(self, values: Mapping[Var, Index]) -> None:
+        self.store, self.value = self.store.substitute(values), substitute(self.value, values)
+        self.guards = substitute_guards(self.guards, values)
+        self.term_guards = substitute_guards(self.term_guards, values)
+        self.skippable = substitute_guards(self.skippable, values)
+
+    def restrict(self, var: Var, guards: tuple[Guard, ...]) -> None:
+        """Add the guards that keep a padded `var` in its range."""
+        if var in self.reduce_vars:
+            self.term_guards = tuple(dict.fromkeys(self.term_guards + guards))
+        else:
+            self.guards = tuple(dict.fromkeys(self.guards + guards))
+
+    def redirect(self, accesses: Mapping[Load, Load]) -> None:
+        self.store = accesses.get(self.store, self.store)
+        self.value = rewrite(self.value, lambda leaf: accesses.get(leaf, leaf) if isinstance(leaf, Load) else leaf)
+
+
+Step = For | Statement
+
+
+@dataclass(eq=False)
+class KernelPlan:
+    source: Node
+    body: list[Step]
+    statements: list[Statement]
+    private: list[Buffer]  # written and read only here, and free to stay out of memory
+
+    def writers(self, buffer: Buffer) -> list[Statement]:
+        return [statement for statement in self.statements if statement.store.buffer == buffer]
+
+    def reads(self, buffer: Buffer) -> list[tuple[Statement, Load]]:
+        return [(s, load) for s in self.statements for load in loads(s.value) if load.buffer == buffer]
+
+
+def statements_in(steps: Sequence[Step]) -> Iterator[Statement]:
+    for step in steps:
+        yield from statements_in(step.body) if isinstance(step, For) else (step,)
+
+
+def shared_loops(statements: Sequence[Statement]) -> tuple[For, ...]:
+    return tuple(loops[0] for loops in zip(*(s.loops for s in statements)) if len(set(loops)) == 1)
+
+
+def workspaces(nest: Nest, stored: Iterable[Buffer]) -> tuple[Buffer, ...]:
+    return tuple(buffer for buffer in dict.fromkeys(stored) if buffer not in nest.program.outputs)
+
+
+def padded_stride(stride: int, dim: int, alignment: Sequence[tuple[int, int, int]]) -> int:
+    return stride + sum((offset - stride) % factor for axis, factor, offset in alignment if axis == dim)
+
+
+def plan(nest: Nest) -> list[KernelPlan]:
+    kernels = []
+    for root in nest.root.children:
+        body = _steps(root, ())
+        kernels.append(KernelPlan(root, body, list(statements_in(body)), []))
+
+    blocks = nest.blocks
+    for block in (block for block in blocks if block.role != "init"):
+        users = [other for other in blocks if block.output in (other.output, *other.compute.reads)]
+        home = kernel_of(block)
+        is_private = block.output not in nest.program.outputs and all(kernel_of(u) is home for u in users)
+        if block.scope == "local" and not is_private:
+            raise LoweringError(
+                f"{block.output.name} is local but used by two kernels; fuse them with compute_at or "
+                "reverse_compute_at, or set_scope it to 'global'"
+            )
+        if is_private and block.scope != "global":
+            kernels[nest.root.children.index(home)].private.append(block.output)
+        elif block.alignment:
+            _pad_workspace(block, kernels)
+    return kernels
+
+
+def _steps(node: Node, around: tuple[For, ...]) -> list[Step]:
+    if isinstance(node, Block):
+        return [_statement(node, around)]
+    if node.extent == 1 or node.kind == "vector":
+        return [step for child in node.children for step in _steps(child, around)]
+    loop = For(node.var, node.kind, node.annotations, node.grid_axis)
+    loop.body = [step for child in node.children for step in _steps(child, (*around, loop))]
+    return [loop]
+
+
+def _statement(block: Block, around: tuple[For, ...]) -> Statement:
+    loops = loops_around(block)
+    statement = Statement(
+        block,
+        block.store,
+        substitute(block.compute.body, block.bindings),
+        block.spatial_guards,
+        block.reduce_guards + substitute_guards(block.compute.domain, block.bindings),
+        around,
+        tuple(loop.var for loop in loops if loop.kind == "vector" and loop.extent > 1 and block.uses(loop.var)),
+        block.reduce_vars,
+    )
+    if units := {loop.var: ZERO for loop in loops if loop.extent == 1}:
+        statement.substitute(units)
+    return statement
+
+
+def _pad_workspace(block: Block, kernels: Sequence[KernelPlan]) -> None:
+    old = block.output
+    strides, stride = list(old.strides), 1
+    for dim in sorted(reversed(range(len(strides))), key=old.strides.__getitem__):
+        strides[dim] = padded_stride(stride, dim, block.alignment)
+        stride = strides[dim] * old.shape[dim]
+    new = replace(old, strides=tuple(strides))
+    for statement in (statement for kernel in kernels for statement in kernel.statements):
+        accesses = (statement.store, *loads(statement.value))
+        statement.redirect({load: Load(new, load.indices) for load in accesses if load.buffer == old})

@@ -1,0 +1,13 @@
+"""Schedules, their traces, and the primitives that transform a loop nest."""
+
+# Importing a family of primitives registers it.
+from torch_autosched.lowering.schedule import (  # noqa: F401
+    annotations,
+    caches,
+    inlining,
+    loops,
+    placement,
+    queries,
+    reductions,
+    sampling,
+)

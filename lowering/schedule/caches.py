@@ -1,0 +1,128 @@
+"""Primitives that add buffers, and say where and how buffers are stored."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from torch_autosched.lowering.ir.expr import Buffer, Load, contiguous_strides, rewrite
+from torch_autosched.lowering.ir.nest import Block, Nest, kernel_of, place_of
+from torch_autosched.lowering.ir.program import Compute
+from torch_autosched.lowering.schedule.instruction import Refusal, primitive
+from torch_autosched.lowering.schedule.placement import require_whole
+
+SCOPES = ("local", "global")
+
+
+@primitive(inputs={"block": Block})
+def cache_read(
+    nest: Nest, block: Block, read_buffer_index: int, storage_scope: str, order: Sequence[int] | None = None
+) -> Block:
+    """Copy what one load of `block` reads into a new buffer, and return the block that copies.
+
+    Loads count in the order in which they are printed. The copy has one dimension for each axis of `block`
+    that the load uses; a "global" one stores them in `order`, outermost first. Place a "local" one with
+    `compute_at`: it becomes a tile in Triton, and on the CPU a panel packed in the order it is read.
+    """
+    _require_scope(storage_scope, block)
+    loads = block.compute.loads
+    if not isinstance(read_buffer_index, int) or not 0 <= read_buffer_index < len(loads):
+        names = ", ".join(f"{position} ({load.buffer.name})" for position, load in enumerate(loads))
+        raise Refusal(f"read_buffer_index must be one of the block's loads: {names or 'it has none'}", block)
+    load = loads[read_buffer_index]
+    for producer in nest.producers(block):
+        if producer.output == load.buffer and kernel_of(producer) is kernel_of(block):
+            raise Refusal(f"{producer} is in the same kernel; cache before fusing them", producer)
+    dims = list(range(sum(axis in load.vars for axis in block.compute.all_axes)))
+    if order is not None and storage_scope == "local":
+        raise Refusal("a local copy is stored in the order it is read; reorder the loops instead", block)
+    if order is not None and not (isinstance(order, list) and sorted(order, key=str) == sorted(dims, key=str)):
+        raise Refusal(f"order must be a permutation of {dims}", block)
+
+    name = nest.names.fresh(f"{load.buffer.name}_{storage_scope}")
+    copy, block.compute = _with_read_copy(block.compute, load, name, tuple(order or dims))
+    stage = nest.add_kernel(place_of(kernel_of(block))[1], copy)
+    stage.scope = storage_scope
+    return stage
+
+
+@primitive(inputs={"block": Block})
+def cache_write(nest: Nest, block: Block, write_buffer_index: int, storage_scope: str) -> Block:
+    """Make `block` write a new buffer of the type it computes in, and return the block that copies it out.
+
+    Place the copy of a "local" buffer with `reverse_compute_at`.
+    """
+    _require_scope(storage_scope, block)
+    _require_only_result(write_buffer_index, block)
+    require_unfused(nest, block)
+    name = nest.names.fresh(f"{block.name}_{storage_scope}")
+    block.compute, copy = _with_write_copy(block.compute, name)
+    stage = nest.add_kernel(place_of(kernel_of(block))[1] + 1, copy)
+    stage.scope, stage.alignment = block.scope, block.alignment
+    block.scope, block.alignment = storage_scope, ()
+    return stage
+
+
+@primitive(inputs={"block": Block})
+def set_scope(nest: Nest, block: Block, buffer_index: int, storage_scope: str) -> None:
+    """Keep the result of `block` inside its kernel ("local"), or in a workspace in memory ("global")."""
+    _require_scope(storage_scope, block)
+    _require_workspace(nest, block, buffer_index)
+    block.scope = storage_scope
+
+
+@primitive(inputs={"block": Block})
+def storage_align(nest: Nest, block: Block, buffer_index: int, axis: int, factor: int, offset: int) -> None:
+    """Pad the result of `block`, so that its stride along `axis` is `offset` modulo `factor`."""
+    _require_workspace(nest, block, buffer_index)
+    rank = len(block.output.shape)
+    if nest.target.is_triton and block.scope == "local":
+        raise Refusal("Triton lays out tiles itself; set_scope the buffer to 'global' first", block)
+    if not all(isinstance(number, int) for number in (axis, factor, offset)) or not 0 <= offset < factor:
+        raise Refusal("give integers, with 0 <= offset < factor", block)
+    if not -rank <= axis < rank:
+        raise Refusal(f"give an axis below {rank}, the rank of {block.output.name}", block)
+    others = (entry for entry in block.alignment if entry[0] != axis % rank)
+    block.alignment = (*others, (axis % rank, factor, offset))
+
+
+def require_unfused(nest: Nest, block: Block) -> None:
+    """A block that gains a successor in a later kernel must not be needed before then."""
+    require_whole(block)
+    for consumer in nest.consumers(block):
+        if kernel_of(consumer) is kernel_of(block):
+            raise Refusal(f"{consumer} reads {block} in the same kernel; do this before fusing them", consumer)
+
+
+def _require_scope(scope: str, block: Block) -> None:
+    if scope == "shared":
+        raise Refusal("use 'local': Triton stages tiles through shared memory itself, and a CPU has none", block)
+    if scope not in SCOPES:
+        raise Refusal(f"use one of the scopes {SCOPES}, not {scope!r}", block)
+
+
+def _require_only_result(index: int, block: Block) -> None:
+    if index != 0:
+        raise Refusal(f"a block writes one buffer; use index 0, not {index!r}", block)
+
+
+def _require_workspace(nest: Nest, block: Block, index: int) -> None:
+    _require_only_result(index, block)
+    if block.role == "init":
+        raise Refusal(f"{block} only initialises the buffer; use the block that updates it", block)
+    if block.output in nest.program.outputs:
+        raise Refusal(f"{block} is an output, stored as the caller expects; cache_write it first", block)
+
+
+@lru_cache(maxsize=1 << 10)
+def _with_read_copy(compute: Compute, load: Load, name: str, order: tuple[int, ...]) -> tuple[Compute, Compute]:
+    axes = tuple(axis for axis in compute.all_axes if axis in load.vars)
+    strides = dict(zip(order, contiguous_strides(tuple(axes[dim].extent for dim in order))))
+    shape = tuple(axis.extent for axis in axes)
+    copy = Compute(name, Buffer(name, shape, tuple(map(strides.__getitem__, range(len(axes)))), load.dtype), axes, load)
+    return copy, replace(compute, body=rewrite(compute.body, lambda leaf: copy.store if leaf is load else leaf))
+
+
+@lru_cache(maxsize=1 << 10)
+def _with_write_copy(compute: Compute, name: str) -> tuple[Compute, Compute]:
+    cached = replace(compute, output=Buffer.dense(name, compute.output.shape, compute.body.dtype))
+    return cached, Compute(name, compute.output, compute.axes, cached.store)

@@ -1,0 +1,86 @@
+"""Compile generated Triton ahead of time. This needs no GPU, no driver and no torch."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+import re
+import subprocess
+import tempfile
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction
+
+from torch_autosched.lowering.cache import cache_folder
+from torch_autosched.lowering.errors import CompileError
+from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.lowered import Launch, Lowered
+from torch_autosched.lowering.triton.emit import HEADER
+
+# The interpreter patches triton.language for the whole process, so it must not overlap a compile.
+LANGUAGE_LOCK = threading.RLock()
+WARP_SIZE = 32
+
+_POINTER_TYPES = {
+    DType.bool: "*i1", DType.uint8: "*u8", DType.int8: "*i8", DType.int16: "*i16", DType.int32: "*i32",
+    DType.int64: "*i64", DType.float16: "*fp16", DType.bfloat16: "*bf16", DType.float32: "*fp32",
+    DType.float64: "*fp64",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What one compiled kernel takes: for each thread, and for shared memory, each program."""
+
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+
+
+def python_function(launch: Launch) -> Any:
+    """The launch's function, undecorated. Triton reads source through linecache, so it is put there."""
+    source = f"{HEADER}\n\n{launch.source}"
+    filename = f"<autosched-{hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    namespace: dict[str, Any] = {"__name__": "torch_autosched.generated"}
+    exec(compile(source, filename, "exec"), namespace)
+    return namespace[launch.name].fn
+
+
+def compile_launch(lowered: Lowered, launch: Launch) -> Any:
+    """Triton's `CompiledKernel`, from the cache on disk if any process has built it before."""
+    gpu = lowered.target.gpu
+    buffers = [lowered.buffers[position] for position in launch.arguments]
+    hints = {(n,): [["tt.divisibility", 16]] for n, buffer in enumerate(buffers) if buffer.aligned}
+    # Contracting a * b + c would round a recomputed value differently from its first computation.
+    options = {"num_warps": launch.num_warps, "num_stages": launch.num_stages, "enable_fp_fusion": False}
+    with LANGUAGE_LOCK, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = str(cache_folder() / "triton")
+        function = JITFunction(python_function(launch))
+        signature = {name: _POINTER_TYPES[buffer.dtype] for name, buffer in zip(function.arg_names, buffers)}
+        try:
+            kernel = triton.compile(
+                ASTSource(function, signature, {}, hints), GPUTarget("cuda", gpu.capability, WARP_SIZE), options
+            )
+        except Exception as error:
+            raise CompileError(f"Triton could not compile {launch.name} for {gpu.arch}: {error}") from error
+    if kernel.metadata.shared > gpu.shared_bytes:  # Triton itself checks only when it loads the kernel
+        raise CompileError(
+            f"{launch.name} needs {kernel.metadata.shared} bytes of shared memory and {gpu.arch} has "
+            f"{gpu.shared_bytes}; use smaller tiles or fewer stages"
+        )
+    return kernel
+
+
+def resources(kernel: Any) -> Resources:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    counts = dict(re.findall(r"(REG|STACK):(\d+)", usage))
+    return Resources(int(counts["REG"]), int(counts["STACK"]), kernel.metadata.shared)

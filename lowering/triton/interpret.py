@@ -1,0 +1,119 @@
+"""Run generated kernels in Triton's interpreter, with no environment variable and no lasting patch.
+
+This is the one file that uses Triton's private names. While a kernel runs, it also repairs where the
+interpreter departs from the GPU, and traps accesses outside the kernel's buffers.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import product
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.lowering.triton.compile import LANGUAGE_LOCK, python_function
+
+_builder = interpreter.interpreter_builder
+_LIBDEVICE = {"tanh": np.tanh, "expm1": np.expm1, "log1p": np.log1p, "pow": np.power}
+
+
+class OutOfBounds(AutoschedError):
+    """A generated kernel touched memory outside its buffers."""
+
+
+class InterpreterEntry:
+    def __init__(self, lowered: Lowered) -> None:
+        self._lowered = lowered
+        self._functions = [_rewritten(python_function(launch)) for launch in lowered.launches]
+
+    def __call__(self, addresses: Sequence[int], device: object) -> None:
+        buffers = self._lowered.buffers
+        extents = [(start, start + b.span * b.dtype.bytes) for start, b in zip(addresses, buffers)]
+        for launch, function in zip(self._lowered.launches, self._functions):
+            with _interpreting(function, extents, extents[len(self._lowered.inputs) :]):
+                pointers = [_pointer(addresses[n], buffers[n].dtype) for n in launch.arguments]
+                _builder.set_grid_dim(*launch.grid)
+                for program in product(*map(range, launch.grid)):
+                    _builder.set_grid_idx(*program)
+                    function(*pointers)
+
+
+def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
+    return interpreter.FunctionRewriter(function).rewrite_ast()
+
+
+_rewritten_helper = functools.cache(_rewritten)
+
+
+def _pointer(address: int, dtype: DType) -> Any:
+    pointer_type = tl.pointer_type(tl.int1 if dtype is DType.bool else getattr(tl, dtype.name))
+    return tl.tensor(interpreter.TensorHandle(np.array([address], dtype=np.uint64), pointer_type), pointer_type)
+
+
+@contextmanager
+def _interpreting(
+    function: Callable[..., Any], readable: Sequence[tuple[int, int]], writable: Sequence[tuple[int, int]]
+) -> Iterator[None]:
+    with LANGUAGE_LOCK, np.errstate(all="ignore"), ExitStack() as undo:
+        patches = interpreter._LangPatchScope()
+        undo.callback(patches.restore)
+        # tl.sum and its kin are jitted functions, which refuse to be called outside the compiler.
+        patches.set_attr(JITFunction, "__call__", lambda f, *args, **kw: _rewritten_helper(f.fn)(*args, **kw))
+        patches.set_attr(_builder, "options", dataclasses.replace(_builder.options, sanitize_overflow=False))
+        patches.set_attr(_builder, "cast_impl", functools.partial(_cast, _builder.cast_impl))
+        patches.set_attr(_builder, "create_dot", functools.partial(_dot, _builder.create_dot))
+        for name, allowed, mask in (("create_masked_load", readable, 1), ("create_masked_store", writable, 2)):
+            patches.set_attr(_builder, name, functools.partial(_checked, getattr(_builder, name), allowed, mask))
+        for name, numpy_function in _LIBDEVICE.items():
+            patches.set_attr(libdevice, name, functools.partial(_elementwise, numpy_function))
+        for user in (tl.sum.fn, function):  # one reaches the language as tl.core, the other as tl
+            undo.callback(interpreter._patch_lang(user).restore)
+        yield
+
+
+def _checked(access: Callable[..., Any], allowed: Sequence[tuple[int, int]], mask: int, *args: Any) -> Any:
+    touched = args[0].data[np.broadcast_to(args[mask].data, args[0].data.shape).astype(bool)]
+    if touched.size:
+        first, last = int(touched.min()), int(touched.max())
+        if not any(start <= first and last < end for start, end in allowed):
+            raise OutOfBounds("a generated kernel accessed memory outside its buffers")
+    return access(*args)
+
+
+def _elementwise(function: Callable[..., Any], *operands: Any) -> Any:
+    widest = max(operands, key=lambda operand: operand.handle.data.ndim + len(operand.shape))
+    data = function(*(operand.handle.data for operand in operands))
+    dtype = widest.dtype.scalar
+    return tl.tensor(interpreter.TensorHandle(data, dtype), tl.block_type(dtype, [*data.shape]) if widest.shape else dtype)
+
+
+def _widened(handle: Any) -> Any:
+    """The interpreter keeps bfloat16 as raw bits, and would compute on those."""
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _cast(original: Callable[..., Any], source: Any, target: Any) -> Any:
+    source = _widened(source)
+    if target.scalar != tl.bfloat16:
+        return original(source, target)
+    values = source.data.astype(np.float32)  # round to nearest even, where the interpreter truncates
+    bits = values.view(np.uint32)
+    rounded = (bits + np.uint32(0x7FFF) + (bits >> 16 & 1)) >> 16
+    return interpreter.TensorHandle(np.where(np.isnan(values), 0x7FC0, rounded).astype(np.uint16), tl.bfloat16)
+
+
+def _dot(original: Callable[..., Any], left: Any, right: Any, *rest: Any) -> Any:
+    return original(_widened(left), _widened(right), *rest)

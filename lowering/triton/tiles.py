@@ -1,0 +1,191 @@
+"""Expressions as Triton tensors. A value carries only the tile dimensions that it depends on."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, IndexValue, Load, Op, nodes
+from torch_autosched.lowering.ir.index import Guard, Index, Var, variables
+from torch_autosched.lowering.writer import Writer, bare
+
+_INFIX = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
+    "eq": "==", "ne": "!=", "lt": "<", "le": "<=",
+}  # fmt: skip
+_CALLS = {
+    "max": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+    "min": "tl.minimum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+    "maxnum": "tl.maximum({}, {})",
+    "where": "tl.where({}, {}, {})",
+    "not": "(~{})",
+    "neg": "({} * -1)",  # Triton's minus is 0 - x, which loses the sign of zero
+    "pow": "libdevice.pow({}, {})",
+    **{name: f"tl.{name}({{}})" for name in ("abs", "exp", "log", "erf", "sin", "cos", "sqrt", "floor", "ceil")},
+    **{name: f"libdevice.{name}({{}})" for name in ("tanh", "expm1", "log1p")},
+}
+# Triton's defaults for these are approximate in float32.
+_FLOAT32_CALLS = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
+_LONGEST_INLINE = 60
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A Triton value with exactly one dimension for each of `dims`, in that order."""
+
+    text: str
+    dims: tuple[Var, ...]
+
+    def within(self, frame: Sequence[Var]) -> str:
+        """The value with the rank and order of `frame`, of size 1 along what it does not depend on."""
+        order = tuple(self.dims.index(dim) for dim in frame if dim in self.dims)
+        text = self.text if order == tuple(sorted(order)) else f"tl.permute({self.text}, {order})"
+        if 0 < len(self.dims) < len(frame):
+            text += f"[{', '.join(':' if dim in self.dims else 'None' for dim in frame)}]"
+        return text
+
+
+def type_name(dtype: DType) -> str:
+    return "tl.int1" if dtype is DType.bool else f"tl.{dtype}"
+
+
+def shape_of(dims: Sequence[Var]) -> tuple[int, ...]:
+    return tuple(dim.extent for dim in dims)
+
+
+def literal(constant: Const) -> str:
+    return constant.text if math.isfinite(constant.value) else f'float("{constant.literal}")'
+
+
+def operation(name: str, dtype: DType, *operands: str) -> str:
+    """`name` applied to operands of `dtype`, as text that is safe to use as an operand itself."""
+    if dtype is DType.float32 and name in _FLOAT32_CALLS:
+        return _FLOAT32_CALLS[name].format(*map(bare, operands))
+    if name in _INFIX:
+        return f"({operands[0]} {_INFIX[name]} {operands[1]})"
+    if not dtype.is_float and name in ("max", "min", "neg"):
+        return f"(-{operands[0]})" if name == "neg" else f"tl.{name}imum({operands[0]}, {operands[1]})"
+    template = _CALLS[name]
+    return template.format(*(operands if template.startswith("(") else map(bare, operands)))
+
+
+def convert(text: str, source: DType, target: DType) -> str:
+    if source is target:
+        return text
+    if (source.is_half or target.is_half) and DType.float32 not in (source, target):
+        return convert(convert(text, source, DType.float32), DType.float32, target)
+    if target is DType.bool:
+        return f"({text} != 0)"
+    if source.is_float and not target.is_float and target.bits < 32:
+        text += ".to(tl.int32)"  # PyTorch wraps where a direct conversion would saturate
+    return f"{text}.to({type_name(target)})"
+
+
+class TileWriter:
+    """Writes the loads and arithmetic of one statement, whose tile dimensions are `tile`."""
+
+    def __init__(
+        self, out: Writer, tile: Sequence[Var], held: Mapping[Load, Tile], wide: bool, eviction: str | None
+    ) -> None:
+        self._out = out
+        self._tile = tile
+        self._held = held
+        self._wide = wide
+        self._eviction = eviction
+
+    def frame(self, used: Iterable[Var]) -> tuple[Var, ...]:
+        used = set(used)
+        return tuple(dim for dim in self._tile if dim in used)
+
+    def dims(self, expr: Expr) -> tuple[Var, ...]:
+        used: set[Var] = set()
+        for node in nodes(expr):
+            if isinstance(node, Load):
+                used.update(self._held[node].dims if node in self._held else _address_vars(node, node.bounds))
+            elif isinstance(node, IndexValue):
+                used.update(node.index.vars)
+        return self.frame(used)
+
+    def index(self, index: Index, frame: Sequence[Var]) -> str:
+        def name(var: Var) -> str:
+            identifier = self._out.name(var, var.name)
+            if var in self._tile:
+                return Tile(identifier, (var,)).within(frame)
+            return f"tl.cast({identifier}, tl.int64)" if self._wide else identifier
+
+        return index.format(name)
+
+    def mask(self, guards: Sequence[Guard], frame: Sequence[Var]) -> str:
+        tests = [f"{self.index(guard.index, frame)} < {guard.bound}" for guard in guards]
+        return tests[0] if len(tests) == 1 else " & ".join(f"({test})" for test in tests)
+
+    def address(self, access: Load, guards: Sequence[Guard], frame: Sequence[Var], full: bool = False) -> str:
+        pointer = self._out.name(access.buffer, f"{access.buffer.name}_ptr")
+        offset = self.index(access.offset, frame)
+        text = pointer if offset == "0" else f"{pointer} + {offset if offset.isidentifier() else f'({offset})'}"
+        needed = frame if full else self.frame(_address_vars(access, guards))
+        if any(dim not in access.offset.vars for dim in needed):
+            text += f" + tl.zeros({tuple(dim.extent if dim in needed else 1 for dim in frame)}, tl.int32)"
+        return text
+
+    def assign(self, hint: str, text: str) -> str:
+        name = self._out.names.fresh(hint)
+        self._out.line(f"{name} = {bare(text)}")
+        return name
+
+    def value(self, expr: Expr, frame: Sequence[Var]) -> str:
+        """`expr` as a scalar, or as a tensor with the rank of `frame`."""
+        uses = Counter(arg for node in nodes(expr) if isinstance(node, Op) for arg in node.args)
+        texts: dict[Expr, str] = {}
+        for node in nodes(expr):
+            if isinstance(node, Load):
+                texts[node] = self._held[node].within(frame) if node in self._held else self._load(node, frame)
+            elif isinstance(node, IndexValue):
+                texts[node] = f"tl.cast({self.index(node.index, frame)}, tl.int64)"
+            elif isinstance(node, Const):
+                texts[node] = _typed_constant(node)
+            else:
+                assert isinstance(node, Op)
+                text = _operation(node, texts)
+                needs_name = uses[node] > 1 or (uses[node] and len(text) > _LONGEST_INLINE)
+                texts[node] = self.assign("t", text) if needs_name else text
+        return texts[expr]
+
+    def _load(self, load: Load, frame: Sequence[Var]) -> str:
+        options = f", mask={self.mask(load.bounds, frame)}, other=0" if load.bounds else ""
+        if self._eviction:
+            options += f', eviction_policy="{self._eviction}"'
+        return self.assign(load.buffer.name, f"tl.load({self.address(load, load.bounds, frame)}{options})")
+
+
+def needs_wide_offsets(buffers: Iterable[Buffer], indices: Iterable[Index]) -> bool:
+    return any(buffer.span >= 1 << 31 for buffer in buffers) or any(index.hi >= 1 << 31 for index in indices)
+
+
+def _address_vars(access: Load, guards: Sequence[Guard]) -> frozenset[Var]:
+    return access.offset.vars | variables(guard.index for guard in guards)
+
+
+def _typed_constant(constant: Const) -> str:
+    if constant.literal == "-0.0":  # Triton folds every zero to +0
+        return f"(tl.full((), 0.0, {type_name(constant.dtype)}) * -1)"
+    return f"tl.full((), {literal(constant)}, {type_name(constant.dtype)})"
+
+
+def _operation(node: Op, texts: Mapping[Expr, str]) -> str:
+    if node.name == "cast":
+        return convert(texts[node.args[0]], node.args[0].dtype, node.dtype)
+    values = node.args[1:] if node.name == "where" else node.args
+    has_tensor = node.name != "pow" and any(not isinstance(value, Const) for value in values)
+
+    def operand(arg: Expr) -> str:
+        # Beside a tensor a plain number reads better, where Triton gives it the right type.
+        is_plain = isinstance(arg, Const) and arg.dtype is DType.float32 and has_tensor
+        if isinstance(arg, Const) and is_plain and (arg.literal == "0.0" or 2.0**-126 <= abs(arg.value) < 2.0**127):
+            return literal(arg)
+        return texts[arg]
+
+    return operation(node.name, values[0].dtype, *map(operand, node.args))
