@@ -1,0 +1,34 @@
+"""A schedule on its way to being measured."""
+
+from __future__ import annotations
+
+import hashlib
+from functools import cached_property
+
+from torch_autosched.lowering.build import lower
+from torch_autosched.lowering.errors import LoweringError, ScheduleError
+from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.lowering.schedule.trace import Trace
+
+
+class Candidate:
+    def __init__(self, schedule: Schedule) -> None:
+        if schedule.trace is None:
+            raise ScheduleError("only a traced schedule can be measured, since its trace is what gets stored")
+        self.schedule = schedule
+        self.trace: Trace = schedule.trace
+
+    @cached_property
+    def lowering(self) -> Lowered | LoweringError:
+        """The generated source, or why there is none."""
+        try:
+            return lower(self.schedule.mod)
+        except LoweringError as error:
+            return error
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for candidates whose generated code is."""
+        text = self.lowering.source if isinstance(self.lowering, Lowered) else self.trace.as_python()
+        return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -1,0 +1,113 @@
+"""What runs for a task: the searched schedule, the default schedule or the library's kernel."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from torch_autosched.lowering.build import lower
+from torch_autosched.lowering.errors import LoweringError, ScheduleError
+from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.lowering.schedule.trace import Trace
+from torch_autosched.search.database import Database, Record, Winner, best_records
+from torch_autosched.search.space.analysis import is_product
+from torch_autosched.search.space.generator import default_schedule
+from torch_autosched.search.task import Task
+
+if TYPE_CHECKING:
+    from torch_autosched.lowering.kernel import Kernel
+
+_LIBRARY_MARGIN = 1.02  # a tie goes to the library
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    """The outcome for one task. Times are None where nothing was measured.
+
+    `schedule` and `kernel` are the best generated ones even where `source` is "library", and `generated_us`
+    is their time. They are None only if no generated kernel works, and `error` then says why.
+    """
+
+    task: Task
+    source: str
+    schedule: Schedule | None
+    generated_us: float | None = None
+    default_us: float | None = None
+    library_us: float | None = None
+    trials: int = 0
+    reused: int = 0
+    error: str | None = None
+
+    @property
+    def time_us(self) -> float | None:
+        return self.library_us if self.source == "library" else self.generated_us
+
+    @cached_property
+    def kernel(self) -> Kernel | None:
+        from torch_autosched.lowering.kernel import build
+
+        return None if self.schedule is None else build(self.schedule)
+
+
+def library_competes(task: Task, library: bool) -> bool:
+    return library and task.library is not None and task.target.kind != "interpreter"
+
+
+def replay(task: Task, trace: Trace | None) -> Schedule:
+    if trace is None:
+        raise ScheduleError("a library call has no trace")
+    schedule = trace.apply(Schedule(task))
+    lower(schedule.mod)
+    return schedule
+
+
+def choose(task: Task, database: Database, library: bool, trials: int = 0, reused: int | None = None) -> TuneResult:
+    """Decide from what is stored, and failing that from the rules. This measures nothing."""
+    records = database.records(task)
+    result = _stored(task, database, records) or _unmeasured(task, records)
+    if not library_competes(task, library):
+        result = replace(result, library_us=None)
+    elif result.generated_us is None or result.library_us is None:
+        result = replace(result, source="library") if result.generated_us is None and _library_is_safer(task) else result
+    elif result.library_us <= result.generated_us * _LIBRARY_MARGIN:
+        result = replace(result, source="library")
+    return replace(result, trials=trials, reused=len(records) if reused is None else reused)
+
+
+def fastest_time(records: list[Record], source: str) -> float | None:
+    return min((r.measurement.time_us for r in records if r.source == source and r.measurement.time_us), default=None)
+
+
+def _stored(task: Task, database: Database, records: list[Record]) -> TuneResult | None:
+    """A run that was cut short left measurements but no winner."""
+    default_us, library_us = fastest_time(records, "default"), fastest_time(records, "library")
+    with suppress(ScheduleError, LoweringError):  # such as a trace with a primitive that is not registered here
+        winner = database.winner(task)
+        for record in best_records(database, task, 1) if winner is None else ():
+            assert record.trace is not None and record.measurement.time_us is not None
+            winner = Winner(record.source, record.trace, record.measurement.time_us, default_us, library_us)
+        if winner is not None:
+            schedule = replay(task, winner.trace)
+            return TuneResult(task, winner.source, schedule, winner.time_us, winner.default_us, winner.library_us)
+    return None
+
+
+def _unmeasured(task: Task, records: list[Record]) -> TuneResult:
+    library_us = fastest_time(records, "library")
+    failures = [r.measurement.error for r in records if r.source == "default" and r.measurement.error]
+    if failures and fastest_time(records, "default") is None:
+        return TuneResult(task, "library", None, library_us=library_us, error=failures[-1])
+    try:
+        return TuneResult(task, "default", default_schedule(task), library_us=library_us)
+    except LoweringError as error:
+        return TuneResult(task, "library", None, library_us=library_us, error=str(error))
+
+
+def _library_is_safer(task: Task) -> bool:
+    """Vendors' matrix products are hard to beat untuned: on a GPU, and in types other than float32."""
+    products = [compute for compute in task.program.computes if is_product(compute)]
+    is_float32 = all(buffer.dtype is DType.float32 for compute in products for buffer in compute.reads)
+    return bool(products) and (task.target.kind == "cuda" or not is_float32)

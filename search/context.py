@@ -1,0 +1,84 @@
+"""The parts that tune one task, each replaceable by any object with the same methods."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch_autosched.lowering.errors import ScheduleError
+from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.lowering.schedule.trace import Trace
+from torch_autosched.search.candidate import Candidate
+from torch_autosched.search.database import Database
+from torch_autosched.search.measure.results import Builder, Measurement, Runner
+from torch_autosched.search.model.cost_model import CostModel
+from torch_autosched.search.space.generator import RuleSpace, SpaceGenerator
+from torch_autosched.search.space.mutators import Mutator, default_mutators
+from torch_autosched.search.space.postprocs import Postproc, default_postprocs
+from torch_autosched.search.task import Task
+
+Callback = Callable[[Task, Sequence[Candidate], Sequence[Measurement]], None]
+
+
+class SearchStrategy(Protocol):
+    def initialize(self, context: TuneContext) -> None:
+        """Attach the strategy to one task's context."""
+
+    def pre_tuning(
+        self,
+        max_trials: int,
+        num_trials_per_iter: int,
+        design_spaces: Sequence[Schedule],
+        database: Database | None = None,
+        cost_model: CostModel | None = None,
+    ) -> None:
+        """Begin a search, forgetting any earlier one."""
+
+    def generate_measure_candidates(self) -> list[Candidate] | None:
+        """At most `num_trials_per_iter` candidates, or None once the search is over."""
+
+    def notify_runner_results(self, candidates: Sequence[Candidate], results: Sequence[Measurement]) -> None:
+        """The outcome of those candidates that were measured."""
+
+    def post_tuning(self) -> None:
+        """End the search."""
+
+    def clone(self) -> SearchStrategy:
+        """A strategy with the same settings, which shares no state with this one."""
+
+
+@dataclass
+class TuneContext:
+    """A part left as None is the default one when the context is tuned."""
+
+    task: Task
+    space_generator: SpaceGenerator = field(default_factory=RuleSpace)
+    search_strategy: SearchStrategy | None = None
+    mutators: Sequence[Mutator] = field(default_factory=default_mutators)
+    postprocs: Sequence[Postproc] = field(default_factory=default_postprocs)
+    cost_model: CostModel | None = None
+    database: Database | None = None
+    builder: Builder | None = None
+    runner: Runner | None = None
+    callbacks: Sequence[Callback] = ()
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self.rng = random.Random(self.seed)
+
+    def generate_design_spaces(self) -> list[Schedule]:
+        return self.space_generator.generate(self.task, self.rng.getrandbits(31))
+
+    def replay(self, trace: Trace, resample: bool = False) -> Candidate | None:
+        """The candidate that a trace gives, with its decisions or with new ones; None if it is rejected."""
+        trace = trace.without_postproc()
+        if resample:
+            trace = trace.with_decisions(dict.fromkeys(trace.decisions))
+        try:
+            sch = trace.apply(Schedule(self.task, self.rng.getrandbits(31), error_render_level="none"))
+            sch.enter_postproc()
+            return Candidate(sch) if all(postproc.apply(sch) for postproc in self.postprocs) else None
+        except ScheduleError:
+            return None

@@ -1,0 +1,139 @@
+"""Decide whether a kernel is right, on private inputs with the task's real strides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import torch
+from torch import Tensor
+
+from torch_autosched.lowering.build import Entry
+from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.ir.expr import Buffer
+from torch_autosched.lowering.ir.program import Program
+from torch_autosched.lowering.launcher import torch_dtype
+from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.search.measure.reference import Bounded, evaluate
+
+_MARGIN_BYTES = 1024
+_POISON = 0xFF  # as any float this is NaN
+_DECISIVE_SHARE = 0.9
+_LEAST_DECISIVE_SHARE = 0.25
+_LONG_SUM = 1024  # past this, one term can hide in the bound for random terms
+
+Draw = Callable[[Sequence[int], torch.Generator], Tensor]
+
+
+def _uniform(low: float, high: float) -> Draw:
+    return lambda shape, rng: torch.empty(shape).uniform_(low, high, generator=rng)
+
+
+def _normal(scale: float) -> Draw:
+    return lambda shape, rng: torch.randn(shape, generator=rng) * scale
+
+
+def _small_integers(shape: Sequence[int], rng: torch.Generator) -> Tensor:
+    return torch.tensor([-2.0, -1.0, 1.0, 2.0])[torch.randint(4, tuple(shape), generator=rng)]
+
+
+# Tried in turn, until the results are mostly finite: roots need positive inputs, and exp small ones.
+_DOMAINS = (_normal(1), _uniform(0.5, 1.5), _normal(0.05), _uniform(0.01, 0.1), _uniform(2, 4))
+
+
+class Fenced:
+    """A buffer in the middle of poisoned memory, so that a stray read or write shows."""
+
+    def __init__(self, buffer: Buffer, device: str) -> None:
+        size = buffer.dtype.bytes
+        self._start = _MARGIN_BYTES + (0 if buffer.aligned else size)
+        self._end = self._start + buffer.span * size
+        self._memory = torch.full((self._end + _MARGIN_BYTES,), _POISON, dtype=torch.uint8, device=device)
+        if not buffer.dtype.is_float:  # -1 is a likely result
+            self._memory[self._start : self._end] = 0xA5
+        flat = self._memory[self._start : self._end].view(torch_dtype(buffer.dtype))
+        self.tensor = flat.as_strided(buffer.shape, buffer.strides)
+
+    def is_intact(self) -> bool:
+        return bool((self._memory[: self._start] == _POISON).all() and (self._memory[self._end :] == _POISON).all())
+
+
+def place(buffer: Buffer, values: Tensor, device: str) -> Tensor:
+    tensor = Fenced(buffer, device).tensor
+    distinct = tuple(slice(None) if stride else slice(1) for stride in buffer.strides)
+    tensor[distinct].copy_(values[distinct])
+    return tensor
+
+
+@dataclass(frozen=True)
+class Case:
+    inputs: list[Tensor]
+    expected: list[Bounded]
+
+    @property
+    def decisive_share(self) -> float:
+        """Of the least telling output, the share of elements that a wrong kernel would get visibly wrong."""
+        return min(float((error.isfinite() & ~value.isnan()).double().mean()) for value, error in self.expected)
+
+
+def make_cases(program: Program, device: str, given: Sequence[Tensor] | None = None) -> list[Case]:
+    """The inputs to check on. The first case is also the one to time."""
+    rng = torch.Generator().manual_seed(0)
+
+    def case(values: Sequence[Tensor]) -> Case:
+        inputs = [place(buffer, value, device) for buffer, value in zip(program.inputs, values)]
+        return Case(inputs, evaluate(program, inputs))
+
+    def drawn(draw: Draw) -> Case:
+        return case([draw(b.shape, rng) if b.dtype.is_float else _integers(b, rng) for b in program.inputs])
+
+    best = case(given) if given is not None else drawn(_DOMAINS[0])
+    for draw in _DOMAINS[1:] if given is None else ():
+        if best.decisive_share < _DECISIVE_SHARE:
+            best = max(best, drawn(draw), key=lambda option: option.decisive_share)
+    if best.decisive_share < _LEAST_DECISIVE_SHARE:
+        raise AutoschedError("its results are mostly NaN on the inputs tried; give real ones with task.with_inputs")
+    sums = (compute for compute in program.computes if compute.reducer == "add")
+    if any(prod(axis.extent for axis in compute.reduce_axes) > _LONG_SUM for compute in sums):
+        return [best, drawn(_small_integers)]
+    return [best]
+
+
+def _integers(buffer: Buffer, rng: torch.Generator) -> Tensor:
+    low, high = {DType.bool: (0, 2), DType.uint8: (0, 17)}.get(buffer.dtype, (-8, 9))
+    return torch.randint(low, high, buffer.shape, generator=rng)
+
+
+def check(lowered: Lowered, entry: Entry, case: Case) -> str | None:
+    """Run the kernel once. Returns what it did wrong, if anything."""
+    device = case.inputs[0].device
+    written = [Fenced(buffer, str(device)) for buffer in lowered.outputs + lowered.workspaces]
+    entry([tensor.data_ptr() for tensor in (*case.inputs, *(fenced.tensor for fenced in written))], device)
+    if not all(fenced.is_intact() for fenced in written):
+        return "wrong result: it wrote outside its buffers"
+    for buffer, fenced, expected in zip(lowered.outputs, written, case.expected):
+        if problem := compare(fenced.tensor, expected):
+            return f"wrong result in {buffer.name}: {problem}"
+    return None
+
+
+def compare(actual: Tensor, expected: Bounded) -> str | None:
+    value, error = expected
+    if actual.dtype == torch.bool:
+        actual = actual.view(torch.uint8)
+    if actual.is_floating_point():
+        actual = actual.double()
+        right = (actual - value).abs_() <= error
+        if not right.all():
+            right |= (actual == value) | (actual.isnan() & value.isnan()) | error.isinf()
+    else:
+        right = (actual == value) | (((actual.double() - value.double()).abs() <= error) & (error > 0))
+    if right.all():
+        return None
+    at = tuple((~right).nonzero()[0].tolist())
+    return (
+        f"{int((~right).sum())} of {right.numel()} elements are off, "
+        f"the first at {list(at)}: {actual[at].item()} instead of {value[at].item()} ± {error[at].item():.2g}"
+    )

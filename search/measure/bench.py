@@ -1,0 +1,89 @@
+"""What the runner's process does: keep inputs and references for recent tasks, and try kernels on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import cycle
+from typing import Any
+
+import torch
+
+from torch_autosched.lowering.build import load
+from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.launcher import Launcher, allocate
+from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.lowering.signature import Signature
+from torch_autosched.search.measure.accuracy import check, make_cases
+from torch_autosched.search.measure.timing import time_calls, wall_seconds
+from torch_autosched.search.task import Task
+
+_COLD_BYTES = 64 << 20  # more than a processor's caches keep of one model
+_MOST_COPIES = 128
+_KEPT_BYTES = 2 << 30
+
+
+class Bench:
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.cases = make_cases(task.program, task.target.device, task.example_inputs)
+        inputs = self.cases[0].inputs
+        weights = {n: task.program.inputs[n] for n in task.weights if task.target.kind == "cpu"}
+        size = sum(buffer.span * buffer.dtype.bytes for buffer in weights.values())
+        copies = min(_COLD_BYTES // size, _MOST_COPIES) if size else 0
+        self.bytes = size * copies + 10 * len(self.cases) * task.program.bytes_moved
+
+        def clone(position: int) -> torch.Tensor:
+            copy, flat = allocate(weights[position], "cpu"), ((weights[position].span,), (1,))
+            copy.as_strided(*flat).copy_(inputs[position].as_strided(*flat))
+            return copy
+
+        # Each run takes other copies of the weights, as each layer of a model does.
+        others = ([clone(n) if n in weights else tensor for n, tensor in enumerate(inputs)] for _ in range(copies))
+        self._rotation = cycle([inputs, *others])
+
+    def measure(self, kernels: Sequence[Lowered | None]) -> list[float | str]:
+        target = self.task.target
+        calls = [self._checked(kernel) for kernel in kernels]
+        passed = [partial(self._call, call) for call in calls if not isinstance(call, str)]
+        if target.kind == "interpreter":  # too slow to repeat, and the check has warmed it up
+            times = iter([wall_seconds(call) * 1e6 for call in passed])
+        else:
+            times = iter(time_calls(passed, target.device) if passed else ())
+        return [call if isinstance(call, str) else next(times) for call in calls]
+
+    def _call(self, function: Callable[..., Any]) -> None:
+        function(*next(self._rotation))
+
+    def _checked(self, kernel: Lowered | None) -> Callable[..., Any] | str:
+        if kernel is None:
+            return self.task.library or "the task has no library call"
+        try:
+            entry = load(kernel)
+            problem = next(filter(None, (check(kernel, entry, case) for case in self.cases)), None)
+        except AutoschedError as error:
+            return f"run failed: {error}"
+        return problem or Launcher(kernel, entry, Signature.of(self.task.program))
+
+
+_benches: dict[tuple[str, str], Bench] = {}
+
+
+def prepare(task: Task) -> None:
+    torch.set_grad_enabled(False)
+    if task.target.kind == "cpu":
+        torch.set_num_threads(task.target.cpu.threads)
+    elif task.target.kind == "cuda":
+        torch.cuda.set_device(task.target.device_index)
+        torch.backends.cuda.matmul.fp32_precision = task.program.precision
+    bench = _benches.pop(task.identity, None)
+    if bench is None or bench.task.inputs_token != task.inputs_token:
+        while _benches and sum(other.bytes for other in _benches.values()) > _KEPT_BYTES:
+            del _benches[next(iter(_benches))]
+        bench = Bench(task)
+    _benches[task.identity] = bench
+
+
+def measure(identity: tuple[str, str], kernels: Sequence[Lowered | None]) -> list[float | str]:
+    """For each kernel of a prepared task, its microseconds or what went wrong."""
+    return _benches[identity].measure(kernels)

@@ -1,0 +1,35 @@
+"""What builders and runners do, and what they report. Neither keeps state that belongs to one task."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.search.task import Task
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    elapsed_s: float
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """`time_us` is the kernel's own time, or None with an `error`. `elapsed_s` is all that the trial took."""
+
+    time_us: float | None
+    elapsed_s: float
+    error: str | None = None
+
+
+class Builder(Protocol):
+    def build(self, kernels: Sequence[Lowered]) -> list[BuildResult]:
+        """Compile each kernel into the cache."""
+
+
+class Runner(Protocol):
+    def run(self, task: Task, kernels: Sequence[Lowered | None]) -> list[Measurement]:
+        """Check each kernel's results, then time them in turns. None stands for the task's library call."""

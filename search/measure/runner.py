@@ -1,0 +1,48 @@
+"""One persistent process that checks and times kernels, so that none can harm the caller's."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from functools import cache
+
+from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.search.measure import bench
+from torch_autosched.search.measure.results import Measurement
+from torch_autosched.search.measure.worker import Worker, WorkerError
+from torch_autosched.search.task import Task
+
+# A run is given up on once it is slower than this, on top of the runner's fixed allowance.
+_SLOWEST_OPERATIONS_PER_S = {"cuda": 1e11, "cpu": 1e9, "interpreter": 2e6}
+_PREPARE_S = 300.0
+
+
+class LocalRunner:
+    def __init__(self, timeout_s: float = 15.0) -> None:
+        self.timeout_s = timeout_s
+        self._worker = Worker(bench.__name__)
+
+    def start(self) -> None:
+        """Let the process import torch while the caller does something else."""
+        self._worker.start()
+
+    def run(self, task: Task, kernels: Sequence[Lowered | None]) -> list[Measurement]:
+        start = time.perf_counter()
+        allowance = self.timeout_s + task.work / task.count / _SLOWEST_OPERATIONS_PER_S[task.target.kind]
+        try:
+            self._worker.call(bench.prepare, task, timeout_s=_PREPARE_S)
+            outcomes = self._worker.call(bench.measure, task.identity, kernels, timeout_s=allowance * len(kernels))
+        except WorkerError as error:
+            if task.target.kind == "cuda":  # a device error sticks to its process
+                self._worker.stop()
+            outcomes = [f"run failed: {error}"] * len(kernels)
+        elapsed = (time.perf_counter() - start) / len(kernels)
+        return [
+            Measurement(None, elapsed, outcome) if isinstance(outcome, str) else Measurement(outcome, elapsed)
+            for outcome in outcomes
+        ]
+
+
+@cache
+def shared_runner() -> LocalRunner:
+    return LocalRunner()

@@ -1,0 +1,64 @@
+"""What rules ask about a computation. They go by its structure, never by its name."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from torch_autosched.lowering.ir.expr import TRANSCENDENTAL, Expr, Load, factors, free_vars
+from torch_autosched.lowering.ir.index import Var
+from torch_autosched.lowering.ir.nest import Block, blocks_under, kernel_of, loops_around
+from torch_autosched.lowering.ir.program import Compute
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A sum of `left * right` in which both are reused: `rows` index only the left, `columns` only the right."""
+
+    left: Expr
+    right: Expr
+    batch: tuple[Var, ...]
+    rows: tuple[Var, ...]
+    columns: tuple[Var, ...]
+
+
+def is_product(compute: Compute) -> bool:
+    """Whether it sums a product of two different tensors."""
+    pair = factors(compute.body)
+    return compute.reducer == "add" and pair is not None and pair[0] is not pair[1]
+
+
+def as_contraction(compute: Compute) -> Contraction | None:
+    pair = factors(compute.body)
+    if not pair or not is_product(compute) or not compute.reduce_axes:
+        return None
+    left, right = map(free_vars, pair)
+    rows = tuple(axis for axis in compute.axes if axis.extent > 1 and axis in left - right)
+    columns = tuple(axis for axis in compute.axes if axis.extent > 1 and axis in right - left)
+    batch = tuple(axis for axis in compute.axes if axis not in rows + columns)
+    return Contraction(*pair, batch, rows, columns) if rows and columns else None
+
+
+def is_costly(compute: Compute) -> bool:
+    return any(name in (*TRANSCENDENTAL, "div", "sqrt") for name in compute.operations)
+
+
+def is_untouched(block: Block) -> bool:
+    """Whether the block is alone in its kernel, under one plain loop for each axis."""
+    loops = loops_around(block)
+    return (
+        blocks_under(kernel_of(block)) == [block]
+        and all(loop.kind == "serial" for loop in loops)
+        and {index.as_var for index in block.bindings.values()} == {loop.var for loop in loops}
+    )
+
+
+def largest_load(compute: Compute) -> Load:
+    """The load that touches the most memory; the store, if there is no load."""
+    return max(compute.loads, key=lambda load: prod(v.extent for v in load.offset.vars), default=compute.store)
+
+
+def by_stride(axes: Sequence[Var], access: Load) -> list[Var]:
+    """The axes from the longest steps through `access` to the shortest. Those that take none come first."""
+    return sorted(axes, key=lambda axis: (axis.extent > 1, -(access.offset.stride(axis) or 1 << 62)))

@@ -1,0 +1,163 @@
+"""A contraction on the CPU: blocks for the threads and caches, around a tile of accumulators in registers.
+
+One spatial loop gives the tile its SIMD `lanes`, and the other its unrolled `rows`. The factor along the
+lanes is read from a packed panel, and the other is broadcast straight from memory. Either loop can take
+either part: with the lanes along M, a linear layer streams its weights untouched, and transposes only its
+much smaller input and output.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from math import prod
+
+from torch_autosched.lowering.ir.index import ceil_div
+from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
+from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.search.space.steps import (
+    THREADED_WORK,
+    MatmulLoops,
+    attach_epilogue,
+    choose,
+    extent,
+    loops_below,
+    parallelize,
+)
+
+_BLOCK_ELEMENTS = 1 << 16  # of a block of the result, and of a packed panel: both stay in the L2 cache
+_PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 16384, 65536)
+
+
+@dataclass(frozen=True)
+class _Form:
+    lanes: LoopRV
+    rows: LoopRV
+    rows_outer: bool  # a block's rows are the outer loop, and its whole lane factor is packed at once
+    packed: bool
+    epilogue_per_tile: bool  # needs the whole of K in one pass
+
+
+def cpu_spaces(sch: Schedule, loops: MatmulLoops) -> list[Schedule]:
+    forms = []
+    for lanes, rows in sorted([(loops.n, loops.m), (loops.m, loops.n)], key=lambda pair: _cost(sch, loops, *pair)):
+        # The factor that is larger goes in the outer loop, so that it is read from memory once.
+        form = _Form(lanes, rows, extent(sch, rows) > extent(sch, lanes), packed=True, epilogue_per_tile=False)
+        forms += [form, replace(form, rows_outer=not form.rows_outer)]
+        if _stores_along(sch, loops.block, lanes):
+            forms.append(replace(form, epilogue_per_tile=True))
+        if not any(_is_scattered(sch, loops.block, lanes)):
+            forms.append(replace(form, packed=False))
+    return [_build(sch.copy(), loops, form) for form in forms]
+
+
+def _is_scattered(sch: Schedule, block: BlockRV, loop: LoopRV) -> list[bool]:
+    node, var = sch.get(block), sch.get(loop).var
+    return [load.substitute(node.bindings).offset.stride(var) not in (0, 1) for load in node.compute.loads]
+
+
+def _stores_along(sch: Schedule, block: BlockRV, loop: LoopRV) -> bool:
+    return sch.get(block).store.offset.stride(sch.get(loop).var) == 1
+
+
+def _cost(sch: Schedule, loops: MatmulLoops, lanes: LoopRV, rows: LoopRV) -> float:
+    """Multiply-adds, idle lanes included, plus the elements to transpose, each worth some of those."""
+    length, height, depth = (extent(sch, loop) for loop in (lanes, rows, loops.k))
+    width = sch.state.target.cpu.lanes
+    transposed = length * depth * any(_is_scattered(sch, loops.block, lanes))
+    transposed += length * height * (not _stores_along(sch, loops.block, lanes))
+    return ceil_div(length, width) * width * height * depth + 16 * transposed
+
+
+def _register_tile(sch: Schedule, block: BlockRV, length: int, height: int) -> tuple[list[int], list[int], int, int]:
+    """The candidate lane and row counts, and the pair that wastes the least on ragged edges and on loads."""
+    cpu = sch.state.target.cpu
+    lanes = cpu.vector_bytes // sch.get(block).compute.body.dtype.bytes
+    widths = [lanes * count for count in range(1, 5) if count == 1 or lanes * (count - 1) < length]
+    heights = [rows for rows in (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16) if rows <= min(height, cpu.vector_registers - 2)]
+
+    def cycles(pair: tuple[int, int]) -> float:
+        vectors, rows = pair[0] // lanes, pair[1]
+        per_step = max(vectors * rows, 8) + (vectors + rows) / 4
+        return ceil_div(length, pair[0]) * ceil_div(height, rows) * per_step
+
+    fitting = [(w, h) for w in widths for h in heights if w // lanes * (h + 1) < cpu.vector_registers - 1]
+    return widths, heights, *min(fitting, key=cycles)
+
+
+def _split_in_three(
+    sch: Schedule, loop: LoopRV, tiles: list[int], tile: int, parts: int
+) -> tuple[LoopRV, LoopRV, LoopRV]:
+    """Into equal blocks, the register tiles of a block, and one register tile."""
+    most = ceil_div(extent(sch, loop), tile)
+    outer, inner = sch.split(loop, [None, choose(sch, tiles, tile)])
+    counts = sorted({parts, *(count for count in _PARTS if count <= most and parts <= 16 * count <= 256 * parts)})
+    return *sch.split(outer, [choose(sch, counts, parts), None]), inner
+
+
+def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
+    block, cpu = loops.block, sch.state.target.cpu
+    compute = sch.get(block).compute
+    length, height, depth = (extent(sch, loop) for loop in (form.lanes, form.rows, loops.k))
+    scattered, direct = _is_scattered(sch, block, form.lanes), _stores_along(sch, block, form.lanes)
+    lane_var = sch.get(form.lanes).var
+    along_lanes = [lane_var in load.substitute(sch.get(block).bindings).vars for load in compute.loads]
+    widths, heights, width, rows = _register_tile(sch, block, length, height)
+
+    depth_block = depth if form.epilogue_per_tile else ceil_div(depth, ceil_div(depth, 512))
+    panel_length = _BLOCK_ELEMENTS // depth_block if form.rows_outer else 512
+    lane_parts = ceil_div(length, max(width, panel_length))
+    row_parts = ceil_div(height * ceil_div(length, lane_parts), _BLOCK_ELEMENTS)
+    is_threaded = compute.points >= 4 * THREADED_WORK
+    batch = prod(extent(sch, loop) for loop in loops.batch)
+    while is_threaded and (blocks := batch * lane_parts * row_parts) < 8 * cpu.threads and blocks % cpu.threads:
+        if form.rows_outer or lane_parts >= ceil_div(length, width):
+            row_parts += 1
+        else:
+            lane_parts += 1
+
+    lane_block, lane_tiles, lanes = _split_in_three(sch, form.lanes, widths, width, lane_parts)
+    row_block, row_tiles, unrolled = _split_in_three(sch, form.rows, heights, rows, row_parts)
+    grid, tiles = [*loops.batch, lane_block, row_block], [lane_tiles, row_tiles][:: -1 if form.rows_outer else 1]
+    if form.epilogue_per_tile:
+        k, pack_at, epilogue_at = loops.k, row_block if form.rows_outer else lane_tiles, tiles[-1]
+        sch.reorder(*grid, *tiles, *loops.outer_depth, k, unrolled, lanes)
+    else:
+        sizes = [size for size in (64, 128, 192, 256, 384, 512, 768, 1024, 2048) if size < depth]
+        k_block, k = sch.split(loops.k, [None, choose(sch, sorted({*sizes, depth_block, min(depth, 4096)}), depth_block)])
+        pack_at, epilogue_at = k_block if form.rows_outer else lane_tiles, row_block
+        sch.reorder(*grid, *loops.outer_depth, k_block, *tiles, k, unrolled, lanes)
+
+    if compute.output in sch.state.program.outputs and (not direct or compute.output.dtype.is_half):
+        sch.cache_write(block, 0, "local")
+    for epilogue in attach_epilogue(sch, block, epilogue_at):
+        _vectorize_epilogue(sch, loops_below(sch, epilogue, epilogue_at), form, direct)
+    for position in (n for n, used in enumerate(along_lanes) if used and form.packed):
+        panel = sch.cache_read(block, position, "local")
+        sch.compute_at(panel, pack_at)
+        for loop in loops_below(sch, panel, pack_at)[-2 if scattered[position] else -1 :]:
+            sch.vectorize(loop)
+
+    sch.vectorize(lanes)
+    sch.unroll(unrolled)
+    sch.annotate(k, "unroll_factor", choose(sch, [1, 2, 4], 1))
+    sch.annotate(tiles[0], "prefetch", choose(sch, [0, 1], 1))
+    if is_threaded:
+        parallelize(sch, grid)
+        for loop in (lane_block, row_block):
+            sch.annotate(loop, "thread_schedule", "dynamic")
+    return sch
+
+
+def _vectorize_epilogue(sch: Schedule, loops: list[LoopRV], form: _Form, direct: bool) -> None:
+    """Sweep the block in the order of the output, transposing if that crosses the accumulators' lanes."""
+    if form.epilogue_per_tile:
+        sch.vectorize(loops[1])
+        return
+    lane_tiles, row_tiles = loops[:2][:: -1 if form.rows_outer else 1]
+    lanes, rows = [lane_tiles, loops[3]], [row_tiles, loops[2]]
+    outer, inner = (rows, lanes) if direct else (lanes, rows)
+    sch.reorder(*outer, *inner)
+    outer_loop = sch.fuse(*outer)
+    sch.vectorize(sch.fuse(*inner))
+    if not direct:
+        sch.vectorize(outer_loop)

@@ -1,0 +1,85 @@
+"""Space generators. A design space is a schedule whose trace holds sampling instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from torch_autosched.lowering.build import lower
+from torch_autosched.lowering.errors import LoweringError
+from torch_autosched.lowering.schedule.instruction import BlockRV
+from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.search.space.analysis import is_untouched
+from torch_autosched.search.space.contraction import TileContraction
+from torch_autosched.search.space.elementwise import TileElementwise
+from torch_autosched.search.space.inline import InlineElementwise
+from torch_autosched.search.space.reduction import FuseRows, SplitLongReduction
+from torch_autosched.search.task import Task
+
+MAX_SPACES = 16
+
+
+class SpaceGenerator(Protocol):
+    def generate(self, task: Task, seed: int) -> list[Schedule]:
+        """The task's design spaces. The decisions that each has taken are tried before any others."""
+
+
+class Rule(Protocol):
+    def apply(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
+        """The ways to schedule an untouched block, likeliest first; `[sch]` if the rule does not apply."""
+
+
+def default_rules() -> list[Rule]:
+    return [InlineElementwise(), TileContraction(), SplitLongReduction(), FuseRows(), TileElementwise()]
+
+
+class RuleSpace:
+    """Offers every block that is still untouched to each rule in turn."""
+
+    fixes_decisions = True  # rules give each sampling step its best guess, whatever the seed
+
+    def __init__(self, rules: Sequence[Rule] | None = None) -> None:
+        self.rules = default_rules() if rules is None else list(rules)
+
+    def generate(self, task: Task, seed: int = 0) -> list[Schedule]:
+        spaces = [Schedule(task, seed, error_render_level="fast")]
+        for rule in self.rules:
+            spaces = [result for sch in spaces for result in _apply_everywhere(rule, sch)][:MAX_SPACES]
+        return spaces
+
+
+def _apply_everywhere(rule: Rule, start: Schedule) -> list[Schedule]:
+    def offer(sch: Schedule, name: str) -> list[Schedule]:
+        is_waiting = any(block.name == name and is_untouched(block) for block in sch.state.blocks)
+        return rule.apply(sch, sch.get_block(name)) if is_waiting else [sch]
+
+    names, spaces = [block.name for block in start.state.blocks], [start]
+    for name in reversed(names) if getattr(rule, "consumers_first", False) else names:
+        spaces = [result for sch in spaces for result in offer(sch, name)][:MAX_SPACES]
+    return spaces
+
+
+class ScheduleFn:
+    """The space of a function that schedules `sch` in place, or returns one or several schedules."""
+
+    def __init__(self, function: Callable[[Schedule], Schedule | Sequence[Schedule] | None]) -> None:
+        self.function = function
+
+    def generate(self, task: Task, seed: int = 0) -> list[Schedule]:
+        sch = Schedule(task, seed)
+        result = self.function(sch)
+        return [sch] if result is None else [result] if isinstance(result, Schedule) else list(result)
+
+
+def default_schedule(task: Task) -> Schedule:
+    """The rules' own first guess: the first of their design spaces that the target can run."""
+    failure = None
+    for space in RuleSpace().generate(task):
+        try:
+            lower(space.mod)
+        except LoweringError as error:
+            failure = failure or error
+        else:
+            assert space.trace is not None
+            return space.trace.simplified().apply(Schedule(task))
+    raise LoweringError(f"no design space of {task.name} can run on {task.target.kind}: {failure}")

@@ -1,0 +1,165 @@
+"""Rules for reductions whose terms are not reused: sums, softmax, norms, matrix-vector products."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from math import prod
+
+from torch_autosched.lowering.errors import ScheduleError
+from torch_autosched.lowering.ir.index import next_power_of_two
+from torch_autosched.lowering.ir.program import Compute
+from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
+from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.search.space.analysis import as_contraction, by_stride, is_untouched, largest_load
+from torch_autosched.search.space.steps import (
+    attach_consumers,
+    choose,
+    extent,
+    loops_below,
+    loops_by_axis,
+    merge_trailing,
+    parallelize,
+    powers_of_two,
+    put_in_order,
+    threading_choices,
+)
+
+_TRITON_WHOLE_ROW = 8192  # the longest row that is held as one tile
+_TRITON_TILE = 2048
+_CPU_KEPT_ELEMENTS = 1 << 16  # the most that is kept on the stack and not computed again
+_LONG_REDUCTION = 1 << 15
+
+
+def _row_length(compute: Compute) -> int:
+    return prod(axis.extent for axis in compute.reduce_axes)
+
+
+class SplitLongReduction:
+    """Too few results to fill the machine: reduce parts of each row in parallel, then combine them."""
+
+    def apply(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
+        compute, target = sch.get(block).compute, sch.state.target
+        units = target.gpu.multiprocessors if target.is_triton else 4 * target.cpu.threads
+        length = _row_length(compute)
+        if length < _LONG_REDUCTION or compute.points // length >= units or as_contraction(compute):
+            return [sch]
+        split = sch.copy()
+        loop_of = loops_by_axis(split, block)
+        loops = [loop_of[axis] for axis in by_stride(compute.reduce_axes, largest_load(compute))]
+        put_in_order(split, block, loops)
+        outer, inner = merge_trailing(split, block, loops)
+        parts = next((loop for loop in outer if extent(split, loop) > 1), None)
+        if parts is None:
+            size = next_power_of_two(max(_TRITON_TILE, length // (8 * units)))
+            parts, _ = split.split(inner, [None, size])
+        split.rfactor(parts, 0)
+        return [split, sch]
+
+
+class FuseRows:
+    """Put a reduction, and all that follows it row by row, under one loop over rows."""
+
+    def apply(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
+        compute = sch.get(block).compute
+        if not compute.reducer:
+            return [sch]
+        if not sch.state.target.is_triton:
+            return [_fuse_rows(sch.copy(), block, threaded, False) for threaded in threading_choices(sch, compute.points)]
+        length = _row_length(compute)
+        fits = prod(next_power_of_two(axis.extent) for axis in compute.reduce_axes) <= _TRITON_WHOLE_ROW
+        forms = [False] * fits + [True] * (length > 256 or not fits)
+        if not _runs_along_memory(compute):
+            forms.reverse()
+        return [_fuse_rows(sch.copy(), block, True, looped) for looped in forms]
+
+
+def _runs_along_memory(compute: Compute) -> bool:
+    """Whether the elements of a row are closer together than the rows are."""
+    return by_stride(compute.all_axes, largest_load(compute))[-1:] != by_stride(compute.axes, largest_load(compute))[-1:]
+
+
+def _fuse_rows(sch: Schedule, block: BlockRV, threaded: bool, looped: bool) -> Schedule:
+    compute, target = sch.get(block).compute, sch.state.target
+    along, length = _runs_along_memory(compute), _row_length(compute)
+    loop_of, source = loops_by_axis(sch, block), largest_load(compute)
+    spatial = [loop_of[axis] for axis in by_stride(compute.axes, source)]
+    reducing = [loop_of[axis] for axis in by_stride(compute.reduce_axes, source)]
+    if spatial + reducing:
+        put_in_order(sch, block, spatial + reducing)
+
+    members = [(block, reducing)]
+    height = 1
+    if spatial:
+        if looped or (not target.is_triton and length * (1 if along else 64) > _CPU_KEPT_ELEMENTS):
+            _inline_row_sized_blocks(sch, compute)
+        outer, rows = merge_trailing(sch, block, spatial)
+        heights, height = _row_tiles(sch, extent(sch, rows), length, along, looped)
+        rows, row_tile = sch.split(rows, [None, choose(sch, heights, height)])
+        is_tile = target.is_triton or not along
+        if is_tile:
+            sch.vectorize(row_tile)
+        if threaded:
+            parallelize(sch, [*outer, rows])
+        home = rows if is_tile else row_tile
+        placed = attach_consumers(sch, home, lambda other: not as_contraction(other.compute))
+        placed += _attach_producers(sch, home)
+        for other in placed:
+            members.append((other, [loop for loop in loops_below(sch, other, home) if sch.get(loop).kind == "serial"]))
+
+    if target.is_triton:
+        width = choose(sch, powers_of_two(16, 4096, length), _TRITON_TILE // height) if looped else None
+        elements = height * (_TRITON_TILE // height if looped else next_power_of_two(length))
+        for member, loops in members:
+            _tile_row(sch, member, loops, width)
+        sch.annotate(block, "num_warps", choose(sch, [1, 2, 4, 8, 16], min(8, max(1, elements // 512))))
+    elif along:
+        lanes = target.cpu.lanes
+        width = choose(sch, [lanes * count for count in (1, 2, 4) if count == 1 or lanes * count <= length], 4 * lanes)
+        for member, loops in members:
+            _tile_row(sch, member, loops, width if sch.get(member).compute.reducer else None, innermost_only=True)
+    return sch
+
+
+def _row_tiles(sch: Schedule, rows: int, length: int, along: bool, looped: bool) -> tuple[list[int], int]:
+    """The candidates for the number of rows in a tile, and the likely best."""
+    target = sch.state.target
+    if not target.is_triton:
+        lanes = target.cpu.lanes
+        heights = powers_of_two(1, 16, rows) if along else [min(rows, lanes * count) for count in (1, 2, 4, 8)]
+        return heights, 1 if along else min(rows, 4 * lanes)
+    heights = powers_of_two(1, 256, rows)
+    guess = max(1, 512 // next_power_of_two(length)) if along else 32
+    return heights, min(heights[-1], guess if looped else min(guess, max(1, _TRITON_WHOLE_ROW // length)))
+
+
+def _inline_row_sized_blocks(sch: Schedule, reduction: Compute) -> None:
+    for other in reversed(sch.state.blocks):
+        if is_untouched(other) and other.compute.points == reduction.points:
+            with suppress(ScheduleError):
+                sch.compute_inline(sch.get_block(other.name))
+
+
+def _attach_producers(sch: Schedule, loop: LoopRV) -> list[BlockRV]:
+    attached = []
+    for other in reversed(sch.state.blocks):
+        if is_untouched(other) and not other.compute.reducer:
+            handle = sch.get_block(other.name)
+            with suppress(ScheduleError):
+                sch.compute_at(handle, loop)
+                attached.append(handle)
+    return attached
+
+
+def _tile_row(
+    sch: Schedule, block: BlockRV, loops: list[LoopRV], width: object, innermost_only: bool = False
+) -> None:
+    """Vectorize one block's own loops along the row: whole, or in pieces of `width`."""
+    node = sch.get(block)
+    wanted = [loop for loop in loops if sch.get(loop).var in node.reduce_vars] or loops
+    if all(extent(sch, loop) == 1 for loop in wanted):
+        return
+    outer, inner = merge_trailing(sch, block, wanted)
+    if width is not None:
+        _, inner = sch.split(inner, [None, width])
+    for loop in [inner] if width is not None or innermost_only else [*outer, inner]:
+        sch.vectorize(loop)

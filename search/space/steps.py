@@ -1,0 +1,114 @@
+"""Sequences of primitives that several rules share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from math import log
+from typing import Any
+
+from torch_autosched.lowering.errors import ScheduleError
+from torch_autosched.lowering.ir.index import Var, next_power_of_two
+from torch_autosched.lowering.ir.nest import Block
+from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
+from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.search.space.analysis import is_untouched
+
+# Below this many operations, waking a second thread costs more than it saves.
+THREADED_WORK = 1 << 15
+
+
+@dataclass(frozen=True)
+class MatmulLoops:
+    """A contraction's loops, in the order `batch`, `m`, `n`, `outer_depth`, `k`."""
+
+    block: BlockRV
+    batch: list[LoopRV]
+    m: LoopRV
+    n: LoopRV
+    outer_depth: list[LoopRV]
+    k: LoopRV
+
+
+def choose(sch: Schedule, candidates: Iterable[Any], guess: Any) -> Any:
+    """Sample among `candidates`. The one nearest to `guess` is the decision of the default schedule."""
+    options = list(dict.fromkeys(candidates))
+    if len(options) == 1:
+        return options[0]
+    best = guess if guess in options else min(options, key=lambda option: abs(log(option / guess)))
+    return sch.sample_categorical(options, decision=options.index(best))
+
+
+def powers_of_two(low: int, high: int, extent: int | None = None) -> list[int]:
+    """From `low` to `high`, stopping at the first that covers `extent`."""
+    high = high if extent is None else min(high, max(low, next_power_of_two(extent)))
+    return [1 << shift for shift in range(low.bit_length() - 1, high.bit_length())]
+
+
+def extent(sch: Schedule, loop: LoopRV) -> int:
+    return sch.get(loop).extent
+
+
+def loops_by_axis(sch: Schedule, block: BlockRV) -> dict[Var, LoopRV]:
+    """For an untouched block, the loop of each axis."""
+    by_var = {sch.get(loop).var: loop for loop in sch.get_loops(block)}
+    return {axis: by_var[index.as_var] for axis, index in sch.get(block).bindings.items()}
+
+
+def put_in_order(sch: Schedule, block: BlockRV, loops: Sequence[LoopRV]) -> None:
+    wanted = [sch.get(loop) for loop in loops]
+    if [loop for loop in map(sch.get, sch.get_loops(block)) if loop in wanted] != wanted:
+        sch.reorder(*loops)
+
+
+def merge_trailing(sch: Schedule, block: BlockRV, loops: Sequence[LoopRV]) -> tuple[list[LoopRV], LoopRV]:
+    """Fuse the last of these adjacent loops, as many as leave each of the block's addresses linear."""
+    node = sch.get(block)
+    offsets = [access.substitute(node.bindings).offset for access in (node.compute.store, *node.compute.loads)]
+    start, reach = len(loops), 1
+    steps: list[int | None] = []
+    for var in (sch.get(loop).var for loop in reversed(loops)):
+        strides = [offset.stride(var) for offset in offsets]
+        if var.extent > 1 and steps and (None in steps or strides != [(step or 0) * reach for step in steps]):
+            break
+        if var.extent > 1:
+            steps, reach = steps or strides, reach * var.extent
+        start -= 1
+    return list(loops[:start]), sch.fuse(*loops[start:]) if loops[start + 1 :] else loops[start]
+
+
+def attach_consumers(sch: Schedule, loop: LoopRV, accept: Callable[[Block], bool]) -> list[BlockRV]:
+    """Move under `loop` each accepted block that can follow what is computed there."""
+    attached = []
+    for block in sch.state.blocks:
+        if is_untouched(block) and accept(block) and sch.state.producers(block):
+            handle = sch.get_block(block.name)
+            with suppress(ScheduleError):
+                sch.reverse_compute_at(handle, loop)
+                attached.append(handle)
+    return attached
+
+
+def attach_epilogue(sch: Schedule, block: BlockRV, loop: LoopRV) -> list[BlockRV]:
+    """Move under `loop` the elementwise blocks that have one element for each of `block`'s."""
+    size = sch.get(block).output.span
+    return attach_consumers(sch, loop, lambda other: not other.compute.reducer and other.output.span == size)
+
+
+def loops_below(sch: Schedule, block: BlockRV, loop: LoopRV) -> list[LoopRV]:
+    loops = sch.get_loops(block)
+    return loops[[sch.get(handle) for handle in loops].index(sch.get(loop)) + 1 :]
+
+
+def parallelize(sch: Schedule, loops: Sequence[LoopRV]) -> None:
+    for loop in loops:
+        sch.parallel(loop)
+
+
+def threading_choices(sch: Schedule, work: int) -> list[bool]:
+    """Whether to go parallel: both are worth trying near the threshold, the likelier first."""
+    target = sch.state.target
+    if target.is_triton or work >= 8 * THREADED_WORK:
+        return [True]
+    return [False] if work < THREADED_WORK // 8 else [work >= THREADED_WORK, work < THREADED_WORK]

@@ -1,0 +1,94 @@
+"""The life cycle that the shipped strategies share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.search.candidate import Candidate
+from torch_autosched.search.context import TuneContext
+from torch_autosched.search.database import Database
+from torch_autosched.search.measure.results import Measurement
+from torch_autosched.search.model.cost_model import CostModel
+
+
+@dataclass(eq=False)
+class Strategy(ABC):
+    """A subclass's fields are its settings. It implements `propose`, and may extend the other steps."""
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if setting.type == "float" and not (isinstance(value, (int, float)) and 0 <= value <= 1):
+                raise AutoschedError(f"{setting.name} must be between 0 and 1, not {value!r}")
+            if setting.type == "int" and not (isinstance(value, int) and value >= setting.metadata.get("min", 1)):
+                raise AutoschedError(f"{setting.name} must be an integer of at least {setting.metadata.get('min', 1)}")
+        self._context: TuneContext | None = None
+        self._is_searching = False
+
+    @property
+    def context(self) -> TuneContext:
+        if self._context is None:
+            raise AutoschedError("call initialize(context) on the strategy first")
+        return self._context
+
+    def initialize(self, context: TuneContext) -> None:
+        self._context = context
+
+    def pre_tuning(
+        self,
+        max_trials: int,
+        num_trials_per_iter: int,
+        design_spaces: Sequence[Schedule],
+        database: Database | None = None,
+        cost_model: CostModel | None = None,
+    ) -> None:
+        if not design_spaces or num_trials_per_iter < 1:
+            raise AutoschedError("a search needs at least one design space, and at least one trial a round")
+        self.spaces = [Candidate(space).trace.simplified(remove_postproc=True) for space in design_spaces]
+        self.database, self.cost_model = database, cost_model
+        self._seen = {record.fingerprint for record in database.records(self.context.task)} if database else set()
+        self._trials_left, self._round_size = max_trials, num_trials_per_iter
+        self._is_searching = self.context is not None
+
+    def generate_measure_candidates(self) -> list[Candidate] | None:
+        if not self._is_searching:
+            raise AutoschedError("call pre_tuning on the strategy first")
+        if self._trials_left <= 0:
+            return None
+        candidates = self.propose(min(self._round_size, self._trials_left))
+        self._trials_left -= len(candidates)
+        return candidates
+
+    @abstractmethod
+    def propose(self, count: int) -> list[Candidate]:
+        """Up to `count` candidates, passed through `take_new`."""
+
+    def take_new(self, candidates: Iterable[Candidate | None], count: int) -> list[Candidate]:
+        """The first `count` that the target can run, and whose code has not been proposed before."""
+        taken: list[Candidate] = []
+        for candidate in candidates if count > 0 else ():
+            if candidate and candidate.fingerprint not in self._seen and isinstance(candidate.lowering, Lowered):
+                self._seen.add(candidate.fingerprint)
+                taken.append(candidate)
+                if len(taken) == count:
+                    break
+        return taken
+
+    def notify_runner_results(self, candidates: Sequence[Candidate], results: Sequence[Measurement]) -> None:
+        if not self._is_searching:
+            raise AutoschedError("call pre_tuning on the strategy first")
+
+    def post_tuning(self) -> None:
+        self._is_searching = False
+
+    def clone(self) -> Self:
+        """The clone has the same context, until it is initialised with another, and no search under way."""
+        twin = replace(self)
+        twin._context = self._context
+        return twin
