@@ -1,0 +1,139 @@
+"""The functions that users call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import torch
+
+from torch_autosched.graph.group import buffer_like
+from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.ir.program import Program
+from torch_autosched.lowering.names import Names
+from torch_autosched.lowering.signature import Signature
+from torch_autosched.ops.definition import OpBuilder, Operand
+from torch_autosched.options import Options
+from torch_autosched.reporting import Report, TaskRow, progress_bar, show
+from torch_autosched.search.choice import TuneResult, choose
+from torch_autosched.search.context import TuneContext
+from torch_autosched.search.database import SqliteDatabase
+from torch_autosched.search.scheduler import tune_tasks
+from torch_autosched.search.task import Task
+from torch_autosched.session import REPORTS, Session
+from torch_autosched.wrapper import Wrapper
+
+_PARTS = [part.name for part in fields(TuneContext) if part.name not in ("task", "seed")]
+
+
+def optimize(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None, **options: Any) -> Any:
+    """Tune a module or function for calls like `model(*args, **kwargs)`, and return it with the winners in place.
+
+    The result shares the model's parameters, and has a `report`. Tuning runs on copies, so the model, the
+    inputs and the random state stay as they were.
+    """
+    model = _checked(model, args, kwargs)
+    session = Session(Options.parse(options))
+    wrapper = Wrapper(model, session)
+    wrapper.capture(model, args, kwargs or {})
+    if session.options.target != "auto" and not session.pending_tasks():
+        for graph in session.graphs.values():
+            for fallback in graph.extraction.fallbacks:
+                if "and the target runs on" in fallback.reason:
+                    raise AutoschedError(f"target={session.options.target!r} cannot run this model: {fallback.reason}")
+    session.settle(replace(session.budget))
+    return wrapper.wrap(model)
+
+
+def extract_tasks(
+    fn: Any,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    target: str = "auto",
+    arch: str | None = None,
+    freeze: bool = False,
+    dynamic: bool | None = None,
+) -> list[Task]:
+    """The tasks of `fn(*args, **kwargs)`, deduplicated, heaviest first."""
+    fn = _checked(fn, args, kwargs)
+    options = Options.parse({"target": target, "arch": arch, "freeze": freeze, "dynamic": dynamic})
+    session = Session(options, runs_kernels=False)
+    Wrapper(fn, session).capture(fn, args, kwargs or {})
+    return session.pending_tasks()
+
+
+def define_task(
+    name: str,
+    definition: Callable[..., None],
+    inputs: Sequence[torch.Tensor],
+    outputs: Sequence[torch.Tensor],
+    target: str = "auto",
+    arch: str | None = None,
+) -> Task:
+    """A task from a definition, as `define_op` takes, and from tensors like its inputs and its results."""
+    if not inputs or not all(isinstance(tensor, torch.Tensor) for tensor in (*inputs, *outputs)):
+        raise AutoschedError("inputs and outputs must be lists of example tensors")
+    names = Names()
+    op = OpBuilder(name, outputs, names)
+    buffers = tuple(buffer_like(names.fresh(f"x{position}"), tensor) for position, tensor in enumerate(inputs))
+    definition(op, *(Operand(buffer, buffer.shape) for buffer in buffers))
+    if len(op.results) < len(outputs):
+        raise AutoschedError(f"the definition must call op.result once for each of the {len(outputs)} outputs")
+    program = Program(name, buffers, tuple(op.computes), tuple(op.results))
+    resolved = Options.parse({"target": target, "arch": arch}).target_for(inputs[0].device)
+    return Task(program, resolved, Signature.of(program), ops=(name,))
+
+
+def tune(tasks: Task | TuneContext | Iterable[Task | TuneContext], **options: Any) -> list[TuneResult]:
+    """Search, and return one result for each task. `trials` and `budget_s` are totals over them all.
+
+    Any part of a `TuneContext` may be given as an option, for every task; or pass contexts for tasks.
+    """
+    parts = {name: options.pop(name) for name in _PARTS if name in options}
+    if not hasattr(parts.get("database"), "records"):
+        options["database"] = parts.pop("database", None)
+    settings = Options.parse(options, without=["dynamic"], also=[name for name in _PARTS if name != "database"])
+    contexts = []
+    for number, item in enumerate([tasks] if isinstance(tasks, (Task, TuneContext)) else tasks):
+        if not isinstance(item, (Task, TuneContext)):
+            raise AutoschedError(f"tune takes tasks from extract_tasks, not {type(item).__name__}")
+        context = item if isinstance(item, TuneContext) else TuneContext(item, seed=settings.seed + number)
+        contexts.append(replace(context, task=_retargeted(context.task, settings), **parts))
+
+    database, budget = parts.get("database") or SqliteDatabase(settings.database), settings.budget()
+    if budget.is_spent:
+        return [choose(context.task, context.database or database, settings.library) for context in contexts]
+    for kind in {context.task.target.kind for context in contexts if context.runner is None}:
+        replace(settings, target=kind).require_runnable()
+    with progress_bar(budget, settings.verbose) as advance:
+        results = tune_tasks(contexts, budget, database, settings.library, advance)
+    if settings.verbose and results:
+        flops = [(result.task.count * result.task.program.flops, result.source) for result in results]
+        rows = {result.task.identity: TaskRow.of(result, result.task.count) for result in results}
+        generated = sum(count for count, source in flops if source != "library")
+        show(Report(results[0].task.target.kind, rows, {}, generated, sum(count for count, _ in flops)))
+    return results
+
+
+def report() -> Report:
+    """Everything that `optimize` and `torch.compile` have compiled in this process."""
+    return Report.merged(REPORTS)
+
+
+def _retargeted(task: Task, settings: Options) -> Task:
+    if settings.target in ("auto", task.target.kind) and settings.arch is None:
+        return task
+    kind = task.target.kind if settings.target == "auto" else settings.target
+    device = torch.device(task.target.device, task.target.device_index)
+    return replace(task, target=replace(settings, target=kind).target_for(device))
+
+
+def _checked(model: Any, args: Any, kwargs: Any) -> Any:
+    if not callable(model):
+        raise AutoschedError(f"expected a module or a function, not {type(model).__name__}")
+    if not isinstance(args, tuple):
+        raise AutoschedError(f"args must be a tuple, such as (x,), not {type(args).__name__}")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise AutoschedError(f"kwargs must be a dict, not {type(kwargs).__name__}")
+    return getattr(model, "_autosched_original", model)

@@ -1,0 +1,82 @@
+"""The tasks of one graph, and the places where each is used."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.fx import GraphModule, Node
+
+from torch_autosched.graph.fusion import Partition, partition
+from torch_autosched.graph.group import Group
+from torch_autosched.graph.library import LibraryCall
+from torch_autosched.graph.nodes import flops, operator_name, tensors_of
+from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.target import Target
+from torch_autosched.search.space.analysis import is_product
+from torch_autosched.search.task import Task
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """One use of a task. `outputs` gives, for each node that others read, its position among the results."""
+
+    task: Task
+    nodes: list[Node]
+    arguments: list[Node]
+    outputs: dict[Node, int]
+    flops: int
+
+
+@dataclass(frozen=True)
+class Fallback:
+    op: str
+    reason: str
+    flops: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Extraction:
+    module: GraphModule
+    sites: list[Site]
+    views: Collection[Node]
+    fallbacks: list[Fallback]
+
+
+def extract(module: GraphModule, target: Target, device: torch.device, weights: Collection[Node] = ()) -> Extraction:
+    """`device` holds the tensors that `target` is to compute. `weights` are the parameters' placeholders."""
+    parts = partition(module.graph, device)
+    sites = [site for group in parts.groups if (site := _site(group, parts, target, weights))]
+    fallbacks = [Fallback(str(n.target), reason, flops(n)) for n, reason in parts.reasons.items() if tensors_of(n)]
+    return Extraction(module, sites, parts.base_of.keys(), fallbacks)
+
+
+def _site(group: Group, parts: Partition, target: Target, weights: Collection[Node]) -> Site | None:
+    def readers(node: Node) -> Iterator[Node]:
+        for user in node.users:
+            yield from readers(user) if user in parts.base_of else (user,)
+
+    outputs = [node for node in group.results if any(reader not in group.nodes for reader in readers(node))]
+    if not outputs:
+        return None
+    program = group.program(outputs, _precision(group, target))
+    signature, arguments = group.signature()
+    inputs = {node: program.inputs.index(buffer) for node, buffer in group.inputs.items()}
+    task = Task(
+        program,
+        target,
+        signature,
+        ops=tuple(map(operator_name, group.nodes)),
+        library=LibraryCall.record(inputs, outputs),
+        weights=tuple(n for n, (argument, _) in enumerate(signature.views) if arguments[argument] in weights),
+    )
+    positions = {node: program.outputs.index(group.results[node]) for node in outputs}
+    return Site(task, group.nodes, arguments, positions, sum(map(flops, group.nodes)))
+
+
+def _precision(group: Group, target: Target) -> str:
+    products = filter(is_product, group.computes)
+    has_float32_product = any(buffer.dtype is DType.float32 for compute in products for buffer in compute.reads)
+    allowed = target.is_triton and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if allowed and has_float32_product else "ieee"

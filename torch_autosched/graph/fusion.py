@@ -1,0 +1,106 @@
+"""Partition a graph's operators into groups, each of which becomes one task."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import Graph, Node
+
+from torch_autosched.graph.group import Group, unsupported_reason
+from torch_autosched.graph.nodes import first_argument, is_item, is_mutation, is_view, tensors_of, value_of
+from torch_autosched.lowering.errors import DefinitionError
+from torch_autosched.search.space.analysis import is_product
+
+MAX_GROUP_SIZE = 24
+
+
+@dataclass(eq=False)
+class _Draft:
+    """A group runs where its last node stood, so it stays `open` only until a stranger reads from it."""
+
+    nodes: list[Node]
+    has_product: bool
+    has_reduction: bool
+    open: bool = True
+
+
+@dataclass
+class Partition:
+    groups: list[Group] = field(default_factory=list)
+    base_of: dict[Node, Node] = field(default_factory=dict)  # for each view, the node that owns the memory
+    reasons: dict[Node, str] = field(default_factory=dict)  # for each operator left to PyTorch, why
+
+
+def partition(graph: Graph, device: torch.device) -> Partition:
+    result = Partition()
+    draft_of: dict[Node, _Draft] = {}
+    order = {node: position for position, node in enumerate(graph.nodes)}
+    for node in graph.nodes:
+        if node.op != "call_function":
+            continue
+        if is_view(node):
+            source = first_argument(node)
+            result.base_of[node] = result.base_of.get(source, source)
+            continue
+        if is_item(node):
+            if first_argument(node) in draft_of:
+                draft_of[node] = draft_of[first_argument(node)]
+            continue
+
+        sources: dict[_Draft, list[Node]] = {}
+        for argument in node.all_input_nodes:
+            if draft := draft_of.get(result.base_of.get(argument, argument)):
+                sources.setdefault(draft, []).append(argument)
+        new = _draft(node, device, result)
+        for draft in sorted(sources, key=lambda draft: not draft.has_product):
+            if new and _can_fuse(draft, new, node, sources[draft], result.base_of):
+                new.nodes = sorted(draft.nodes + new.nodes, key=order.__getitem__)
+                new.has_product |= draft.has_product
+                new.has_reduction |= draft.has_reduction
+            draft.open = False
+        if new:
+            for member in new.nodes:
+                draft_of.update(dict.fromkeys([member, *filter(is_item, member.users)], new))
+        elif is_mutation(node):
+            for draft in draft_of.values():
+                draft.open = False
+
+    result.groups = [Group(draft.nodes, result.base_of) for draft in dict.fromkeys(draft_of.values())]
+    return result
+
+
+def _draft(node: Node, device: torch.device, result: Partition) -> _Draft | None:
+    """The node as a group of its own, or None with the reason recorded."""
+    try:
+        if reason := unsupported_reason(node, device):
+            raise DefinitionError(reason)
+        group = Group([node], result.base_of)
+        if not group.results:
+            raise DefinitionError("nothing uses its results")
+        group.program(list(group.results), "ieee")
+    except Exception as error:  # a fault in one definition must not fail the model
+        result.reasons[node] = str(error) if isinstance(error, DefinitionError) else f"its definition raised {error!r}"
+        return None
+    reductions = [compute for compute in group.computes if compute.reducer]
+    return _Draft([node], any(map(is_product, reductions)), bool(reductions))
+
+
+def _can_fuse(producer: _Draft, consumer: _Draft, node: Node, read: list[Node], base_of: dict[Node, Node]) -> bool:
+    """Whether one kernel can do both, with no work repeated."""
+    if not producer.open or len(producer.nodes) + len(consumer.nodes) > MAX_GROUP_SIZE:
+        return False
+    if any(value_of(view).numel() < value_of(base_of.get(view, view)).numel() for view in read):
+        return False  # a slice
+    size = max(tensor.numel() for other in (node, *node.all_input_nodes) for tensor in tensors_of(other))
+    is_broadcast = any(value_of(base_of.get(view, view)).numel() < size for view in read)
+    if producer.has_product:
+        return not consumer.has_reduction and not is_broadcast
+    if consumer.has_product:  # it has taken this node as its epilogue, or is the product itself
+        return len(consumer.nodes) > 1 and not producer.has_reduction and not is_broadcast
+    # A row's statistic is broadcast back along the row that it was computed from.
+    return not is_broadcast or (producer.has_reduction and size <= _largest_tensor(producer))
+
+
+def _largest_tensor(draft: _Draft) -> int:
+    return max(t.numel() for node in draft.nodes for other in node.all_input_nodes for t in tensors_of(other))

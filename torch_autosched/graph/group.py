@@ -1,0 +1,122 @@
+"""A set of fx nodes that become one task."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torch_autosched.graph.nodes import is_item, is_static, operator_name, tensors_of, value_of
+from torch_autosched.lowering.errors import DefinitionError
+from torch_autosched.lowering.ir.expr import Buffer
+from torch_autosched.lowering.ir.program import Compute, Program
+from torch_autosched.lowering.launcher import ALIGNMENT
+from torch_autosched.lowering.names import Names
+from torch_autosched.lowering.signature import Signature
+from torch_autosched.ops.definition import DEFINITIONS, OpBuilder, Operand, ir_dtype
+
+_NAMED_OPERATORS = 4
+
+
+def buffer_like(name: str, tensor: torch.Tensor) -> Buffer:
+    """Strides that move nowhere are 0, so that equal layouts make equal tasks."""
+    strides = tuple(stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride()))
+    aligned = tensor.storage_offset() * tensor.element_size() % ALIGNMENT == 0
+    return Buffer(name, tuple(tensor.shape), strides, ir_dtype(tensor.dtype), aligned)
+
+
+class Group:
+    """Defines `nodes`, in graph order. `base_of` gives the node that each view node is a view of."""
+
+    def __init__(self, nodes: Sequence[Node], base_of: Mapping[Node, Node]) -> None:
+        self.nodes: list[Node] = []
+        self.computes: list[Compute] = []
+        self.results: dict[Node, Buffer] = {}
+        self.inputs: dict[Node, Buffer] = {}  # every node that stands for an input, some for the same one
+        self._base_of = base_of
+        self._names = Names()
+        self._views: dict[tuple[Any, ...], Buffer] = {}
+        for node in nodes:
+            self.add(node)
+
+    def add(self, node: Node) -> None:
+        assert isinstance(node.target, torch._ops.OpOverload)
+        parameters = [argument.name for argument in node.target._schema.arguments]
+        args = [self._argument(name, value) for name, value in zip(parameters, node.args)]
+        kwargs = {name: self._argument(name, value) for name, value in node.kwargs.items()}
+        op = OpBuilder(_identifier(operator_name(node)), tensors_of(node), self._names)
+        DEFINITIONS[node.target](op, *args, **kwargs)
+
+        items = {user: user.args[1] for user in node.users if is_item(user) and user.users}
+        for result, position in ({node: 0} if isinstance(value_of(node), torch.Tensor) else items).items():
+            if not isinstance(position, int) or position >= len(op.results):
+                raise DefinitionError(f"its result {position} has no definition")
+            self.results[result] = op.results[position]
+        self.nodes.append(node)
+        self.computes += op.computes
+
+    def _argument(self, name: str, value: Any) -> Any:
+        return torch.fx.map_arg(value, lambda node: self._operand("input" if name == "self" else name, node))
+
+    def _operand(self, name: str, node: Node) -> Operand:
+        tensor, base = value_of(node), self._base_of.get(node, node)
+        if base in self.results:
+            buffer = self.results[base]
+            offset = tensor.storage_offset() - value_of(base).storage_offset()
+            return Operand(buffer, tuple(tensor.shape), None if node is base else (tensor.stride(), offset))
+        layout = buffer_like("view", tensor)
+        key = (base, layout, tensor.storage_offset())
+        if key not in self._views:
+            self._views[key] = replace(layout, name=self._names.fresh(_identifier(name)))
+        self.inputs[node] = self._views[key]
+        return Operand(self._views[key], layout.shape)
+
+    def program(self, outputs: Sequence[Node], precision: str) -> Program:
+        stored = tuple(dict.fromkeys(self.results[node] for node in outputs))
+        needed, live = set(stored), []
+        for compute in reversed(self.computes):
+            if compute.output in needed:
+                needed.update(compute.reads)
+                live.append(compute)
+        heaviest = max(reversed(live), key=lambda compute: compute.points)
+        sizes = "x".join(str(axis.extent) for axis in heaviest.all_axes if axis.extent > 1) or "1"
+        names = list(dict.fromkeys(_identifier(operator_name(node)) for node in self.nodes))
+        name = "_".join([*names[:_NAMED_OPERATORS], sizes])
+        return Program(name, tuple(self._views.values()), tuple(reversed(live)), stored, precision)
+
+    def signature(self) -> tuple[Signature, list[Node]]:
+        """How the inputs are views of other nodes, and those nodes."""
+        bases = list(dict.fromkeys(base for base, _, _ in self._views))
+        arguments = []
+        for position, tensor in enumerate(map(value_of, bases)):
+            arguments.append(replace(buffer_like(f"argument_{position}", tensor), strides=tensor.stride()))
+        views = [(bases.index(base), offset - value_of(base).storage_offset()) for base, _, offset in self._views]
+        return Signature(tuple(arguments), tuple(views)), bases
+
+
+def _identifier(name: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9_]", "_", name).lstrip("_")
+    return name if name[:1].isalpha() else f"op{name}"
+
+
+def unsupported_reason(node: Node, device: torch.device) -> str | None:
+    """Why the node cannot be defined, as far as its types and shapes tell."""
+    if node.target not in DEFINITIONS:
+        return "no definition"
+    if not all(isinstance(value_of(argument), torch.Tensor) for argument in node.all_input_nodes):
+        return "an argument is known only at run time"
+    for tensor in (tensor for other in (node, *node.all_input_nodes) for tensor in tensors_of(other)):
+        if not is_static(tensor):
+            return "a tensor is sparse, or has a size that depends on data"
+        if tensor.device != device:
+            return f"a tensor is on {tensor.device}, and the target runs on {device}"
+        if tensor.numel() == 0:
+            return "a tensor is empty"
+    for tensor in tensors_of(node):
+        if buffer_like("result", tensor).span != tensor.numel() or tensor.storage_offset():
+            return "its result is not dense"
+    return None

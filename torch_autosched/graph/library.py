@@ -1,0 +1,61 @@
+"""A task's operators as PyTorch's own kernels, in a form that a runner process can call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from operator import getitem
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.utils._pytree import tree_map_only
+
+
+@dataclass(frozen=True)
+class _Value:
+    position: int
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    """Values are numbered: first the program's inputs, then the result of each step."""
+
+    input_count: int
+    steps: tuple[tuple[str, tuple[Any, ...], dict[str, Any]], ...]
+    outputs: tuple[int, ...]
+
+    @staticmethod
+    def record(inputs: Mapping[Node, int], outputs: Sequence[Node]) -> LibraryCall:
+        positions, first = dict(inputs), max(inputs.values()) + 1
+        steps: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = []
+
+        def visit(node: Node) -> _Value:
+            if node not in positions:
+                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), visit)
+                positions[node] = first + len(steps)
+                steps.append(("getitem" if node.target is getitem else str(node.target), args, dict(kwargs)))  # type: ignore[arg-type]
+            return _Value(positions[node])
+
+        results = tuple(visit(node).position for node in outputs)
+        return LibraryCall(first, tuple(steps), results)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"input_count": self.input_count, "steps": self.steps, "outputs": self.outputs}
+
+    @cached_property
+    def _module(self) -> Any:
+        """The steps as straight-line Python, so that timing them adds no interpretation."""
+        graph = torch.fx.Graph()
+        inputs = graph.placeholder("inputs")
+        values = [graph.call_function(getitem, (inputs, position)) for position in range(self.input_count)]
+        for name, *arguments in self.steps:
+            function = getitem if name == "getitem" else reduce(getattr, name.split("."), torch.ops)
+            args, kwargs = tree_map_only(_Value, lambda value: values[value.position], arguments)
+            values.append(graph.call_function(function, args, kwargs))  # type: ignore[arg-type]
+        graph.output([values[position] for position in self.outputs])
+        return torch.fx.GraphModule(torch.nn.Module(), graph).forward
+
+    def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        return self._module(inputs)

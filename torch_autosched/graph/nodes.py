@@ -1,0 +1,85 @@
+"""Questions about single fx nodes: what they return, what they are views of, and how much work they do."""
+
+from __future__ import annotations
+
+import operator
+from math import prod
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+aten = torch.ops.aten
+_UNMARKED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor)
+
+
+def value_of(node: Node) -> Any:
+    """The fake tensor, or tuple of them, that tracing recorded."""
+    return node.meta.get("val")
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value_of(node)) if isinstance(leaf, torch.Tensor)]
+
+
+def is_static(tensor: torch.Tensor) -> bool:
+    if tensor.layout != torch.strided:
+        return False
+    return all(isinstance(number, int) for number in (*tensor.shape, *tensor.stride(), tensor.storage_offset()))
+
+
+def is_mutation(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def first_argument(node: Node) -> Node:
+    argument = node.args[0]
+    assert isinstance(argument, Node)
+    return argument
+
+
+def is_item(node: Node) -> bool:
+    """Whether the node picks one result of an operator that has several."""
+    return node.op == "call_function" and node.target is operator.getitem
+
+
+def is_view(node: Node) -> bool:
+    """Whether the node only re-indexes the elements of its first argument, so that strides describe it."""
+    if is_item(node):
+        return isinstance(node.args[0], Node) and is_view(node.args[0])
+    target = node.target
+    if not isinstance(target, torch._ops.OpOverload) or not (target.is_view or target in _UNMARKED_VIEWS):
+        return False
+    # as_strided may reach elements that its argument does not have.
+    if target is aten.as_strided.default or node.all_input_nodes != list(node.args[:1]):
+        return False
+    source = value_of(first_argument(node))
+    return isinstance(source, torch.Tensor) and all(
+        is_static(view)
+        and is_static(source)
+        and view.untyped_storage()._cdata == source.untyped_storage()._cdata
+        and (view.dtype, view.is_neg(), view.is_conj()) == (source.dtype, source.is_neg(), source.is_conj())
+        for view in tensors_of(node)
+    )
+
+
+def operator_name(node: Node) -> str:
+    """`softmax` for `aten._softmax.default`."""
+    assert isinstance(node.target, torch._ops.OpOverload)
+    return node.target.overloadpacket.__name__.removeprefix("native_").strip("_")
+
+
+def flops(node: Node) -> int:
+    """Two for each multiply-add of a product; for other operators, one for each element of the result."""
+    touched = [tensor for other in (node, *node.all_input_nodes) for tensor in tensors_of(other)]
+    if not isinstance(node.target, torch._ops.OpOverload) or not all(map(is_static, touched)):
+        return 0
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
+    if node.target.overloadpacket in flop_registry:
+        return flop_registry[node.target.overloadpacket](*args, **kwargs, out_val=value_of(node))
+    if operator_name(node) == "scaled_dot_product_flash_attention_for_cpu":
+        query, key, value = map(value_of, node.args[:3])  # type: ignore[arg-type]
+        return 2 * prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+    return sum(tensor.numel() for tensor in tensors_of(node)[:1])

@@ -1,0 +1,89 @@
+"""The options of `optimize`, `tune` and the `torch.compile` backend, checked in one place."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+from torch_autosched.lowering.cpu.compile import require_compiler
+from torch_autosched.lowering.errors import AutoschedError, CompileError
+from torch_autosched.lowering.target import GPU_PRESETS, TARGET_KINDS, Target, make_target
+from torch_autosched.search.scheduler import Budget
+
+DEFAULT_BUDGET_S = 60.0
+
+
+def _is_number(value: Any, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+_FLAG: tuple[Callable[[Any], bool], str] = (lambda value: isinstance(value, bool), "True or False")
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "target": (lambda value: value in ("auto", *TARGET_KINDS), f"one of auto, {', '.join(TARGET_KINDS)}"),
+    "arch": (
+        lambda value: value in (None, *GPU_PRESETS) or value == make_target("cuda").gpu.arch,
+        f"None or one of {', '.join(GPU_PRESETS)}",
+    ),
+    "budget_s": (lambda value: value is None or (_is_number(value, Real) and value >= 0), "0 or more seconds"),
+    "trials": (lambda value: value is None or (_is_number(value, Integral) and value >= 0), "an integer, 0 or more"),
+    "database": (lambda value: value is None or isinstance(value, (str, os.PathLike)), "a path"),
+    "library": _FLAG,
+    "freeze": _FLAG,
+    "dynamic": (lambda value: value is None or isinstance(value, bool), "None, True or False"),
+    "seed": (lambda value: _is_number(value, Integral), "an integer"),
+    "verbose": _FLAG,
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str = "auto"
+    arch: str | None = None
+    budget_s: float | None = None
+    trials: int | None = None
+    database: str | os.PathLike[str] | None = None
+    library: bool = True
+    freeze: bool = False
+    dynamic: bool | None = None
+    seed: int = 0
+    verbose: bool = True
+
+    @staticmethod
+    def parse(given: Mapping[str, Any], without: Collection[str] = (), also: Collection[str] = ()) -> Options:
+        """`without` names options that the caller does not take, and `also` further ones that it has taken."""
+        valid = [option.name for option in fields(Options) if option.name not in without]
+        for name, value in given.items():
+            if name not in valid:
+                raise AutoschedError(f"unknown option {name!r}; the valid ones are {', '.join([*valid, *also])}")
+            accepts, expected = _RULES[name]
+            if not accepts(value):
+                raise AutoschedError(f"option {name} must be {expected}, not {value!r}")
+        return Options(**{name: int(value) if _is_number(value, Integral) else value for name, value in given.items()})
+
+    def budget(self) -> Budget:
+        unlimited = self.budget_s is None and self.trials is None
+        return Budget(DEFAULT_BUDGET_S if unlimited else self.budget_s, self.trials)
+
+    def target_for(self, device: torch.device) -> Target:
+        """The target for a graph whose work is on `device`."""
+        kind = self.target
+        if kind == "auto":
+            kind = "cuda" if device.type == "cuda" else "cpu"
+            try:
+                require_compiler() if kind == "cpu" else None
+            except CompileError as error:
+                warnings.warn(f"{error}. Using Triton's interpreter, which is very slow.", stacklevel=2)
+                kind = "interpreter"
+        return make_target(kind, self.arch, device.index or 0 if device.type == "cuda" else 0)
+
+    def require_runnable(self) -> None:
+        if self.target == "cpu":
+            require_compiler()
+        if self.target == "cuda" and not torch.cuda.is_available():
+            raise AutoschedError("target='cuda' needs a GPU; without one, use 'cpu' or 'interpreter'")

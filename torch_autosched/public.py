@@ -1,0 +1,87 @@
+"""Every public name. A program that uses these keeps working in later releases; all else may change."""
+
+from torch_autosched.api import define_task, extract_tasks, optimize, report, tune
+from torch_autosched.lowering.errors import (
+    AutoschedError,
+    CompileError,
+    DefinitionError,
+    LoweringError,
+    ScheduleError,
+)
+from torch_autosched.lowering.ir.nest import Block, Loop
+from torch_autosched.lowering.kernel import Kernel, build
+from torch_autosched.lowering.schedule.instruction import BlockRV, ExprRV, LoopRV, Refusal, primitive
+from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.lowering.schedule.trace import Trace
+from torch_autosched.ops.definition import define_op
+from torch_autosched.reporting import Report
+from torch_autosched.search.candidate import Candidate
+from torch_autosched.search.choice import TuneResult
+from torch_autosched.search.context import SearchStrategy, TuneContext
+from torch_autosched.search.database import Database, DatabaseError, Record, SqliteDatabase, Winner
+from torch_autosched.search.measure.builder import LocalBuilder
+from torch_autosched.search.measure.results import Builder, BuildResult, Measurement, Runner
+from torch_autosched.search.measure.runner import LocalRunner
+from torch_autosched.search.model.cost_model import CostModel, LightGbmModel
+from torch_autosched.search.space.generator import Rule, RuleSpace, ScheduleFn, SpaceGenerator, default_rules
+from torch_autosched.search.space.mutators import Mutator, default_mutators
+from torch_autosched.search.space.postprocs import Postproc, default_postprocs
+from torch_autosched.search.strategy.evolutionary import EvolutionarySearch
+from torch_autosched.search.strategy.replay import ReplayFunc, ReplayTrace
+from torch_autosched.search.task import Task
+
+__all__ = [
+    "AutoschedError",
+    "Block",
+    "BlockRV",
+    "BuildResult",
+    "Builder",
+    "Candidate",
+    "CompileError",
+    "CostModel",
+    "Database",
+    "DatabaseError",
+    "DefinitionError",
+    "EvolutionarySearch",
+    "ExprRV",
+    "Kernel",
+    "LightGbmModel",
+    "LocalBuilder",
+    "LocalRunner",
+    "Loop",
+    "LoopRV",
+    "LoweringError",
+    "Measurement",
+    "Mutator",
+    "Postproc",
+    "Record",
+    "Refusal",
+    "ReplayFunc",
+    "ReplayTrace",
+    "Report",
+    "Rule",
+    "RuleSpace",
+    "Runner",
+    "Schedule",
+    "ScheduleError",
+    "ScheduleFn",
+    "SearchStrategy",
+    "SpaceGenerator",
+    "SqliteDatabase",
+    "Task",
+    "Trace",
+    "TuneContext",
+    "TuneResult",
+    "Winner",
+    "build",
+    "default_mutators",
+    "default_postprocs",
+    "default_rules",
+    "define_op",
+    "define_task",
+    "extract_tasks",
+    "optimize",
+    "primitive",
+    "report",
+    "tune",
+]

@@ -1,0 +1,139 @@
+"""One model's tuning: its options, the allowance that its graphs share, and what each graph now runs."""
+
+from __future__ import annotations
+
+import threading
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from torch_autosched.graph.extraction import Extraction, extract
+from torch_autosched.graph.nodes import tensors_of
+from torch_autosched.graph.substitution import substitute
+from torch_autosched.lowering.errors import CompileError
+from torch_autosched.lowering.target import Target
+from torch_autosched.options import Options
+from torch_autosched.reporting import Report, TaskRow, progress_bar, show
+from torch_autosched.search.choice import TuneResult, choose
+from torch_autosched.search.context import TuneContext
+from torch_autosched.search.database import SqliteDatabase
+from torch_autosched.search.measure.runner import shared_runner
+from torch_autosched.search.scheduler import Budget, tune_tasks
+from torch_autosched.search.task import Task, deduplicate
+
+REPORTS: list[Report] = []  # of every session in this process
+
+
+@dataclass(eq=False)
+class Compiled:
+    """One graph at one set of sizes. It runs as traced until the session has settled its tasks."""
+
+    extraction: Extraction
+    run: Callable[..., Any]
+    calls: int = 0
+
+
+class Session:
+    """While `is_capturing`, graphs only gather, so that one search can share the budget among all of them."""
+
+    def __init__(self, options: Options, runs_kernels: bool = True) -> None:
+        self.options = options
+        self.is_capturing = False
+        self.graphs: dict[Hashable, Compiled] = {}
+        self.report = Report(None if options.target == "auto" else options.target)
+        self.lock = threading.RLock()
+        self.budget = options.budget()
+        self._runs_kernels = runs_kernels
+        self._pending: list[Compiled] = []
+        self._results: dict[tuple[str, str], TuneResult] = {}
+        self._targets: dict[torch.device, Target] = {}
+        if runs_kernels:
+            options.require_runnable()
+            _ = self.database  # a bad path should fail before the model is traced
+            REPORTS.append(self.report)
+            if not self.budget.is_spent:
+                shared_runner().start()
+
+    @cached_property
+    def database(self) -> SqliteDatabase:
+        return SqliteDatabase(self.options.database)
+
+    def add(self, key: Hashable, module: GraphModule, weights: Collection[Node]) -> Compiled:
+        devices = Counter(tensor.device for node in module.graph.nodes for tensor in tensors_of(node))
+        device = max(devices, key=lambda d: (d.type == "cuda", devices[d]), default=torch.device("cpu"))
+        if device not in self._targets:
+            self._targets[device] = self.options.target_for(device)
+        target = self._targets[device]
+        if self._runs_kernels and device.type != target.device:
+            device = torch.device(target.device)
+        if self.report.target != "cuda":
+            self.report.target = target.kind
+        self.graphs[key] = compiled = Compiled(extract(module, target, device, weights), module.forward)
+        self._pending.append(compiled)
+        return compiled
+
+    def pending_tasks(self) -> list[Task]:
+        uses = ((site.task, max(1, graph.calls)) for graph in self._pending for site in graph.extraction.sites)
+        return deduplicate(replace(task, count=calls) for task, calls in uses)
+
+    def settle(self, allowance: Budget | None) -> None:
+        """Choose a kernel for each new task, searching within `allowance` if given, and put them in place."""
+        tasks = self.pending_tasks()
+        new = [task for task in tasks if task.identity not in self._results]
+        searches = bool(new) and allowance is not None and not allowance.is_spent
+        if searches and allowance:
+            start = time.monotonic()
+            contexts = [TuneContext(task, seed=self.options.seed + number) for number, task in enumerate(new)]
+            with progress_bar(allowance, self.options.verbose) as advance:
+                results = tune_tasks(contexts, allowance, self.database, self.options.library, advance)
+            self.budget.spend(time.monotonic() - start, sum(result.trials for result in results))
+        else:
+            results = [choose(task, self.database, self.options.library) for task in new]
+        with ThreadPoolExecutor() as compilers:
+            self._results.update(zip((task.identity for task in new), compilers.map(_built, results)))
+
+        for task in tasks:
+            known = self.report.tasks.get(task.identity)
+            count = task.count + (known.count if known and allowance else 0)  # a recompile is no further use
+            self.report.tasks[task.identity] = TaskRow.of(self._results[task.identity], count)
+        for graph in self._pending:
+            self._substitute(graph)
+        self._pending.clear()
+        if searches and self.options.verbose:
+            show(self.report)
+
+    def note_fallback(self, op: str, reason: str, count: int = 1) -> None:
+        self.report.fallbacks[op, reason] = max(count, self.report.fallbacks.get((op, reason), 0))
+
+    def _substitute(self, graph: Compiled) -> None:
+        extraction, calls, kernels = graph.extraction, max(1, graph.calls), {}
+        left = Counter((fallback.op, fallback.reason) for fallback in extraction.fallbacks)
+        for site in extraction.sites:
+            result = self._results[site.task.identity]
+            if result.source != "library" and result.kernel:
+                kernels[site] = result.kernel
+            elif result.error:
+                left.update((str(node.target), f"no generated kernel works: {result.error}") for node in site.nodes)
+        graph.run = substitute(extraction, kernels)
+        for (op, reason), count in left.items():
+            self.note_fallback(op, reason, count * calls)
+        parts: Sequence[Any] = (*extraction.sites, *extraction.fallbacks)
+        self.report.total_flops += calls * sum(part.flops for part in parts)
+        self.report.generated_flops += calls * sum(site.flops for site in kernels)
+
+
+def _built(result: TuneResult) -> TuneResult:
+    try:
+        _ = result.source == "library" or result.kernel
+    except CompileError as error:
+        warnings.warn(f"{result.task.name} stays with PyTorch: {error}", stacklevel=1)
+        return replace(result, source="library", schedule=None, generated_us=None, error=str(error))
+    return result
