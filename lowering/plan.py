@@ -146,7 +146,7 @@ def _statement(block: Block, around: tuple[For, ...]) -> Statement:
 def _pad_workspace(block: Block, kernels: Sequence[KernelPlan]) -> None:
     old = block.output
     strides, stride = list(old.strides), 1
-    for dim in sorted(reversed(range(len(strides))), key=old.strides.__getitem__):
+    for dim in sorted(range(len(strides)), key=lambda dim: (old.strides[dim], -dim)):
         strides[dim] = padded_stride(stride, dim, block.alignment)
         stride = strides[dim] * old.shape[dim]
     new = replace(old, strides=tuple(strides))

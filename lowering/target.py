@@ -6,6 +6,7 @@ import platform
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from torch_autosched.lowering.errors import AutoschedError
 
@@ -96,7 +97,7 @@ def make_target(kind: str, arch: str | None = None, device_index: int = 0) -> Ta
 
     gpu, hardware = GPU_PRESETS["sm_90"], "no device"
     if torch.cuda.is_available():
-        found = torch.cuda.get_device_properties(device_index)
+        found: Any = torch.cuda.get_device_properties(device_index)
         present = f"sm_{found.major}{found.minor}"
         gpu, hardware = Gpu(present, found.multi_processor_count, found.shared_memory_per_block_optin), found.name
         if kind == "cuda" and arch not in (None, present):

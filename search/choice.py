@@ -70,9 +70,7 @@ def choose(task: Task, database: Database, library: bool, trials: int = 0, reuse
     result = _stored(task, database, records) or _unmeasured(task, records)
     if not library_competes(task, library):
         result = replace(result, library_us=None)
-    elif result.generated_us is None or result.library_us is None:
-        result = replace(result, source="library") if result.generated_us is None and _library_is_safer(task) else result
-    elif result.library_us <= result.generated_us * _LIBRARY_MARGIN:
+    elif _library_wins(result):
         result = replace(result, source="library")
     return replace(result, trials=trials, reused=len(records) if reused is None else reused)
 
@@ -106,8 +104,11 @@ def _unmeasured(task: Task, records: list[Record]) -> TuneResult:
         return TuneResult(task, "library", None, library_us=library_us, error=str(error))
 
 
-def _library_is_safer(task: Task) -> bool:
-    """Vendors' matrix products are hard to beat untuned: on a GPU, and in types other than float32."""
+def _library_wins(result: TuneResult) -> bool:
+    if result.generated_us is not None:
+        return result.library_us is not None and result.library_us <= result.generated_us * _LIBRARY_MARGIN
+    # Vendors' matrix products are hard to beat untuned: on a GPU, and in types other than float32.
+    task = result.task
     products = [compute for compute in task.program.computes if is_product(compute)]
     is_float32 = all(buffer.dtype is DType.float32 for compute in products for buffer in compute.reads)
     return bool(products) and (task.target.kind == "cuda" or not is_float32)

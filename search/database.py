@@ -138,7 +138,9 @@ class SqliteDatabase:
                 "WHERE task = ? AND target = ? ORDER BY id",
                 task.identity,
             ).fetchall()
-        return [Record(source, trace, fingerprint, Measurement(*result)) for source, trace, fingerprint, *result in rows]
+        return [
+            Record(source, trace, fingerprint, Measurement(*result)) for source, trace, fingerprint, *result in rows
+        ]
 
     def set_winner(self, task: Task, winner: Winner) -> None:
         self._write(

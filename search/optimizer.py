@@ -46,7 +46,9 @@ class TaskOptimizer:
 
     @property
     def best_us(self) -> float | None:
-        return min((r.measurement.time_us for r in self._records if r.trace_json and r.measurement.time_us), default=None)
+        return min(
+            (r.measurement.time_us for r in self._records if r.trace_json and r.measurement.time_us), default=None
+        )
 
     def missing_default(self) -> Candidate | None:
         """The default schedule, unless it has already been timed."""
@@ -79,7 +81,9 @@ class TaskOptimizer:
         for record in earlier:
             with suppress(ScheduleError):
                 assert record.trace is not None
-                self._model.update(self.task, [Candidate(record.trace.apply(Schedule(self.task)))], [record.measurement])
+                self._model.update(
+                    self.task, [Candidate(record.trace.apply(Schedule(self.task)))], [record.measurement]
+                )
         self._strategy.initialize(self._context)
         spaces = self._context.generate_design_spaces()
         self._strategy.pre_tuning(max_trials, min(ROUND_SIZE, max_trials), spaces, self._database, self._model)

@@ -72,7 +72,9 @@ def tune_tasks(
     for first in range(0, len(pairs), ROUND_SIZE):
         batch = pairs[first : first + ROUND_SIZE] if can_go_on() else []
         defaults = [(o, c, candidate) for o, c in batch if (candidate := o.missing_default())][: trials_left()]
-        shared = [c.lowering for _, context, c in defaults if context.builder is None and isinstance(c.lowering, Lowered)]
+        shared = [
+            c.lowering for _, context, c in defaults if context.builder is None and isinstance(c.lowering, Lowered)
+        ]
         shared_builder().build(shared)  # across tasks, to keep every core busy
         for optimizer, _, candidate in defaults:
             if can_go_on():

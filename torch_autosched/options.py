@@ -64,7 +64,8 @@ class Options:
             accepts, expected = _RULES[name]
             if not accepts(value):
                 raise AutoschedError(f"option {name} must be {expected}, not {value!r}")
-        return Options(**{name: int(value) if _is_number(value, Integral) else value for name, value in given.items()})
+        plain: dict[str, Any] = {name: int(value) for name, value in given.items() if _is_number(value, Integral)}
+        return Options(**{**given, **plain})
 
     def budget(self) -> Budget:
         unlimited = self.budget_s is None and self.trials is None
@@ -72,18 +73,21 @@ class Options:
 
     def target_for(self, device: torch.device) -> Target:
         """The target for a graph whose work is on `device`."""
-        kind = self.target
-        if kind == "auto":
-            kind = "cuda" if device.type == "cuda" else "cpu"
-            try:
-                require_compiler() if kind == "cpu" else None
-            except CompileError as error:
-                warnings.warn(f"{error}. Using Triton's interpreter, which is very slow.", stacklevel=2)
-                kind = "interpreter"
-        return make_target(kind, self.arch, device.index or 0 if device.type == "cuda" else 0)
+        if device.type == "cuda":
+            return make_target("cuda" if self.target == "auto" else self.target, self.arch, device.index or 0)
+        return make_target(_best_without_gpu() if self.target == "auto" else self.target, self.arch)
 
     def require_runnable(self) -> None:
         if self.target == "cpu":
             require_compiler()
         if self.target == "cuda" and not torch.cuda.is_available():
             raise AutoschedError("target='cuda' needs a GPU; without one, use 'cpu' or 'interpreter'")
+
+
+def _best_without_gpu() -> str:
+    try:
+        require_compiler()
+    except CompileError as error:
+        warnings.warn(f"{error}. Using Triton's interpreter, which is very slow.", stacklevel=1)
+        return "interpreter"
+    return "cpu"

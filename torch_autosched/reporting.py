@@ -65,7 +65,9 @@ class Report:
         for report in reports:
             for identity, row in report.tasks.items():
                 if known := total.tasks.get(identity):
-                    row = replace(row, count=row.count + known.count, trials=row.trials + known.trials, reused=known.reused)
+                    row = replace(
+                        row, count=row.count + known.count, trials=row.trials + known.trials, reused=known.reused
+                    )
                 total.tasks[identity] = row
             for fallback, count in report.fallbacks.items():
                 total.fallbacks[fallback] = total.fallbacks.get(fallback, 0) + count

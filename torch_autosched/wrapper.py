@@ -54,7 +54,9 @@ class Wrapper:
                 return self._compiled(model, args, kwargs)
             # Code after a graph break belongs to the class, so its wrappers pool their recompile limits.
             config = torch._dynamo.config
-            limits = {name: getattr(config, name) * sharers for name in ("recompile_limit", "accumulated_recompile_limit")}
+            limits = {
+                name: getattr(config, name) * sharers for name in ("recompile_limit", "accumulated_recompile_limit")
+            }
             with config.patch(limits):
                 return self._compiled(model, args, kwargs)
         finally:
@@ -77,7 +79,8 @@ class Wrapper:
             "__module__": type(model).__module__,
             "_autosched_original": property(lambda _: model),
         }
-        twin = object.__new__(type(model).__class__(type(model).__name__, (type(model),), members))  # type: ignore[misc]
+        subclass = types.new_class(type(model).__name__, (type(model),), exec_body=lambda body: body.update(members))
+        twin: Any = object.__new__(subclass)
         object.__setattr__(twin, "__dict__", model.__dict__)
         return twin
 
@@ -90,7 +93,9 @@ class Wrapper:
             with _CopyAnyTensor():
                 model, args, kwargs = copy.deepcopy((model, args, dict(kwargs)))
         except Exception as error:
-            raise AutoschedError(f"tuning runs on copies, and the model or an input cannot be copied: {error}") from error
+            raise AutoschedError(
+                f"tuning runs on copies, and the model or an input cannot be copied: {error}"
+            ) from error
         self.session.is_capturing = True
         try:
             with _random_state_kept(), torch.set_grad_enabled(wants_grad):

@@ -35,7 +35,8 @@ def lower(nest: Nest) -> Lowered:
     scratch = workspaces(nest, stored)
     out, library = Writer(_RESERVED), Library()
     parameters = [
-        f"{'const ' * (buffer in program.inputs)}{C_TYPES[buffer.dtype]} *restrict {out.name(buffer, buffer.name + '_ptr')}"
+        "const " * (buffer in program.inputs)
+        + f"{C_TYPES[buffer.dtype]} *restrict {out.name(buffer, f'{buffer.name}_ptr')}"
         for buffer in program.inputs + program.outputs + scratch
     ]
     out.line(f"// {program.name}")

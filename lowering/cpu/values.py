@@ -170,7 +170,9 @@ class VectorWriter:
         memory_type = self._library.memory_type(self.vector(store.dtype))
         end = f"at_most({count[0]}, {self._lane.extent})" if count else self._lane.extent
         self._out.line(f"{memory_type} {name} = {self.call('narrow', store.dtype, value)};")
-        self._out.line(f"for (long {lane} = 0; {lane} < {end}; {lane}++) *({self._address(store, ())}) = {name}[{lane}];")
+        self._out.line(
+            f"for (long {lane} = 0; {lane} < {end}; {lane}++) *({self._address(store, ())}) = {name}[{lane}];"
+        )
 
     def _each_lane(self, dtype: DType, scalar: str) -> str:
         name, lane = self._out.names.fresh("gathered"), identifier(self._out, self._lane)

@@ -177,7 +177,8 @@ class Library:
             if special := _X86_HELPERS.get((helper, vector.dtype, vector.lanes)):
                 header, _, rest = text.partition("{")
                 body = self._expand(special[1], name, vector)
-                text = f"{header}{{\n#if defined({special[0]}) && !defined(__clang__)\n    {body}\n#else{rest[:-1]}#endif\n}}"
+                condition = f"#if defined({special[0]}) && !defined(__clang__)"
+                text = f"{header}{{\n{condition}\n    {body}\n#else{rest[:-1]}#endif\n}}"
             self._helpers[name] = f"INLINE {text}"
         return name
 

@@ -177,7 +177,8 @@ def apply(name: str, *args: Expr | Number) -> Expr:
     if ARITY.get(name) != len(args):
         raise DefinitionError(f"there is no operation {name!r} of {len(args)} operands")
     condition, values = (args[:1], args[1:]) if name == "where" else ((), args)
-    if any(not isinstance(test, Expr) or test.dtype is not DType.bool for test in condition):
+    tests = [test for test in condition if isinstance(test, Expr) and test.dtype is DType.bool]
+    if len(tests) < len(condition):
         raise DefinitionError("the condition of where must be a bool expression")
     types = {value.dtype.arithmetic for value in values if isinstance(value, Expr)}
     if len(types) != 1:
@@ -192,7 +193,7 @@ def apply(name: str, *args: Expr | Number) -> Expr:
     if dtype is DType.bool and name not in (*BITWISE, "where"):
         # One-bit arithmetic wraps on a GPU, where True + True must stay True.
         return apply(name, *(operand.to(DType.int32) for operand in operands)).to(DType.bool)
-    return Op(name, (*condition, *operands), DType.bool if name in COMPARISONS else dtype)
+    return Op(name, (*tests, *operands), DType.bool if name in COMPARISONS else dtype)
 
 
 @lru_cache(maxsize=1 << 12)

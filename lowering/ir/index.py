@@ -184,9 +184,7 @@ def weighted_sum(parts: tuple[tuple[Index, int], ...]) -> Index:
             quotient = atom.operand // atom.divisor
             if all(coefficients.get(a) == c * k * atom.divisor for a, c in quotient.terms):
                 remainder = Index(((atom, 1),), 0)
-                return weighted_sum(
-                    ((total, 1), (quotient, -k * atom.divisor), (remainder, -k), (atom.operand, k))
-                )
+                return weighted_sum(((total, 1), (quotient, -k * atom.divisor), (remainder, -k), (atom.operand, k)))
     return total
 
 

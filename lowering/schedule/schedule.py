@@ -157,9 +157,7 @@ class Schedule:
             arguments = [self._resolve(value, *typed) for value, typed in zip(inputs, kind.inputs.items())]
             arguments = arguments[0] if kind.variadic else arguments
             if kind.sampled:
-                result, decision = kind.apply(
-                    self._nest, *arguments, **attrs, rng=self._random, decision=decision
-                )
+                result, decision = kind.apply(self._nest, *arguments, **attrs, rng=self._random, decision=decision)
             else:
                 result = kind.apply(self._nest, *arguments, **attrs)
         except Refusal as refusal:

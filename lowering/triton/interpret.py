@@ -95,7 +95,9 @@ def _elementwise(function: Callable[..., Any], *operands: Any) -> Any:
     widest = max(operands, key=lambda operand: operand.handle.data.ndim + len(operand.shape))
     data = function(*(operand.handle.data for operand in operands))
     dtype = widest.dtype.scalar
-    return tl.tensor(interpreter.TensorHandle(data, dtype), tl.block_type(dtype, [*data.shape]) if widest.shape else dtype)
+    return tl.tensor(
+        interpreter.TensorHandle(data, dtype), tl.block_type(dtype, [*data.shape]) if widest.shape else dtype
+    )
 
 
 def _widened(handle: Any) -> Any:

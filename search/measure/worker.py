@@ -126,6 +126,7 @@ def _serve(descriptor: str, *preload: str) -> None:
     with suppress(EOFError, OSError):
         connection.send(True)
         while connection.poll(None):
+            reply: tuple[str | None, Any]
             try:
                 os.environ["TORCH_AUTOSCHED_CACHE"], function, args = connection.recv()
                 reply = None, function(*args)

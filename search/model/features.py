@@ -43,7 +43,9 @@ def _last(values: Sequence[float], count: int) -> list[float]:
 
 def _block_features(block: Block, target: Target) -> list[float]:
     loops = [loop for loop in loops_around(block) if loop.extent > 1]
-    by_kind = {kind: [loop.extent for loop in loops if loop.kind == kind] for kind in ("parallel", "vector", "unrolled")}
+    by_kind = {
+        kind: [loop.extent for loop in loops if loop.kind == kind] for kind in ("parallel", "vector", "unrolled")
+    }
     tile, tasks, unrolled = by_kind["vector"], prod(by_kind["parallel"]), prod(by_kind["unrolled"])
     serial = [loop for loop in loops if loop.kind == "serial"]
     if target.is_triton:

@@ -123,7 +123,9 @@ def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
         sch.reorder(*grid, *tiles, *loops.outer_depth, k, unrolled, lanes)
     else:
         sizes = [size for size in (64, 128, 192, 256, 384, 512, 768, 1024, 2048) if size < depth]
-        k_block, k = sch.split(loops.k, [None, choose(sch, sorted({*sizes, depth_block, min(depth, 4096)}), depth_block)])
+        k_block, k = sch.split(
+            loops.k, [None, choose(sch, sorted({*sizes, depth_block, min(depth, 4096)}), depth_block)]
+        )
         pack_at, epilogue_at = k_block if form.rows_outer else lane_tiles, row_block
         sch.reorder(*grid, *loops.outer_depth, k_block, *tiles, k, unrolled, lanes)
 

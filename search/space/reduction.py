@@ -64,7 +64,9 @@ class FuseRows:
         if not compute.reducer:
             return [sch]
         if not sch.state.target.is_triton:
-            return [_fuse_rows(sch.copy(), block, threaded, False) for threaded in threading_choices(sch, compute.points)]
+            return [
+                _fuse_rows(sch.copy(), block, threaded, False) for threaded in threading_choices(sch, compute.points)
+            ]
         length = _row_length(compute)
         fits = prod(next_power_of_two(axis.extent) for axis in compute.reduce_axes) <= _TRITON_WHOLE_ROW
         forms = [False] * fits + [True] * (length > 256 or not fits)
@@ -75,7 +77,9 @@ class FuseRows:
 
 def _runs_along_memory(compute: Compute) -> bool:
     """Whether the elements of a row are closer together than the rows are."""
-    return by_stride(compute.all_axes, largest_load(compute))[-1:] != by_stride(compute.axes, largest_load(compute))[-1:]
+    return (
+        by_stride(compute.all_axes, largest_load(compute))[-1:] != by_stride(compute.axes, largest_load(compute))[-1:]
+    )
 
 
 def _fuse_rows(sch: Schedule, block: BlockRV, threaded: bool, looped: bool) -> Schedule:
@@ -150,9 +154,7 @@ def _attach_producers(sch: Schedule, loop: LoopRV) -> list[BlockRV]:
     return attached
 
 
-def _tile_row(
-    sch: Schedule, block: BlockRV, loops: list[LoopRV], width: object, innermost_only: bool = False
-) -> None:
+def _tile_row(sch: Schedule, block: BlockRV, loops: list[LoopRV], width: object, innermost_only: bool = False) -> None:
     """Vectorize one block's own loops along the row: whole, or in pieces of `width`."""
     node = sch.get(block)
     wanted = [loop for loop in loops if sch.get(loop).var in node.reduce_vars] or loops

@@ -50,11 +50,12 @@ class Strategy(ABC):
     ) -> None:
         if not design_spaces or num_trials_per_iter < 1:
             raise AutoschedError("a search needs at least one design space, and at least one trial a round")
+        task = self.context.task
         self.spaces = [Candidate(space).trace.simplified(remove_postproc=True) for space in design_spaces]
         self.database, self.cost_model = database, cost_model
-        self._seen = {record.fingerprint for record in database.records(self.context.task)} if database else set()
+        self._seen = {record.fingerprint for record in database.records(task)} if database else set()
         self._trials_left, self._round_size = max_trials, num_trials_per_iter
-        self._is_searching = self.context is not None
+        self._is_searching = True
 
     def generate_measure_candidates(self) -> list[Candidate] | None:
         if not self._is_searching:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.utils._pytree import tree_map_only
 
 from torch_autosched.graph.nodes import is_item, is_static, operator_name, tensors_of, value_of
 from torch_autosched.lowering.errors import DefinitionError
@@ -25,7 +26,7 @@ _NAMED_OPERATORS = 4
 def buffer_like(name: str, tensor: torch.Tensor) -> Buffer:
     """Strides that move nowhere are 0, so that equal layouts make equal tasks."""
     strides = tuple(stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride()))
-    aligned = tensor.storage_offset() * tensor.element_size() % ALIGNMENT == 0
+    aligned = int(tensor.storage_offset()) * tensor.element_size() % ALIGNMENT == 0
     return Buffer(name, tuple(tensor.shape), strides, ir_dtype(tensor.dtype), aligned)
 
 
@@ -60,7 +61,7 @@ class Group:
         self.computes += op.computes
 
     def _argument(self, name: str, value: Any) -> Any:
-        return torch.fx.map_arg(value, lambda node: self._operand("input" if name == "self" else name, node))
+        return tree_map_only(Node, lambda node: self._operand("input" if name == "self" else name, node), value)
 
     def _operand(self, name: str, node: Node) -> Operand:
         tensor, base = value_of(node), self._base_of.get(node, node)

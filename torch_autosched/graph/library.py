@@ -31,7 +31,7 @@ class LibraryCall:
         positions, first = dict(inputs), max(inputs.values()) + 1
         steps: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = []
 
-        def visit(node: Node) -> _Value:
+        def visit(node: Node) -> Any:
             if node not in positions:
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), visit)
                 positions[node] = first + len(steps)
