@@ -11,7 +11,6 @@ from torch_autosched.lowering.build import load, lower
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.launcher import Launcher, check_arguments
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.lowering.signature import Signature
 
 if TYPE_CHECKING:
     from torch_autosched.lowering.triton.compile import Resources
@@ -34,13 +33,9 @@ class Kernel:
         self.target = schedule.task.target
         self.lowered = lower(schedule.mod)
         self._nest = schedule.mod.copy()[0]
-        self._entry = load(self.lowered)
+        self.entry = load(self.lowered)
         self._signature = schedule.task.signature
-        self._launch = self.launcher(schedule.task.signature)
-
-    def launcher(self, signature: Signature) -> Launcher:
-        """The call without its checks, for a place that passes the same views of perhaps other tensors."""
-        return Launcher(self.lowered, self._entry, signature)
+        self._launch = Launcher.of_kernel(self.lowered, self.entry, self._signature)
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
         check_arguments(self.name, self._signature, tensors, self.target.device)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
+from torch_autosched.lowering.arena import Lifetime, plan_arena
 from torch_autosched.lowering.build import Entry
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.ir.dtype import DType
@@ -51,17 +53,56 @@ def input_views(inputs: Sequence[Buffer], signature: Signature, tensors: Sequenc
     ]
 
 
-class Launcher:
-    """For callers that already know each tensor to have the right shape, type and device."""
+class Call(NamedTuple):
+    """One kernel of a run. Each input is a value, seen from an element offset.
 
-    def __init__(self, lowered: Lowered, entry: Entry, signature: Signature) -> None:
-        self._entry = entry
-        self._output_count = len(lowered.outputs)
-        self._created = [(b.shape, b.strides, torch_dtype(b.dtype)) for b in lowered.outputs + lowered.workspaces]
+    Values are numbered: first the run's arguments, then the outputs of each call.
+    """
+
+    lowered: Lowered
+    entry: Entry
+    inputs: Sequence[tuple[int, int]]
+
+
+class Launcher:
+    """Runs kernels one after another, for callers that know each tensor's shape, type and device to be right.
+
+    Only the `results` become tensors. All else that the kernels write shares one allocation.
+    """
+
+    def __init__(self, arguments: Sequence[Buffer], calls: Sequence[Call], results: Sequence[int]) -> None:
         # Triton's vector loads rely on alignment; the C ones do not.
-        self._expected = [(b, ALIGNMENT if b.aligned and lowered.target.is_triton else 1) for b in signature.arguments]
-        views = zip(signature.views, lowered.inputs)
-        self._views = [(argument, offset * buffer.dtype.bytes) for (argument, offset), buffer in views]
+        alignment = ALIGNMENT if calls[0].lowered.target.is_triton else 1
+        self._expected = [(buffer, alignment if buffer.aligned else 1) for buffer in arguments]
+
+        buffers, operands = list(arguments), []
+        for call in calls:
+            operands.append([*call.inputs, *((len(buffers) + n, 0) for n in range(len(call.lowered.outputs)))])
+            buffers += call.lowered.outputs
+        for call, used in zip(calls, operands):
+            used += [(len(buffers) + n, 0) for n in range(len(call.lowered.workspaces))]
+            buffers += call.lowered.workspaces
+        self._results = [(buffers[n].shape, buffers[n].strides, torch_dtype(buffers[n].dtype)) for n in results]
+
+        # A place is the position of a tensor among the arguments, results and arena, and a byte offset in it.
+        places = {value: (position, 0) for position, value in enumerate([*range(len(arguments)), *results])}
+        lifetimes: dict[int, Lifetime] = {}
+        for time, used in enumerate(operands):
+            for value in (value for value, _ in used if value not in places):
+                first = lifetimes[value].first if value in lifetimes else time
+                lifetimes[value] = Lifetime(buffers[value].span * buffers[value].dtype.bytes, first, time)
+        offsets, self._arena_bytes = plan_arena(list(lifetimes.values()))
+        places |= {value: (len(places), offset) for value, offset in zip(lifetimes, offsets)}
+        self._calls = [
+            (call.entry, [(places[n][0], places[n][1] + start * buffers[n].dtype.bytes) for n, start in used])
+            for call, used in zip(calls, operands)
+        ]
+
+    @staticmethod
+    def of_kernel(lowered: Lowered, entry: Entry, signature: Signature) -> Launcher:
+        first = len(signature.arguments)
+        results = range(first, first + len(lowered.outputs))
+        return Launcher(signature.arguments, [Call(lowered, entry, signature.views)], results)
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         device = tensors[0].device
@@ -72,12 +113,16 @@ class Launcher:
                 alive.append(_laid_out(tensor, buffer, alignment))
                 start = alive[-1].data_ptr()
             starts.append(start)
-        created = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in self._created
+        results = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in self._results
         ]
-        addresses = [starts[argument] + offset for argument, offset in self._views]
-        self._entry(addresses + [tensor.data_ptr() for tensor in created], device)
-        return created[: self._output_count]
+        starts += [tensor.data_ptr() for tensor in results]
+        if self._arena_bytes:
+            alive.append(torch.empty(self._arena_bytes, dtype=torch.uint8, device=device))
+            starts.append(alive[-1].data_ptr())
+        for entry, places in self._calls:
+            entry([starts[position] + offset for position, offset in places], device)
+        return results
 
 
 def _laid_out(tensor: torch.Tensor, buffer: Buffer, alignment: int) -> torch.Tensor:

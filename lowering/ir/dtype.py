@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from enum import Enum
 
+from torch_autosched.lowering.errors import DefinitionError
+
 
 class DType(Enum):
     bool = "bool"
@@ -25,6 +27,14 @@ class DType(Enum):
 
     def __str__(self) -> str:
         return self.name
+
+    @staticmethod
+    def of(dtype: object) -> DType:
+        """From a torch type, or from one of these."""
+        name = str(dtype).removeprefix("torch.")
+        if name not in DType.__members__:
+            raise DefinitionError(f"{name} is not supported")
+        return DType(name)
 
     @property
     def arithmetic(self) -> DType:

@@ -98,8 +98,10 @@ class Expr(Interned):
     def __ge__(self, other: Expr | Number) -> Expr:
         return apply("le", other, self)
 
-    def to(self, dtype: DType) -> Expr:
-        return self if self.dtype is dtype else Op("cast", (self,), dtype)
+    def to(self, dtype: object) -> Expr:
+        """Convert to a `DType`, or to the torch type of the same name."""
+        target = DType.of(dtype)
+        return self if self.dtype is target else Op("cast", (self,), target)
 
 
 @dataclass(eq=False)

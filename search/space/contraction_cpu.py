@@ -110,10 +110,10 @@ def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
     is_threaded = compute.points >= 4 * THREADED_WORK
     batch = prod(extent(sch, loop) for loop in loops.batch)
     while is_threaded and (blocks := batch * lane_parts * row_parts) < 8 * cpu.threads and blocks % cpu.threads:
-        if form.rows_outer or lane_parts >= ceil_div(length, width):
-            row_parts += 1
-        else:
+        if lane_parts < ceil_div(length, width):  # every block of rows packs the same lanes again
             lane_parts += 1
+        else:
+            row_parts += 1
 
     lane_block, lane_tiles, lanes = _split_in_three(sch, form.lanes, widths, width, lane_parts)
     row_block, row_tiles, unrolled = _split_in_three(sch, form.rows, heights, rows, row_parts)
@@ -141,7 +141,7 @@ def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
 
     sch.vectorize(lanes)
     sch.unroll(unrolled)
-    sch.annotate(k, "unroll_factor", choose(sch, [1, 2, 4], 1))
+    sch.annotate(k, "unroll_factor", choose(sch, [1, 2, 4], 2))
     sch.annotate(tiles[0], "prefetch", choose(sch, [0, 1], 1))
     if is_threaded:
         parallelize(sch, grid)

@@ -10,6 +10,7 @@ from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.schedule.instruction import BlockRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.space.analysis import is_untouched
+from torch_autosched.search.space.chain import FuseContractionChain
 from torch_autosched.search.space.contraction import TileContraction
 from torch_autosched.search.space.elementwise import TileElementwise
 from torch_autosched.search.space.inline import InlineElementwise
@@ -30,7 +31,14 @@ class Rule(Protocol):
 
 
 def default_rules() -> list[Rule]:
-    return [InlineElementwise(), TileContraction(), SplitLongReduction(), FuseRows(), TileElementwise()]
+    return [
+        FuseContractionChain(),
+        InlineElementwise(),
+        TileContraction(),
+        SplitLongReduction(),
+        FuseRows(),
+        TileElementwise(),
+    ]
 
 
 class RuleSpace:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -40,8 +40,15 @@ class Fallback:
 class Extraction:
     module: GraphModule
     sites: list[Site]
-    views: Collection[Node]
+    base_of: Mapping[Node, Node]  # for each view, the node that owns the memory
     fallbacks: list[Fallback]
+
+    def is_read_outside(self, node: Node, members: Collection[Node]) -> bool:
+        return _is_read_outside(node, members, self.base_of)
+
+
+def _is_read_outside(node: Node, members: Collection[Node], views: Collection[Node]) -> bool:
+    return any(_is_read_outside(user, members, views) if user in views else user not in members for user in node.users)
 
 
 def extract(module: GraphModule, target: Target, device: torch.device, weights: Collection[Node] = ()) -> Extraction:
@@ -49,15 +56,11 @@ def extract(module: GraphModule, target: Target, device: torch.device, weights: 
     parts = partition(module.graph, device)
     sites = [site for group in parts.groups if (site := _site(group, parts, target, weights))]
     fallbacks = [Fallback(str(n.target), reason, flops(n)) for n, reason in parts.reasons.items() if tensors_of(n)]
-    return Extraction(module, sites, parts.base_of.keys(), fallbacks)
+    return Extraction(module, sites, parts.base_of, fallbacks)
 
 
 def _site(group: Group, parts: Partition, target: Target, weights: Collection[Node]) -> Site | None:
-    def readers(node: Node) -> Iterator[Node]:
-        for user in node.users:
-            yield from readers(user) if user in parts.base_of else (user,)
-
-    outputs = [node for node in group.results if any(reader not in group.nodes for reader in readers(node))]
+    outputs = [node for node in group.results if _is_read_outside(node, group.nodes, parts.base_of)]
     if not outputs:
         return None
     program = group.program(outputs, _precision(group, target))

@@ -13,12 +13,13 @@ from torch.utils._pytree import tree_map_only
 
 from torch_autosched.graph.nodes import is_item, is_static, operator_name, tensors_of, value_of
 from torch_autosched.lowering.errors import DefinitionError
+from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.ir.program import Compute, Program
 from torch_autosched.lowering.launcher import ALIGNMENT
 from torch_autosched.lowering.names import Names
 from torch_autosched.lowering.signature import Signature
-from torch_autosched.ops.definition import DEFINITIONS, OpBuilder, Operand, ir_dtype
+from torch_autosched.ops.definition import DEFINITIONS, OpBuilder, Operand
 
 _NAMED_OPERATORS = 4
 
@@ -27,7 +28,7 @@ def buffer_like(name: str, tensor: torch.Tensor) -> Buffer:
     """Strides that move nowhere are 0, so that equal layouts make equal tasks."""
     strides = tuple(stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride()))
     aligned = int(tensor.storage_offset()) * tensor.element_size() % ALIGNMENT == 0
-    return Buffer(name, tuple(tensor.shape), strides, ir_dtype(tensor.dtype), aligned)
+    return Buffer(name, tuple(tensor.shape), strides, DType.of(tensor.dtype), aligned)
 
 
 class Group:

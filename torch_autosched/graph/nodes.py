@@ -66,9 +66,10 @@ def is_view(node: Node) -> bool:
 
 
 def operator_name(node: Node) -> str:
-    """`softmax` for `aten._softmax.default`."""
+    """`softmax` for `aten._softmax.default`, and `attention` for each of its long-named forms."""
     assert isinstance(node.target, torch._ops.OpOverload)
-    return node.target.overloadpacket.__name__.removeprefix("native_").strip("_")
+    name = node.target.overloadpacket.__name__.removeprefix("native_").strip("_")
+    return "attention" if name.startswith("scaled_dot_product_") else name
 
 
 def flops(node: Node) -> int:
@@ -79,7 +80,7 @@ def flops(node: Node) -> int:
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
     if node.target.overloadpacket in flop_registry:
         return flop_registry[node.target.overloadpacket](*args, **kwargs, out_val=value_of(node))
-    if operator_name(node) == "scaled_dot_product_flash_attention_for_cpu":
+    if node.target is aten._scaled_dot_product_flash_attention_for_cpu.default:
         query, key, value = map(value_of, node.args[:3])  # type: ignore[arg-type]
         return 2 * prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
     return sum(tensor.numel() for tensor in tensors_of(node)[:1])

@@ -10,34 +10,77 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from torch_autosched.graph.extraction import Extraction, Site
-from torch_autosched.graph.nodes import first_argument, is_item
+from torch_autosched.graph.nodes import first_argument, is_item, is_mutation
 from torch_autosched.lowering.kernel import Kernel
+from torch_autosched.lowering.launcher import Call, Launcher
+
+_LONGEST_RUN = 256  # a run holds on to all its arguments until it ends
 
 
 def substitute(extraction: Extraction, kernels: Mapping[Site, Kernel]) -> Callable[..., Any]:
     """A function of the graph's inputs. Sites that have no kernel keep their operators."""
-    graph, holder = Graph(), torch.nn.Module()
+    builder = _GraphBuilder(extraction, kernels)
     replaced = {node: site for site in kernels for node in site.nodes}
-    copies: dict[Node, Node] = {}
-
-    def copy_of(node: Node) -> Node:
-        """Views are copied only on demand, since kernels read through them."""
-        if node not in copies:
-            copies[node] = graph.node_copy(node, copy_of)
-        return copies[node]
-
     for node in extraction.module.graph.nodes:
         if site := replaced.get(node):
             if node is site.nodes[-1]:
-                name = f"kernel_{len(vars(holder))}"
-                setattr(holder, name, kernels[site].launcher(site.task.signature))
-                results = graph.call_method("__call__", (graph.get_attr(name), *map(copy_of, site.arguments)))
-                for output, position in site.outputs.items():
-                    copies[output] = graph.call_function(getitem, (results, position))
-        elif node.op == "get_attr":
-            name = f"constant_{len(copies)}"
-            setattr(holder, name, torch.fx.graph_module._get_attr(extraction.module, str(node.target)))
-            copies[node] = graph.get_attr(name)
-        elif node not in extraction.views and not (is_item(node) and first_argument(node) in replaced):
-            copy_of(node)
-    return GraphModule(holder, graph).forward
+                builder.add_site(site)
+        elif node not in extraction.base_of and not (is_item(node) and first_argument(node) in replaced):
+            builder.add_node(node)
+    return GraphModule(builder.holder, builder.graph).forward
+
+
+class _GraphBuilder:
+    """Kernels wait until PyTorch needs a result of theirs, and then go as one run, with one launcher."""
+
+    def __init__(self, extraction: Extraction, kernels: Mapping[Site, Kernel]) -> None:
+        self.graph, self.holder = Graph(), torch.nn.Module()
+        self._extraction = extraction
+        self._kernels = kernels
+        self._copies: dict[Node, Node] = {}
+        self._waiting: list[Site] = []
+
+    def add_site(self, site: Site) -> None:
+        self._waiting.append(site)
+        if len(self._waiting) == _LONGEST_RUN:
+            self._launch_waiting()
+
+    def add_node(self, node: Node) -> None:
+        bases = (self._extraction.base_of.get(argument, argument) for argument in node.all_input_nodes)
+        if self._waiting and (is_mutation(node) or any(base not in self._copies for base in bases)):
+            self._launch_waiting()
+        if node.op == "get_attr":
+            self._copies[node] = self._hold(torch.fx.graph_module._get_attr(self._extraction.module, str(node.target)))
+        else:
+            self._copy(node)
+
+    def _copy(self, node: Node) -> Node:
+        """Views are copied only on demand, since kernels read through them."""
+        if node not in self._copies:
+            self._copies[node] = self.graph.node_copy(node, self._copy)
+        return self._copies[node]
+
+    def _hold(self, value: object) -> Node:
+        name = f"held_{len(self.graph.nodes)}"
+        setattr(self.holder, name, value)
+        return self.graph.get_attr(name)
+
+    def _launch_waiting(self) -> None:
+        sites, self._waiting = self._waiting, []
+        members = {node for site in sites for node in site.nodes}
+        produced = {node for site in sites for node in site.outputs}
+        read = (pair for site in sites for pair in zip(site.arguments, site.task.signature.arguments))
+        arguments = {node: buffer for node, buffer in read if node not in produced}
+
+        values, count, calls = {node: number for number, node in enumerate(arguments)}, len(arguments), []
+        for site in sites:
+            kernel, views = self._kernels[site], site.task.signature.views
+            calls.append(Call(kernel.lowered, kernel.entry, [(values[site.arguments[n]], start) for n, start in views]))
+            values |= {node: count + position for node, position in site.outputs.items()}
+            count += len(kernel.lowered.outputs)
+        results = [node for node in values if node in produced and self._extraction.is_read_outside(node, members)]
+
+        launcher = self._hold(Launcher(list(arguments.values()), calls, [values[node] for node in results]))
+        returned = self.graph.call_method("__call__", (launcher, *map(self._copy, arguments)))
+        for position, node in enumerate(results):
+            self._copies[node] = self.graph.call_function(getitem, (returned, position))

@@ -41,13 +41,6 @@ def define_op(*operators: Any) -> Callable[[Definition], Definition]:
     return register
 
 
-def ir_dtype(dtype: torch.dtype | DType) -> DType:
-    name = str(dtype).removeprefix("torch.")
-    if name not in DType.__members__:
-        raise DefinitionError(f"{name} is not supported")
-    return DType(name)
-
-
 @dataclass(frozen=True)
 class Operand:
     """A tensor that a definition reads: `x[i, j]` is an expression.
@@ -99,7 +92,7 @@ class OpBuilder:
     @property
     def dtype(self) -> DType:
         """The type of the next result."""
-        return ir_dtype(self._next.dtype)
+        return DType.of(self._next.dtype)
 
     @property
     def _next(self) -> torch.Tensor:

@@ -13,7 +13,7 @@ from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Expr, Number, apply, const
 from torch_autosched.lowering.ir.index import Index
 from torch_autosched.lowering.launcher import torch_dtype
-from torch_autosched.ops.definition import OpBuilder, Operand, define_op, ir_dtype
+from torch_autosched.ops.definition import OpBuilder, Operand, define_op
 
 aten = torch.ops.aten
 Formula = Callable[..., Expr]
@@ -120,7 +120,7 @@ def _comparison(name: str, swap: bool) -> Callable[..., None]:
             torch.empty(v.shape, dtype=torch_dtype(v.dtype), device="meta") if isinstance(v, Operand) else v
             for v in (a, b)
         ]
-        dtype = ir_dtype(torch.result_type(*stand_ins))
+        dtype = DType.of(torch.result_type(*stand_ins))
         op.result(lambda *at: apply(name, *(element(v, dtype, at).to(dtype) for v in ((b, a) if swap else (a, b)))))
 
     return definition
