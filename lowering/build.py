@@ -8,10 +8,10 @@ from typing import Any
 from torch_autosched.lowering.cpu import compile as cpu_compile
 from torch_autosched.lowering.cpu import emit as cpu_emit
 from torch_autosched.lowering.ir.nest import Nest
-from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.lowering.lowered import Lowered, Places
 from torch_autosched.lowering.triton import emit as triton_emit
 
-# Runs a program on the addresses of `Lowered.buffers`, which are on the given torch device.
+# Runs kernels on a list of addresses, which are on the given torch device.
 Entry = Callable[[Sequence[int], Any], None]
 
 
@@ -23,7 +23,7 @@ def lower(nest: Nest) -> Lowered:
 def compile_to_cache(lowered: Lowered) -> None:
     """Do the slow part of `load`, so that it is quick in any process that shares the cache folder."""
     if lowered.target.kind == "cpu":
-        cpu_compile.shared_library(lowered)
+        cpu_compile.shared_library(lowered.source, lowered.target.cpu.compiler_flags)
     elif lowered.target.kind == "cuda":
         from torch_autosched.lowering.triton.compile import compile_launch
 
@@ -32,10 +32,27 @@ def compile_to_cache(lowered: Lowered) -> None:
 
 
 def load(lowered: Lowered) -> Entry:
-    if lowered.target.kind == "cpu":
-        from torch_autosched.lowering.cpu.launch import CpuEntry
+    """One kernel, as a function of the addresses of `lowered.buffers`."""
+    return load_run([(lowered, [(position, 0) for position in range(len(lowered.buffers))])])
 
-        return CpuEntry(lowered)
+
+def load_run(calls: Sequence[tuple[Lowered, Places]]) -> Entry:
+    """Kernels of one target, to be run in this order."""
+    if calls[0][0].target.kind == "cpu":
+        from torch_autosched.lowering.cpu.launch import CpuRun
+
+        return CpuRun(calls)
+    entries = {lowered: _triton_entry(lowered) for lowered in dict.fromkeys(lowered for lowered, _ in calls)}
+    steps = [(entries[lowered], places) for lowered, places in calls]
+
+    def run(starts: Sequence[int], device: Any) -> None:
+        for entry, places in steps:
+            entry([starts[position] + offset for position, offset in places], device)
+
+    return run
+
+
+def _triton_entry(lowered: Lowered) -> Entry:
     if lowered.target.kind == "cuda":
         from torch_autosched.lowering.triton.launch import CudaEntry
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_autosched.lowering.build import load, lower
+from torch_autosched.lowering.build import lower
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.launcher import Launcher, check_arguments
 from torch_autosched.lowering.schedule.schedule import Schedule
@@ -33,9 +33,8 @@ class Kernel:
         self.target = schedule.task.target
         self.lowered = lower(schedule.mod)
         self._nest = schedule.mod.copy()[0]
-        self.entry = load(self.lowered)
         self._signature = schedule.task.signature
-        self._launch = Launcher.of_kernel(self.lowered, self.entry, self._signature)
+        self._launch = Launcher.of_kernel(self.lowered, self._signature)
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
         check_arguments(self.name, self._signature, tensors, self.target.device)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from torch_autosched.lowering.arena import Lifetime, plan_arena
-from torch_autosched.lowering.build import Entry
+from torch_autosched.lowering.build import load_run
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer
@@ -60,7 +60,6 @@ class Call(NamedTuple):
     """
 
     lowered: Lowered
-    entry: Entry
     inputs: Sequence[tuple[int, int]]
 
 
@@ -84,7 +83,7 @@ class Launcher:
             buffers += call.lowered.workspaces
         self._results = [(buffers[n].shape, buffers[n].strides, torch_dtype(buffers[n].dtype)) for n in results]
 
-        # A place is the position of a tensor among the arguments, results and arena, and a byte offset in it.
+        # The list of addresses holds the arguments', then the results', then the arena's.
         places = {value: (position, 0) for position, value in enumerate([*range(len(arguments)), *results])}
         lifetimes: dict[int, Lifetime] = {}
         for time, used in enumerate(operands):
@@ -93,16 +92,16 @@ class Launcher:
                 lifetimes[value] = Lifetime(buffers[value].span * buffers[value].dtype.bytes, first, time)
         offsets, self._arena_bytes = plan_arena(list(lifetimes.values()))
         places |= {value: (len(places), offset) for value, offset in zip(lifetimes, offsets)}
-        self._calls = [
-            (call.entry, [(places[n][0], places[n][1] + start * buffers[n].dtype.bytes) for n, start in used])
-            for call, used in zip(calls, operands)
-        ]
+        placed = (
+            [(places[n][0], places[n][1] + start * buffers[n].dtype.bytes) for n, start in used] for used in operands
+        )
+        self._run = load_run([(call.lowered, where) for call, where in zip(calls, placed)])
 
     @staticmethod
-    def of_kernel(lowered: Lowered, entry: Entry, signature: Signature) -> Launcher:
+    def of_kernel(lowered: Lowered, signature: Signature) -> Launcher:
         first = len(signature.arguments)
         results = range(first, first + len(lowered.outputs))
-        return Launcher(signature.arguments, [Call(lowered, entry, signature.views)], results)
+        return Launcher(signature.arguments, [Call(lowered, signature.views)], results)
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         device = tensors[0].device
@@ -120,8 +119,7 @@ class Launcher:
         if self._arena_bytes:
             alive.append(torch.empty(self._arena_bytes, dtype=torch.uint8, device=device))
             starts.append(alive[-1].data_ptr())
-        for entry, places in self._calls:
-            entry([starts[position] + offset for position, offset in places], device)
+        self._run(starts, device)
         return results
 
 

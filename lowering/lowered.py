@@ -1,9 +1,13 @@
 """Generated source, with all that a process needs to compile and launch it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.target import Target
+
+# Where each of a kernel's buffers is: the position of an address in a list, and a byte offset from it.
+Places = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)

@@ -37,11 +37,8 @@ def optimize(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
     session = Session(Options.parse(options))
     wrapper = Wrapper(model, session)
     wrapper.capture(model, args, kwargs or {})
-    if session.options.target != "auto" and not session.pending_tasks():
-        for graph in session.graphs.values():
-            for fallback in graph.extraction.fallbacks:
-                if "and the target runs on" in fallback.reason:
-                    raise AutoschedError(f"target={session.options.target!r} cannot run this model: {fallback.reason}")
+    if session.foreign_device and not session.pending_tasks():
+        raise AutoschedError(f"target={session.options.target!r} cannot run tensors on {session.foreign_device}")
     session.settle(replace(session.budget))
     return wrapper.wrap(model)
 

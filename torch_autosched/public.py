@@ -13,7 +13,8 @@ from torch_autosched.lowering.kernel import Kernel, build
 from torch_autosched.lowering.schedule.instruction import BlockRV, ExprRV, LoopRV, Refusal, primitive
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
-from torch_autosched.ops.definition import define_op
+from torch_autosched.ops import functions as fn
+from torch_autosched.ops.definition import OpBuilder, Operand, define_op
 from torch_autosched.reporting import Report
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.choice import TuneResult
@@ -53,6 +54,8 @@ __all__ = [
     "LoweringError",
     "Measurement",
     "Mutator",
+    "OpBuilder",
+    "Operand",
     "Postproc",
     "Record",
     "Refusal",
@@ -80,6 +83,7 @@ __all__ = [
     "define_op",
     "define_task",
     "extract_tasks",
+    "fn",
     "optimize",
     "primitive",
     "report",

@@ -49,6 +49,7 @@ class Session:
         self.is_capturing = False
         self.graphs: dict[Hashable, Compiled] = {}
         self.report = Report(None if options.target == "auto" else options.target)
+        self.foreign_device: torch.device | None = None  # holds a graph's tensors, and the target cannot run there
         self.lock = threading.RLock()
         self.budget = options.budget()
         self._runs_kernels = runs_kernels
@@ -73,7 +74,7 @@ class Session:
             self._targets[device] = self.options.target_for(device)
         target = self._targets[device]
         if self._runs_kernels and device.type != target.device:
-            device = torch.device(target.device)
+            self.foreign_device, device = device, torch.device(target.device)
         if self.report.target != "cuda":
             self.report.target = target.kind
         self.graphs[key] = compiled = Compiled(extract(module, target, device, weights), module.forward)
@@ -88,12 +89,12 @@ class Session:
         """Choose a kernel for each new task, searching within `allowance` if given, and put them in place."""
         tasks = self.pending_tasks()
         new = [task for task in tasks if task.identity not in self._results]
-        searches = bool(new) and allowance is not None and not allowance.is_spent
-        if searches and allowance:
+        searches = allowance if new and allowance and not allowance.is_spent else None
+        if searches:
             start = time.monotonic()
             contexts = [TuneContext(task, seed=self.options.seed + number) for number, task in enumerate(new)]
-            with progress_bar(allowance, self.options.verbose) as advance:
-                results = tune_tasks(contexts, allowance, self.database, self.options.library, advance)
+            with progress_bar(searches, self.options.verbose) as advance:
+                results = tune_tasks(contexts, searches, self.database, self.options.library, advance)
             self.budget.spend(time.monotonic() - start, sum(result.trials for result in results))
         else:
             results = [choose(task, self.database, self.options.library) for task in new]

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from torch_autosched.lowering.cache import cache_folder
 from torch_autosched.lowering.errors import CompileError
-from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.lowering.target import processor
 
 # No -ffast-math, which breaks NaN and infinity. No contraction, which would round a recomputed value
@@ -33,11 +32,11 @@ def _version(compiler: tuple[str, ...]) -> str:
     return subprocess.run([*compiler, "--version"], capture_output=True, text=True).stdout
 
 
-def shared_library(lowered: Lowered) -> Path:
+def shared_library(source: str, flags: tuple[str, ...] = ()) -> Path:
     compiler = require_compiler()
-    command = [*compiler, *_FLAGS.split(), *lowered.target.cpu.compiler_flags]
+    command = [*compiler, *_FLAGS.split(), *flags]
     # The processor is part of the key, so a cache on a shared disk never hands it another's instructions.
-    key = repr((lowered.source, command, _version(compiler), processor()))
+    key = repr((source, command, _version(compiler), processor()))
     path = cache_folder() / "cpu" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
     if not path.exists():
         try:
@@ -45,7 +44,7 @@ def shared_library(lowered: Lowered) -> Path:
             with tempfile.TemporaryDirectory(dir=path.parent) as folder:
                 built = Path(folder, path.name)
                 arguments = [*command, "-x", "c", "-", "-o", str(built), "-lm"]
-                result = subprocess.run(arguments, input=lowered.source, capture_output=True, text=True)
+                result = subprocess.run(arguments, input=source, capture_output=True, text=True)
                 if result.returncode:
                     raise CompileError(f"{compiler[0]} failed: {result.stderr.strip()[:2000]}")
                 built.replace(path)

@@ -14,15 +14,15 @@ from torch_autosched.lowering.cpu.vectors import C_TYPES, Library
 from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.expr import Load, factors
 from torch_autosched.lowering.ir.index import ZERO, Guard, Var, substitute_guards
-from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.nest import Loop, Nest, walk
 from torch_autosched.lowering.ir.program import identity
 from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.lowering.plan import For, KernelPlan, Statement, Step, plan, statements_in, workspaces
 from torch_autosched.lowering.target import Cpu
 from torch_autosched.lowering.writer import Writer, bare
 
-ENTRY_POINT = "kernel"
-_RESERVED = f"""{ENTRY_POINT} threads at_most at_least INLINE SHUFFLE alignas alignof asm auto bool break case char
+ENTRY_POINT = "entry"
+_RESERVED = f"""{ENTRY_POINT} kernel threads at_most at_least INLINE SHUFFLE alignas alignof asm auto bool break case char
     const constexpr continue default do double else enum extern false float for goto if inline int long nullptr
     register restrict return short signed sizeof static static_assert struct switch thread_local true typedef
     typeof union unsigned void volatile while""".split()
@@ -30,6 +30,7 @@ _ANNOTATED_KINDS = {"thread_schedule": "parallel", "unroll_factor": "serial", "p
 
 
 def lower(nest: Nest) -> Lowered:
+    _check_annotations(nest)
     program, kernels = nest.program, plan(nest)
     stored = (s.store.buffer for kernel in kernels for s in kernel.statements if s.store.buffer not in kernel.private)
     scratch = workspaces(nest, stored)
@@ -40,10 +41,19 @@ def lower(nest: Nest) -> Lowered:
         for buffer in program.inputs + program.outputs + scratch
     ]
     out.line(f"// {program.name}")
-    with out.indented(f"void {ENTRY_POINT}({', '.join(parameters)}, int threads) {{", "}"):
+    with out.indented(f"static void kernel({', '.join(parameters)}, int threads) {{", "}"):
         for kernel in kernels:
             KernelEmitter(kernel, nest.target.cpu, out, library).emit()
+    arguments = "".join(f"buffers[{position}], " for position in range(len(parameters)))
+    out.line(f"\nvoid {ENTRY_POINT}(void *const *buffers, int threads) {{ kernel({arguments}threads); }}")
     return Lowered(nest.target, library.text() + "\n" + out.text(), program.inputs, program.outputs, scratch)
+
+
+def _check_annotations(nest: Nest) -> None:
+    for loop in (node for node in walk(nest.root) if isinstance(node, Loop)):
+        for key in loop.annotations:
+            if loop.kind != _ANNOTATED_KINDS[key]:
+                raise LoweringError(f"{key} is for a {_ANNOTATED_KINDS[key]} loop, and {loop} is {loop.kind}")
 
 
 class KernelEmitter:
@@ -87,9 +97,6 @@ class KernelEmitter:
                 self._store_accumulators(statement)
 
     def _loop(self, loop: For) -> None:
-        for key in loop.annotations:
-            if loop.kind != _ANNOTATED_KINDS[key]:
-                raise LoweringError(f"{key} is for a {_ANNOTATED_KINDS[key]} loop, and {loop.var.name} is {loop.kind}")
         if loop.kind == "parallel":
             self._parallel(loop)
             return

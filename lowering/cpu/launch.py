@@ -1,20 +1,52 @@
-"""Call compiled C."""
+"""Call compiled C: a whole run of kernels at a time, since each return to Python costs microseconds."""
+
+from __future__ import annotations
 
 import ctypes
+from array import array
 from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
 import torch  # loaded first, so that kernels bind to its OpenMP runtime and share its threads
 
 from torch_autosched.lowering.cpu.compile import shared_library
 from torch_autosched.lowering.cpu.emit import ENTRY_POINT
-from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.lowering.lowered import Lowered, Places
+
+# The table holds, for each call, its function, its number of buffers, and then the place of each.
+_RUN = """
+void run(const long *table, char *const *starts, int threads) {
+    for (; table[0]; table += 2 + 2 * table[1]) {
+        void *buffers[table[1]];
+        for (long n = 0; n < table[1]; n++) buffers[n] = starts[table[2 + 2 * n]] + table[3 + 2 * n];
+        ((void (*)(void *const *, int))table[0])(buffers, threads);
+    }
+}
+"""
 
 
-class CpuEntry:
-    def __init__(self, lowered: Lowered) -> None:
-        self._function = ctypes.CDLL(str(shared_library(lowered)))[ENTRY_POINT]
-        self._function.argtypes = [*[ctypes.c_void_p] * len(lowered.buffers), ctypes.c_int]
-        self._function.restype = None
+@cache
+def _run_function() -> Any:
+    run = ctypes.CDLL(str(shared_library(_RUN))).run
+    run.argtypes, run.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int], None
+    return run
 
-    def __call__(self, addresses: Sequence[int], device: object) -> None:
-        self._function(*addresses, torch.get_num_threads())
+
+@cache
+def _address(source: str, flags: tuple[str, ...]) -> int:
+    """ctypes never unloads a library, so the address stays valid."""
+    return ctypes.cast(ctypes.CDLL(str(shared_library(source, flags)))[ENTRY_POINT], ctypes.c_void_p).value or 0
+
+
+class CpuRun:
+    def __init__(self, calls: Sequence[tuple[Lowered, Places]]) -> None:
+        self._run, self._table = _run_function(), array("l")
+        for lowered, places in calls:
+            self._table.extend([_address(lowered.source, lowered.target.cpu.compiler_flags), len(places)])
+            self._table.extend(number for place in places for number in place)
+        self._table.append(0)
+
+    def __call__(self, starts: Sequence[int], device: object) -> None:
+        addresses = array("L", starts)
+        self._run(self._table.buffer_info()[0], addresses.buffer_info()[0], torch.get_num_threads())

@@ -63,7 +63,7 @@ class Bench:
             problem = next(filter(None, (check(kernel, entry, case) for case in self.cases)), None)
         except AutoschedError as error:
             return f"run failed: {error}"
-        return problem or Launcher.of_kernel(kernel, entry, Signature.of(self.task.program))
+        return problem or Launcher.of_kernel(kernel, Signature.of(self.task.program))
 
 
 _benches: dict[tuple[str, str], Bench] = {}

@@ -41,6 +41,7 @@ class Extraction:
     module: GraphModule
     sites: list[Site]
     base_of: Mapping[Node, Node]  # for each view, the node that owns the memory
+    constants: Collection[Node]
     fallbacks: list[Fallback]
 
     def is_read_outside(self, node: Node, members: Collection[Node]) -> bool:
@@ -56,7 +57,7 @@ def extract(module: GraphModule, target: Target, device: torch.device, weights: 
     parts = partition(module.graph, device)
     sites = [site for group in parts.groups if (site := _site(group, parts, target, weights))]
     fallbacks = [Fallback(str(n.target), reason, flops(n)) for n, reason in parts.reasons.items() if tensors_of(n)]
-    return Extraction(module, sites, parts.base_of, fallbacks)
+    return Extraction(module, sites, parts.base_of, parts.constants, fallbacks)
 
 
 def _site(group: Group, parts: Partition, target: Target, weights: Collection[Node]) -> Site | None:

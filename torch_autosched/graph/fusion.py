@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Graph, Node
 
+from torch_autosched.graph.constants import constant_nodes
 from torch_autosched.graph.group import Group, unsupported_reason
 from torch_autosched.graph.nodes import first_argument, is_item, is_mutation, is_view, tensors_of, value_of
 from torch_autosched.lowering.errors import DefinitionError
@@ -27,13 +28,14 @@ class _Draft:
 
 @dataclass
 class Partition:
+    constants: set[Node]
     groups: list[Group] = field(default_factory=list)
     base_of: dict[Node, Node] = field(default_factory=dict)  # for each view, the node that owns the memory
     reasons: dict[Node, str] = field(default_factory=dict)  # for each operator left to PyTorch, why
 
 
 def partition(graph: Graph, device: torch.device) -> Partition:
-    result = Partition()
+    result = Partition(constant_nodes(graph))
     draft_of: dict[Node, _Draft] = {}
     order = {node: position for position, node in enumerate(graph.nodes)}
     for node in graph.nodes:
@@ -48,6 +50,9 @@ def partition(graph: Graph, device: torch.device) -> Partition:
                 draft_of[node] = draft_of[first_argument(node)]
             continue
 
+        if node in result.constants:
+            result.reasons[node] = "a constant, computed once"
+            continue
         sources: dict[_Draft, list[Node]] = {}
         for argument in node.all_input_nodes:
             if draft := draft_of.get(result.base_of.get(argument, argument)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from operator import getitem
 from typing import Any
 
@@ -22,32 +23,39 @@ def substitute(extraction: Extraction, kernels: Mapping[Site, Kernel]) -> Callab
     builder = _GraphBuilder(extraction, kernels)
     replaced = {node: site for site in kernels for node in site.nodes}
     for node in extraction.module.graph.nodes:
+        if node in extraction.constants:
+            continue
         if site := replaced.get(node):
             if node is site.nodes[-1]:
                 builder.add_site(site)
         elif node not in extraction.base_of and not (is_item(node) and first_argument(node) in replaced):
             builder.add_node(node)
-    return GraphModule(builder.holder, builder.graph).forward
+    return partial(GraphModule(torch.nn.Module(), builder.graph).forward, builder.held)
 
 
 class _GraphBuilder:
     """Kernels wait until PyTorch needs a result of theirs, and then go as one run, with one launcher."""
 
     def __init__(self, extraction: Extraction, kernels: Mapping[Site, Kernel]) -> None:
-        self.graph, self.holder = Graph(), torch.nn.Module()
+        self.graph = Graph()
+        self.held: list[Any] = []  # launchers and constants, which the graph takes as its first argument
+        self._held = self.graph.placeholder("held")
         self._extraction = extraction
         self._kernels = kernels
         self._copies: dict[Node, Node] = {}
         self._waiting: list[Site] = []
+        self._unwritten: set[Node] = set()
+        self._constants: dict[Node, Any] = {}
 
     def add_site(self, site: Site) -> None:
         self._waiting.append(site)
+        self._unwritten.update(site.outputs)
         if len(self._waiting) == _LONGEST_RUN:
             self._launch_waiting()
 
     def add_node(self, node: Node) -> None:
         bases = (self._extraction.base_of.get(argument, argument) for argument in node.all_input_nodes)
-        if self._waiting and (is_mutation(node) or any(base not in self._copies for base in bases)):
+        if self._waiting and (is_mutation(node) or not self._unwritten.isdisjoint(bases)):
             self._launch_waiting()
         if node.op == "get_attr":
             self._copies[node] = self._hold(torch.fx.graph_module._get_attr(self._extraction.module, str(node.target)))
@@ -56,26 +64,33 @@ class _GraphBuilder:
 
     def _copy(self, node: Node) -> Node:
         """Views are copied only on demand, since kernels read through them."""
-        if node not in self._copies:
+        if node not in self._copies and node in self._extraction.constants:
+            self._copies[node] = self._hold(self._evaluate(node))
+        elif node not in self._copies:
             self._copies[node] = self.graph.node_copy(node, self._copy)
         return self._copies[node]
 
+    def _evaluate(self, node: Node) -> Any:
+        if node not in self._constants:
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self._evaluate)
+            assert callable(node.target)
+            self._constants[node] = node.target(*args, **kwargs)
+        return self._constants[node]
+
     def _hold(self, value: object) -> Node:
-        name = f"held_{len(self.graph.nodes)}"
-        setattr(self.holder, name, value)
-        return self.graph.get_attr(name)
+        self.held.append(value)
+        return self.graph.call_function(getitem, (self._held, len(self.held) - 1))
 
     def _launch_waiting(self) -> None:
-        sites, self._waiting = self._waiting, []
+        sites, produced, self._waiting, self._unwritten = self._waiting, self._unwritten, [], set()
         members = {node for site in sites for node in site.nodes}
-        produced = {node for site in sites for node in site.outputs}
         read = (pair for site in sites for pair in zip(site.arguments, site.task.signature.arguments))
         arguments = {node: buffer for node, buffer in read if node not in produced}
 
         values, count, calls = {node: number for number, node in enumerate(arguments)}, len(arguments), []
         for site in sites:
             kernel, views = self._kernels[site], site.task.signature.views
-            calls.append(Call(kernel.lowered, kernel.entry, [(values[site.arguments[n]], start) for n, start in views]))
+            calls.append(Call(kernel.lowered, [(values[site.arguments[n]], start) for n, start in views]))
             values |= {node: count + position for node, position in site.outputs.items()}
             count += len(kernel.lowered.outputs)
         results = [node for node in values if node in produced and self._extraction.is_read_outside(node, members)]

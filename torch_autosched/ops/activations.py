@@ -5,7 +5,8 @@ import math
 import torch
 
 from torch_autosched.lowering.ir.expr import Expr, Number, apply
-from torch_autosched.ops.elementwise import elementwise, where
+from torch_autosched.ops.elementwise import elementwise
+from torch_autosched.ops.functions import where
 
 aten = torch.ops.aten
 

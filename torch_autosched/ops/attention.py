@@ -5,10 +5,10 @@ import math
 import torch
 
 from torch_autosched.lowering.errors import DefinitionError
-from torch_autosched.lowering.ir.expr import Expr, IndexValue, apply
+from torch_autosched.lowering.ir.expr import Expr
 from torch_autosched.lowering.ir.index import Index
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
-from torch_autosched.ops.elementwise import where
+from torch_autosched.ops.functions import equal, exp, log, position, where
 
 aten = torch.ops.aten
 
@@ -38,19 +38,19 @@ def attention(
         scaled = products[b, h, i, j] * (depth**-0.5 if scale is None else scale)
         if attn_mask is not None:
             scaled += attn_mask.broadcast((b, h, i, j)).to(scaled.dtype)
-        return where(IndexValue(j) <= IndexValue(i), scaled, -math.inf) if is_causal else scaled
+        return where(position(j) <= position(i), scaled, -math.inf) if is_causal else scaled
 
     square = (*rows, keys)
     products = op.stage("qk", square, lambda b, h, i, j, k: query[b, h, i, k] * key[b, h // group, j, k], over=[depth])
     scores = op.stage("scores", square, score)
     peak = op.stage("max", rows, lambda *at: scores[at], over=[keys], reducer="maxnum")
     # A row whose keys are all masked gives zeros, where a softmax would give NaN.
-    shift = op.stage("shift", rows, lambda *row: where(apply("eq", peak[row], -math.inf), 0, peak[row]))
-    weights = op.stage("exp", square, lambda *at: apply("exp", scores[at] - shift[at[:3]]))
+    shift = op.stage("shift", rows, lambda *row: where(equal(peak[row], -math.inf), 0, peak[row]))
+    weights = op.stage("exp", square, lambda *at: exp(scores[at] - shift[at[:3]]))
     total = op.stage("sum", rows, lambda *at: weights[at], over=[keys])
-    divisor = op.stage("divisor", rows, lambda *row: where(apply("eq", total[row], 0), 1, total[row]))
+    divisor = op.stage("divisor", rows, lambda *row: where(equal(total[row], 0), 1, total[row]))
     mixed = op.stage(
         "pv", op.shape, lambda b, h, i, j, k: weights[b, h, i, k] * value[b, h // group, k, j], over=[keys]
     )
     op.result(lambda *at: mixed[at] / divisor[at[:3]])
-    op.result(lambda *row: shift[row] + apply("log", divisor[row]), suffix="logsumexp")
+    op.result(lambda *row: shift[row] + log(divisor[row]), suffix="logsumexp")

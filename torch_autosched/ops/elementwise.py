@@ -14,6 +14,7 @@ from torch_autosched.lowering.ir.expr import Expr, Number, apply, const
 from torch_autosched.lowering.ir.index import Index
 from torch_autosched.lowering.launcher import torch_dtype
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
+from torch_autosched.ops.functions import named, where
 
 aten = torch.ops.aten
 Formula = Callable[..., Expr]
@@ -45,29 +46,21 @@ def elementwise(*operators: Any, operands: int = 1) -> Callable[[Formula], Formu
     return register
 
 
-def where(test: Expr, a: Expr | Number, b: Expr | Number) -> Expr:
-    return apply("where", test, a, b)
-
-
 def _scaled(x: Expr, alpha: Number) -> Expr:
     return x if alpha == 1 else x * alpha
 
 
-def _named(name: str) -> Formula:
-    return lambda *operands: apply(name, *operands)
-
-
 for _name in ("neg", "abs", "exp", "expm1", "log", "log1p", "sqrt", "tanh", "erf", "sin", "cos"):
-    elementwise(getattr(aten, _name).default)(_named(_name))
+    elementwise(getattr(aten, _name).default)(named(_name))
 for _name in ("and", "or", "xor"):
     _packet = getattr(aten, f"bitwise_{_name}")
-    elementwise(_packet.Tensor, _packet.Scalar, operands=2)(_named(_name))
-    elementwise(getattr(aten, f"logical_{_name}").default, operands=2)(_named(_name))
-elementwise(aten.bitwise_not.default, aten.logical_not.default)(_named("not"))
-elementwise(aten.mul.Tensor, aten.mul.Scalar, operands=2)(_named("mul"))
-elementwise(aten.div.Tensor, aten.div.Scalar, operands=2)(_named("div"))
-elementwise(aten.maximum.default, aten.clamp_min.default, aten.clamp_min.Tensor, operands=2)(_named("max"))
-elementwise(aten.minimum.default, aten.clamp_max.default, aten.clamp_max.Tensor, operands=2)(_named("min"))
+    elementwise(_packet.Tensor, _packet.Scalar, operands=2)(named(_name))
+    elementwise(getattr(aten, f"logical_{_name}").default, operands=2)(named(_name))
+elementwise(aten.bitwise_not.default, aten.logical_not.default)(named("not"))
+elementwise(aten.mul.Tensor, aten.mul.Scalar, operands=2)(named("mul"))
+elementwise(aten.div.Tensor, aten.div.Scalar, operands=2)(named("div"))
+elementwise(aten.maximum.default, aten.clamp_min.default, aten.clamp_min.Tensor, operands=2)(named("max"))
+elementwise(aten.minimum.default, aten.clamp_max.default, aten.clamp_max.Tensor, operands=2)(named("min"))
 elementwise(aten.add.Tensor, aten.add.Scalar, operands=2)(lambda a, b, alpha=1: a + _scaled(b, alpha))
 elementwise(aten.sub.Tensor, aten.sub.Scalar, operands=2)(lambda a, b, alpha=1: a - _scaled(b, alpha))
 elementwise(aten.rsub.Tensor, aten.rsub.Scalar, operands=2)(lambda a, b, alpha=1: b - _scaled(a, alpha))
@@ -80,7 +73,7 @@ elementwise(aten.log10.default)(lambda x: apply("log", x) * (1 / math.log(10)))
 elementwise(aten.floor.default)(lambda x: apply("floor", x) if x.dtype.is_float else x)
 elementwise(aten.ceil.default)(lambda x: apply("ceil", x) if x.dtype.is_float else x)
 elementwise(aten.sign.default)(lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
-elementwise(aten.pow.Tensor_Tensor, aten.pow.Scalar, operands=2)(_named("pow"))
+elementwise(aten.pow.Tensor_Tensor, aten.pow.Scalar, operands=2)(named("pow"))
 
 
 @elementwise(aten.pow.Tensor_Scalar)

@@ -1,0 +1,64 @@
+import os
+
+import pytest
+import torch
+
+from torch_autosched.lowering.launcher import Launcher
+from torch_autosched.lowering.triton.compile import compile_launch
+from torch_autosched.lowering.triton.interpret import InterpreterEntry
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sequences", type=int, default=60, help="random schedules to run on each target")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["TORCH_AUTOSCHED_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _repeatable():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def _compile_what_is_interpreted(monkeypatch):
+    """The interpreter accepts code that the compiler rejects, so each of its kernels is compiled too."""
+    original = InterpreterEntry.__init__
+
+    def compile_then_load(self, lowered):
+        for launch in lowered.launches:
+            assert compile_launch(lowered, launch).asm["cubin"]
+        original(self, lowered)
+
+    monkeypatch.setattr(InterpreterEntry, "__init__", compile_then_load)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Gains an entry each time that generated kernels run in this process."""
+    log, original = [], Launcher.__call__
+
+    def logged(self, *tensors):
+        log.append(self)
+        return original(self, *tensors)
+
+    monkeypatch.setattr(Launcher, "__call__", logged)
+    return log
+
+
+@pytest.fixture
+def database(tmp_path):
+    return tmp_path / "measurements.sqlite"
+
+
+@pytest.fixture(params=["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def target(request):
+    return request.param

@@ -1,0 +1,53 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import torch_autosched as tas
+
+ROOT = Path(__file__).parent.parent
+
+
+def on_target(target, value):
+    """The tensors in `value` on the target's device, with their strides and offsets."""
+    if target != "cuda":
+        return value
+
+    def moved(tensor):
+        whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage()).cuda()
+        return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    return tree_map_only(torch.Tensor, moved, value)
+
+
+def only_task(function, *args, target="cpu"):
+    (task,) = tas.extract_tasks(function, on_target(target, args), target=target)
+    return task
+
+
+def matmul_task(m=8, n=12, k=16, target="cpu", dtype=torch.float32):
+    return only_task(torch.mm, torch.randn(m, k, dtype=dtype), torch.randn(k, n, dtype=dtype), target=target)
+
+
+def in_float64(function, *args):
+    """What `function` gives on float64 copies, as one tensor or a tuple."""
+    return function(*tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, args))
+
+
+def assert_matches(actual, function, *args):
+    """For float32 kernels with short sums: close to float64, whatever the order of summation."""
+    for got, wanted in zip(tree_leaves(actual), tree_leaves(in_float64(function, *args)), strict=True):
+        torch.testing.assert_close(got.cpu(), wanted.to(got.dtype).cpu(), rtol=2e-5, atol=2e-5, equal_nan=True)
+
+
+def run_python(*arguments, cwd=ROOT, **variables):
+    """A fresh interpreter's output. It must succeed."""
+    path = os.pathsep.join([*filter(None, [os.environ.get("PYTHONPATH")]), str(ROOT)])
+    environment = {**os.environ, "PYTHONPATH": path, **variables}
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr
+    return result.stdout

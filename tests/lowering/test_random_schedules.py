@@ -1,0 +1,38 @@
+"""Any sequence of primitives that is accepted must keep the answer. `--sequences 2500 -s` is the long run."""
+
+import random
+from collections import Counter
+
+import pytest
+from helpers import assert_matches
+from random_schedules import random_schedule, random_workload
+
+import torch_autosched as tas
+from torch_autosched.lowering.schedule.instruction import KINDS
+
+BUILT_IN = frozenset(KINDS)
+_SEQUENCES_PER_TASK = 6
+_LONG_RUN = 2500
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpreter"])
+def test_random_sequences_agree_with_eager(target, request):
+    wanted, reached, accepted = request.config.getoption("--sequences"), 0, Counter()
+    seed = 0
+    while reached < wanted:
+        rng = random.Random(f"{target} {(seed := seed + 1)}")
+        task, function, args = random_workload(rng, target)
+        for sch in filter(None, (random_schedule(rng, task) for _ in range(_SEQUENCES_PER_TASK))):
+            try:
+                assert_matches(tas.build(sch)(*args), function, *args)
+                assert str(tas.Trace.from_json(sch.trace.as_json()).apply(tas.Schedule(task)).mod) == str(sch.mod)
+            except Exception as error:
+                error.add_note(f"seed {seed}\n{sch.trace.simplified()}\n{sch.mod}")
+                raise
+            reached += 1
+            accepted.update(step.kind.name for step in sch.trace)
+
+    print(f"\n{target}: {reached} sequences reached a kernel, with {dict(accepted.most_common())}")
+    if wanted >= _LONG_RUN:
+        applicable = BUILT_IN - ({"bind"} if target == "cpu" else set())
+        assert {name for name in applicable if accepted[name] < 100} == set()

@@ -1,0 +1,44 @@
+"""Parts of a graph that depend on none of its inputs, such as positions and masks, and so are computed once."""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Graph, Node
+
+from torch_autosched.graph.nodes import is_item, is_mutation, is_static, tensors_of
+
+_MOST_ELEMENTS = 1 << 16  # a constant stays in memory for as long as the model does
+
+
+def constant_nodes(graph: Graph) -> set[Node]:
+    if any(map(is_mutation, graph.nodes)):
+        return set()
+    constants: set[Node] = set()
+    for node in graph.nodes:
+        if _is_repeatable(node) and constants.issuperset(node.all_input_nodes) and not _may_escape(node):
+            constants.add(node)
+    return constants
+
+
+def _is_builtin(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten"
+
+
+def _is_repeatable(node: Node) -> bool:
+    tensors = tensors_of(node)
+    if not tensors or not all(is_static(tensor) and tensor.numel() <= _MOST_ELEMENTS for tensor in tensors):
+        return False
+    return _is_builtin(node) and torch.Tag.nondeterministic_seeded not in node.target.tags  # type: ignore[union-attr]
+
+
+def _may_escape(node: Node) -> bool:
+    """Whether its memory may reach the caller, or any other code that is free to write to it."""
+    return not all(
+        (is_item(user) or _is_builtin(user)) and not (_shares_memory(user, node) and _may_escape(user))
+        for user in node.users
+    )
+
+
+def _shares_memory(a: Node, b: Node) -> bool:
+    storages = [{t.untyped_storage()._cdata for t in tensors_of(node) if t.layout == torch.strided} for node in (a, b)]
+    return bool(storages[0] & storages[1])
