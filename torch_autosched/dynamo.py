@@ -49,9 +49,8 @@ class Frame:
 
 
 class CapturedGraph:
-    _boxed_call = True
-
     def __init__(self, module: GraphModule, frame: Frame) -> None:
+        self._boxed_call = True  # on the instance, so that the wrappers around a backward graph copy it
         self._module = module
         self._frame = frame
         self._is_forward = not frame.graphs

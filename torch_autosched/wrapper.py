@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -87,11 +88,12 @@ class Wrapper:
     def capture(self, model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         """Call a copy of the model on copies of the inputs, so that the session sees its graphs."""
         is_training = isinstance(model, torch.nn.Module) and model.training
-        tensors = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        not_copied = {id(tensor.fake_mode): tensor.fake_mode for tensor in tensors if isinstance(tensor, FakeTensor)}
         wants_grad = torch.is_grad_enabled() and (is_training or any(t.requires_grad for t in tensors))
         try:
             with _CopyAnyTensor():
-                model, args, kwargs = copy.deepcopy((model, args, dict(kwargs)))
+                model, args, kwargs = copy.deepcopy((model, args, dict(kwargs)), not_copied)
         except Exception as error:
             raise AutoschedError(
                 f"tuning runs on copies, and the model or an input cannot be copied: {error}"

@@ -83,12 +83,12 @@ def define(
     value = body(*(axis.index for axis in axes + reduce_axes))
     if not isinstance(value, Expr):
         raise DefinitionError(f"the body of {name} must be an expression, not {type(value).__name__}")
-    output = Buffer.dense(name, tuple(shape), dtype or value.dtype)
-    if strides is not None:
-        output = replace(output, strides=tuple(strides))
     if over or reducer:
         reducer = reducer or "add"
         value = value.to(DType.int64 if value.dtype is DType.bool else value.dtype.arithmetic)
+    output = Buffer.dense(name, tuple(shape), dtype or value.dtype)
+    if strides is not None:
+        output = replace(output, strides=tuple(strides))
     return Compute(name, output, axes, value, reduce_axes, reducer)
 
 

@@ -8,7 +8,7 @@ from torch_autosched.lowering.ir.nest import Block, Nest, detach, kernel_of
 from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.ir.region import invert
 from torch_autosched.lowering.schedule.instruction import Refusal, primitive
-from torch_autosched.lowering.schedule.placement import require_whole
+from torch_autosched.lowering.schedule.placement import require_movable, require_whole
 
 
 @primitive(inputs={"block": Block})
@@ -19,6 +19,7 @@ def compute_inline(nest: Nest, block: Block) -> None:
     for i: y[i] = t[i] * 2
     """
     _require_inlinable(nest, block)
+    require_movable(nest, block)
     for consumer in nest.consumers(block):
         consumer.compute = _inlined(block.compute, consumer.compute)
     detach(block)
@@ -28,7 +29,7 @@ def compute_inline(nest: Nest, block: Block) -> None:
 def reverse_compute_inline(nest: Nest, block: Block) -> None:
     """Fold `block` into its last producer, whose loops and name stay, and remove it.
 
-    for i_0, i_1: t[...] = x[...] + 1     ->   for i_0, i_1: y[...] = (x[...] + 1) * 2
+    for i_1, i_2: t[...] = x[...] + 1     ->   for i_1, i_2: y[...] = (x[...] + 1) * 2
     for i: y[i] = t[i] * 2
     """
     require_whole(block)

@@ -38,6 +38,9 @@ def split(nest: Nest, loop: Loop, factors: Sequence[int | None]) -> list[Loop]:
     if prod(extents) < loop.extent:
         raise Refusal(f"{factors} cover only {prod(extents)} of {loop.extent}; make one factor None", loop)
 
+    for block in blocks_under(loop) if prod(extents) > loop.extent else ():
+        if not block.uses(loop.var) and not block.on_demand:  # nothing would guard it against the added iterations
+            raise Refusal(f"{block} does not depend on {loop}; split it before placing blocks under it", loop, block)
     parts = [nest.new_loop(loop.name, extent, loop.kind) for extent in extents]
     weights = contiguous_strides(tuple(extents))
     index = weighted_sum(tuple((part.var.index, weight) for part, weight in zip(parts, weights)))

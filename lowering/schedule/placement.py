@@ -29,11 +29,11 @@ from torch_autosched.lowering.schedule.instruction import Refusal, primitive
 def compute_at(nest: Nest, block: Block, loop: Loop) -> None:
     """Compute, in each iteration of `loop`, the part of `block` that the consumers under it read.
 
-    for i: t[i] = f(x[i])           ->   for i_0:
-    for i_0:                                 for i_1_1: t[i_0 * 4 + i_1_1] = f(...)
-        for i_1: y[...] = g(t[...])          for i_1: y[...] = g(t[...])
+    for i: t[i] = f(x[i])           ->   for i_1:
+    for i_1:                                 for i_3: t[i_1 * 4 + i_3] = f(...)
+        for i_2: y[...] = g(t[...])          for i_2: y[...] = g(t[...])
     """
-    _require_movable(nest, block)
+    require_movable(nest, block)
     if block.output in nest.program.outputs:
         raise Refusal(f"{block} is an output; move its consumers with reverse_compute_at instead", block)
     consumers = nest.consumers(block)
@@ -70,11 +70,11 @@ def compute_at(nest: Nest, block: Block, loop: Loop) -> None:
 def reverse_compute_at(nest: Nest, block: Block, loop: Loop) -> None:
     """Compute, in each iteration of `loop`, the part of `block` whose inputs were just produced under it.
 
-    for i_0:                        ->   for i_0:
-        for i_1: t[...] = f(...)             for i_1: t[...] = f(...)
-    for i: y[i] = g(t[i])                    for i_1_1: y[i_0 * 4 + i_1_1] = g(t[...])
+    for i_1:                        ->   for i_1:
+        for i_2: t[...] = f(...)             for i_2: t[...] = f(...)
+    for i: y[i] = g(t[i])                    for i_3: y[i_1 * 4 + i_3] = g(t[...])
     """
-    _require_movable(nest, block)
+    require_movable(nest, block)
     if block.on_demand or any(kernel_of(user) is kernel_of(block) for user in nest.consumers(block)):
         raise Refusal(f"{block} shares a kernel with its consumers; move producers before consumers", block)
     shared = [*loops_around(loop), loop]
@@ -125,11 +125,13 @@ def require_whole(block: Block) -> None:
         raise Refusal(f"{block} is half of a decomposed reduction; call decompose_reduction last", block)
 
 
-def _require_movable(nest: Nest, block: Block) -> None:
+def require_movable(nest: Nest, block: Block) -> None:
     require_whole(block)
     for producer in nest.producers(block):
         if producer.on_demand:
-            raise Refusal(f"{producer} is computed under the loops of {block}; move {block} first", producer)
+            raise Refusal(
+                f"{producer} is computed under the loops of {block}; move or inline {block} before that", producer
+            )
 
 
 def _vars_below(loop: Loop, node: Node) -> tuple[Var, ...]:

@@ -62,8 +62,8 @@ def rfactor(nest: Nest, loop: Loop, factor_axis: int) -> Block:
     Returns the block of partial results, whose new dimension is at `factor_axis`. The original block
     moves to a kernel of its own, where it combines them.
 
-    for k_0:                          ->   for k_0:
-        for k_1: s[] += x[...]                 for k_1: s_rf[k_0] += x[...]
+    for k_1:                          ->   for k_1:
+        for k_2: s[] += x[...]                 for k_2: s_rf[k_1] += x[...]
                                            for k: s[] += s_rf[k]
     """
     reductions = [block for block in blocks_under(loop) if loop.var in block.reduce_vars]

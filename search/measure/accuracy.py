@@ -20,6 +20,7 @@ from torch_autosched.search.measure.reference import Bounded, evaluate
 
 _MARGIN_BYTES = 1024
 _POISON = 0xFF  # as any float this is NaN
+_WRITE_FENCE = 0x5A  # not the poison, which a stray read could copy to a stray write unnoticed
 _DECISIVE_SHARE = 0.9
 _LEAST_DECISIVE_SHARE = 0.25
 _LONG_SUM = 1024  # past this, one term can hide in the bound for random terms
@@ -46,22 +47,21 @@ _DOMAINS = (_normal(1), _uniform(0.5, 1.5), _normal(0.05), _uniform(0.01, 0.1), 
 class Fenced:
     """A buffer in the middle of poisoned memory, so that a stray read or write shows."""
 
-    def __init__(self, buffer: Buffer, device: str) -> None:
-        size = buffer.dtype.bytes
+    def __init__(self, buffer: Buffer, device: str, fence: int) -> None:
+        size, self._fence = buffer.dtype.bytes, fence
         self._start = _MARGIN_BYTES + (0 if buffer.aligned else size)
         self._end = self._start + buffer.span * size
-        self._memory = torch.full((self._end + _MARGIN_BYTES,), _POISON, dtype=torch.uint8, device=device)
-        if not buffer.dtype.is_float:  # -1 is a likely result
-            self._memory[self._start : self._end] = 0xA5
+        self._memory = torch.full((self._end + _MARGIN_BYTES,), fence, dtype=torch.uint8, device=device)
+        self._memory[self._start : self._end] = _POISON if buffer.dtype.is_float else 0xA5  # -1 is a likely result
         flat = self._memory[self._start : self._end].view(torch_dtype(buffer.dtype))
         self.tensor = flat.as_strided(buffer.shape, buffer.strides)
 
     def is_intact(self) -> bool:
-        return bool((self._memory[: self._start] == _POISON).all() and (self._memory[self._end :] == _POISON).all())
+        return all((side == self._fence).all() for side in (self._memory[: self._start], self._memory[self._end :]))
 
 
 def place(buffer: Buffer, values: Tensor, device: str) -> Tensor:
-    tensor = Fenced(buffer, device).tensor
+    tensor = Fenced(buffer, device, _POISON).tensor
     distinct = tuple(slice(None) if stride else slice(1) for stride in buffer.strides)
     tensor[distinct].copy_(values[distinct])
     return tensor
@@ -109,7 +109,7 @@ def _integers(buffer: Buffer, rng: torch.Generator) -> Tensor:
 def check(lowered: Lowered, entry: Entry, case: Case) -> str | None:
     """Run the kernel once. Returns what it did wrong, if anything."""
     device = case.inputs[0].device
-    written = [Fenced(buffer, str(device)) for buffer in lowered.outputs + lowered.workspaces]
+    written = [Fenced(buffer, str(device), _WRITE_FENCE) for buffer in lowered.outputs + lowered.workspaces]
     entry([tensor.data_ptr() for tensor in (*case.inputs, *(fenced.tensor for fenced in written))], device)
     if not all(fenced.is_intact() for fenced in written):
         return "wrong result: it wrote outside its buffers"

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import pickle
 import select
 import signal
 import socket
@@ -59,12 +60,14 @@ class Worker:
             self._restart_idle_timer()
 
     def call(self, function: Callable[..., Any], *args: Any, timeout_s: float) -> Any:
+        # Plain pickle: the connection's own would pass tensors as shared memory, which needs a common parent.
+        request = pickle.dumps((str(cache_folder()), function, args))
         with self._lock:
             self.start()
             try:
                 if not self._is_ready:
                     self._is_ready = self._receive(_START_S)
-                self._connection.send((str(cache_folder()), function, args))
+                self._connection.send_bytes(request)
                 error, result = self._receive(timeout_s)
             except (EOFError, OSError):
                 raise WorkerError(f"the worker died: {self.stop()}") from None

@@ -9,7 +9,7 @@ from torch_autosched.lowering.ir.index import ceil_div, next_power_of_two
 from torch_autosched.lowering.ir.nest import Block, Loop, Nest, loops_around, walk
 from torch_autosched.lowering.target import Target
 
-_BLOCKS, _ACCESSES, _LEVELS = 3, 3, 4
+_BLOCKS, _ACCESSES, _LEVELS = 3, 3, 6
 _ANNOTATIONS = ("num_warps", "num_stages", "unroll_factor", "prefetch")
 _ACCESS_WIDTH = 3 + _LEVELS + 1
 _BLOCK_WIDTH = 16 + _LEVELS

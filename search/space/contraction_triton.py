@@ -2,6 +2,7 @@
 
 from math import prod
 
+from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.index import ceil_div
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.space.steps import (
@@ -22,7 +23,8 @@ def triton_space(sch: Schedule, loops: MatmulLoops) -> Schedule:
     rows, columns, depth = (extent(sch, loop) for loop in (loops.m, loops.n, loops.k))
     is_half = all(buffer.dtype.is_half for buffer in compute.reads)
     on_tensor_cores = is_half or nest.program.precision == "tf32"
-    heights, widths = powers_of_two(_SMALLEST, 256, rows), powers_of_two(_SMALLEST, 256, columns)
+    has_dot = compute.body.dtype is DType.float32  # without it, a program holds all of a step's products at once
+    heights, widths = (powers_of_two(_SMALLEST, 256 if has_dot else 32, size) for size in (rows, columns))
 
     # Start from the largest tile that pays, and halve it while some multiprocessors would have no program.
     height, width = (min(sizes[-1], 128 if on_tensor_cores else 64) for sizes in (heights, widths))
@@ -35,7 +37,9 @@ def triton_space(sch: Schedule, loops: MatmulLoops) -> Schedule:
     m, m_tile = sch.split(loops.m, [None, choose(sch, heights, height)])
     n, n_tile = sch.split(loops.n, [None, choose(sch, widths, width)])
     step = 64 if is_half or height * width <= 1024 else 32
-    k, k_tile = sch.split(loops.k, [None, choose(sch, powers_of_two(_SMALLEST, 128, depth), step)])
+    k, k_tile = sch.split(
+        loops.k, [None, choose(sch, powers_of_two(_SMALLEST, 128, depth) if has_dot else [4, 8], step)]
+    )
     sch.reorder(m, n, *loops.outer_depth, k, m_tile, n_tile, k_tile)
     parallelize(sch, [*loops.batch, m, n])
     for loop in (m_tile, n_tile, k_tile):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import dropwhile
 from math import prod
 from typing import Protocol
 
@@ -47,13 +48,15 @@ class FitsRegisters:
         return accumulators <= _MOST_VALUES_PER_THREAD * threads
 
     def _fits_cpu(self, sch: Schedule, block: Block) -> bool:
-        if not as_contraction(block.compute):
-            return True
-        cpu, loops = sch.state.target.cpu, [loop for loop in loops_around(block) if loop.var in block.spatial_vars]
-        lanes = prod(loop.extent for loop in loops if loop.kind == "vector")
+        """A register tile needs an accumulator for each of its vectors, and a row of operands."""
+        cpu, reducing = sch.state.target.cpu, block.reduce_vars
+        inside = list(dropwhile(lambda loop: loop.var not in reducing, loops_around(block)))
+        rows, lanes = (
+            prod(loop.extent for loop in inside if loop.kind == kind and loop.var not in reducing)
+            for kind in ("unrolled", "vector")
+        )
         vectors = ceil_div(lanes * block.compute.body.dtype.bytes, cpu.vector_bytes)
-        rows = prod(loop.extent for loop in loops if loop.kind == "unrolled")
-        return vectors * (rows + 1) < cpu.vector_registers
+        return rows == 1 or vectors * (rows + 1) < cpu.vector_registers
 
 
 class FitsSharedMemory:

@@ -1,0 +1,28 @@
+"""A real model, with its real weights."""
+
+import pytest
+import torch
+
+import torch_autosched as tas
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+@pytest.mark.parametrize(("target", "tokens"), [("cpu", 128), ("interpreter", 16)])
+@torch.no_grad()
+def test_minilm_matches_eager_on_generated_kernels(target, tokens, database, launches):
+    from transformers import AutoModel, AutoTokenizer
+
+    model = AutoModel.from_pretrained(MODEL).eval()
+    text = "Kernels are searched for, not written."
+    inputs = dict(
+        AutoTokenizer.from_pretrained(MODEL)(text, padding="max_length", max_length=tokens, return_tensors="pt")
+    )
+    fast = tas.optimize(model, (), inputs, target=target, trials=0, library=False, database=database)
+    torch.testing.assert_close(fast(**inputs).to_tuple(), model(**inputs).to_tuple(), rtol=1e-5, atol=1e-5)
+
+    report = fast.report.to_dict()
+    linears = sum(isinstance(module, torch.nn.Linear) for module in model.modules())
+    assert sum(task["count"] for task in report["tasks"] if "addmm" in task["ops"]) == linears == 37
+    assert all(task["source"] == "default" for task in report["tasks"]) and launches
+    assert report["generated_flop_share"] > 0.999

@@ -1,0 +1,81 @@
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_matches, matmul_task, only_task
+
+import torch_autosched as tas
+from torch_autosched.lowering.build import compile_to_cache, lower
+from torch_autosched.lowering.target import Cpu, processor
+from torch_autosched.search.space.generator import default_schedule
+
+
+def test_the_default_matmul_is_threaded_packed_and_tiled_in_registers():
+    x, weight = torch.randn(130, 96), torch.randn(200, 96) / 10
+    kernel = tas.build(default_schedule(only_task(F.linear, x, weight)))
+    assert kernel.stage("c") == kernel.source
+    assert all(text in kernel.source for text in ("omp parallel for", "_local_panel[", "mm_acc[", "fma_f32x"))
+    assert_matches(kernel(x, weight), F.linear, x, weight)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "feature"), [(Cpu(32, 16, 2, ("-mavx2", "-mfma")), "avx2"), (Cpu(16, 16, 2, ()), "")], ids=["avx2", "plain"]
+)
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda a, b: F.gelu(a @ b), [(37, 29), (29, 53)]),
+        (lambda a: a.softmax(-1), [(5, 77)]),
+        (F.scaled_dot_product_attention, [(1, 2, 19, 8)] * 3),
+    ],
+)
+def test_narrower_vectors(cpu, feature, function, shapes):
+    if feature not in processor().features:
+        pytest.skip(f"this processor has no {feature}")
+    args = [torch.randn(shape) for shape in shapes]
+    task = only_task(function, *args)
+    kernel = tas.build(default_schedule(replace(task, target=replace(task.target, limits=cpu))))
+    assert f"f32x{cpu.lanes} " in kernel.source and f"f32x{2 * cpu.lanes}" not in kernel.source
+    assert_matches(kernel(*args), function, *args)
+
+
+@pytest.mark.parametrize("function", [torch.exp, torch.log, torch.tanh, torch.erf])
+def test_vector_functions_are_within_four_ulp(function):
+    every_kind = torch.randint(-(1 << 31), 1 << 31, (1 << 19,)).int().view(torch.float32)
+    edges = torch.tensor([0.0, -0.0, 1.0, torch.inf, -torch.inf, 88.7, 88.8, -87.3, -103.9, 1e-45])
+    x = torch.cat([every_kind, edges, torch.randn(1 << 18) * 3, torch.rand(1 << 18) * 200 - 100])
+    got, exact = tas.build(default_schedule(only_task(function, x)))(x), function(x.double())
+    rounded = exact.float()
+    finite = rounded.isfinite()
+    torch.testing.assert_close(got[~finite], rounded[~finite], equal_nan=True)
+    ulp = torch.nextafter(rounded.abs(), torch.tensor(torch.inf)) - rounded.abs()
+    assert ((got - exact).abs() / ulp)[finite].max() <= 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_conversions_are_exact(dtype):
+    halves = torch.arange(-(1 << 15), 1 << 15).short().view(dtype)
+    widened = tas.build(default_schedule(only_task(lambda h: h.float(), halves)))(halves)
+    torch.testing.assert_close(widened, halves.float(), rtol=0, atol=0, equal_nan=True)
+    x = torch.cat([widened, (widened[1:] + widened[:-1]) / 2, widened * 1.0003, widened * 1e-4])
+    narrowed = tas.build(default_schedule(only_task(lambda f: f.to(dtype), x)))(x)
+    torch.testing.assert_close(narrowed, x.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_binaries_are_cached_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_AUTOSCHED_CACHE", str(tmp_path / "a folder; $(with) 'quotes'"))
+    lowered = lower(default_schedule(matmul_task()).mod)
+    compile_to_cache(lowered)
+    (binary,) = tmp_path.rglob("*.so")
+    built = binary.stat().st_mtime_ns
+    compile_to_cache(lowered)
+    assert [path.stat().st_mtime_ns for path in tmp_path.rglob("*.so")] == [built]
+
+
+def test_a_missing_compiler_is_named(monkeypatch, database):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with pytest.raises(tas.CompileError, match="needs a C compiler"):
+        tas.optimize(torch.sin, (torch.randn(4),), target="cpu", database=database)
+    with pytest.warns(UserWarning, match="Using Triton's interpreter"):
+        assert tas.extract_tasks(torch.sin, (torch.randn(4),))[0].target.kind == "interpreter"

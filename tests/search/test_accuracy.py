@@ -1,0 +1,66 @@
+"""The check must pass every correct kernel, and fail the nearly correct ones."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import matmul_task, only_task
+
+import torch_autosched as tas
+from torch_autosched.lowering.build import load, lower
+from torch_autosched.search.measure.accuracy import check, make_cases
+from torch_autosched.search.space.generator import default_schedule
+
+
+def verdict(task, lowered):
+    return next(filter(None, (check(lowered, load(lowered), case) for case in make_cases(task.program, "cpu"))), None)
+
+
+def edited(lowered, old, new):
+    assert old in lowered.source
+    return replace(lowered, source=lowered.source.replace(old, new))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("depth", [64, 768, 4608, 50_000])
+def test_a_sequential_sum_passes_and_one_dropped_term_fails(depth, dtype):
+    task = matmul_task(8, 8, depth, dtype=dtype)
+    lowered = lower(tas.Schedule(task).mod)
+    assert verdict(task, lowered) is None
+    assert "wrong result" in verdict(task, edited(lowered, f"k < {depth}", f"k < {depth - 1}"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "problem"),
+    [("i < 8", "i < 7", "nan instead of"), ("j < 12", "j < 13", "wrote outside"), ("k < 16", "k < 17", "wrong result")],
+)
+def test_poison_shows_unwritten_results_and_stray_accesses(old, new, problem):
+    task = matmul_task(8, 12, 16)
+    assert problem in verdict(task, edited(lower(tas.Schedule(task).mod), old, new))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.rsqrt().log(),
+        lambda x: (x * 40).exp().sum(1),
+        lambda x: F.layer_norm(x.half(), (33,)),
+        lambda x: torch.where(x.sum(1) > 0, 1.0, x.amax(1)),
+        lambda x: (x * 3).long().sum(0),
+    ],
+)
+def test_correct_kernels_pass_on_inputs_in_their_domain(function):
+    task = only_task(function, torch.randn(33, 40).t()[::2])
+    cases = make_cases(task.program, "cpu")
+    assert cases[0].inputs[0].stride() == (2, 40) and cases[0].decisive_share > 0.9
+    assert verdict(task, lower(default_schedule(task).mod)) is None
+
+
+def test_real_inputs_measure_what_random_ones_cannot(database):
+    x = torch.rand(64) + 1001
+    task = only_task(lambda a: (a - 1000).sqrt(), x)
+    (blind,) = tas.tune(task, trials=1, library=False, database=database)
+    assert blind.source == "library" and "with_inputs" in blind.error
+    (result,) = tas.tune(task.with_inputs(x), trials=1, library=False, database=database)
+    assert result.time_us > 0 and result.source == "default"

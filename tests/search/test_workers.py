@@ -1,0 +1,44 @@
+"""Faults in a worker cost one trial and nothing else."""
+
+from dataclasses import replace
+
+import pytest
+from helpers import matmul_task
+
+import torch_autosched as tas
+from torch_autosched.lowering.build import lower
+
+
+@pytest.fixture(scope="module")
+def task():
+    return matmul_task()
+
+
+def starting_with(task, statement):
+    lowered = lower(tas.Schedule(task).mod)
+    return replace(lowered, source=lowered.source.replace("int threads) {\n", f"int threads) {{\n{statement}\n"))
+
+
+def test_the_builder_reports_each_kernel(task):
+    good, bad = tas.LocalBuilder(2).build([starting_with(task, ""), starting_with(task, "not C;")])
+    assert good.error is None and good.elapsed_s > 0
+    assert "build failed" in bad.error and "error" in bad.error
+
+
+def test_the_builder_gives_up_on_a_hung_compiler(task, tmp_path, monkeypatch):
+    compiler = tmp_path / "cc"
+    compiler.write_text("#!/bin/sh\nsleep 600\n")
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CC", str(compiler))
+    (result,) = tas.LocalBuilder(1, timeout_s=0.5).build([starting_with(task, "")])
+    assert "timed out" in result.error
+
+
+def test_the_runner_survives_a_crash_and_a_hang(task):
+    runner = tas.LocalRunner(timeout_s=3)
+    kernels = [starting_with(task, statement) for statement in ("*(volatile int *)8 = 0;", "for (;;);", "return;", "")]
+    tas.LocalBuilder().build(kernels)
+    crashed, hung, lazy, good = (runner.run(task, [kernel])[0] for kernel in kernels)
+    assert "Segmentation fault" in crashed.error and "timed out" in hung.error and "wrong result" in lazy.error
+    assert crashed.time_us is hung.time_us is lazy.time_us is good.error is None
+    assert 0 < good.time_us < good.elapsed_s * 1e6

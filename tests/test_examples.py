@@ -1,0 +1,20 @@
+"""The examples check their own answers. They run in this process, where every Triton kernel is compiled too."""
+
+import runpy
+
+import pytest
+from helpers import ROOT
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "count"),
+    [
+        ("matmul_schedules", "tl.dot(", 4),
+        ("new_einsum", "100.0% of the FLOPs in generated kernels", 1),
+        ("tune_one_operator", "the best generated kernel is", 1),
+        ("custom_strategy", " us\n", 6),
+    ],
+)
+def test_example(name, text, count, capsys, launches):
+    runpy.run_path(ROOT / "examples" / f"{name}.py", run_name="__main__")
+    assert capsys.readouterr().out.count(text) == count and launches
