@@ -14,6 +14,17 @@ from benchmarks.side_by_side import median_ms
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
+def retime_winners(tasks: list[tas.Task], searched: Path, empty: Path) -> None:
+    """The times that picked a winner flatter it, so each meets its default schedule again."""
+    runner = tas.LocalRunner()
+    winners, defaults = (tas.tune(tasks, trials=0, library=False, database=path) for path in (searched, empty))
+    for winner, default in zip(winners, defaults):
+        if winner.source == "search":
+            runs = [runner.run(winner.task, [default.kernel.lowered, winner.kernel.lowered]) for _ in range(9)]
+            ratios = sorted(slow.time_us / fast.time_us for slow, fast in runs)
+            print(f"{winner.task.name:26} {ratios[4]:.3f}x its default (9 runs: {ratios[0]:.3f} to {ratios[-1]:.3f})")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=1)
@@ -30,10 +41,11 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         options = {"library": not settings.no_library}
+        searched, empty = Path(folder, "searched.sqlite"), Path(folder, "empty.sqlite")
         start = time.perf_counter()
-        tuned = tas.optimize(model, (), inputs, database=Path(folder, "tuned.db"), **options)
+        tuned = tas.optimize(model, (), inputs, database=searched, **options)
         print(f"optimize took {time.perf_counter() - start:.0f} s on {torch.get_num_threads()} threads")
-        untuned = tas.optimize(model, (), inputs, database=Path(folder, "empty.db"), trials=0, **options)
+        untuned = tas.optimize(model, (), inputs, database=empty, trials=0, **options)
 
         rivals = {"eager": model, "default schedules": untuned, "tuned": tuned}
         errors = {
@@ -41,8 +53,9 @@ def main() -> None:
             for name, rival in rivals.items()
         }
         times = median_ms({name: lambda f=f: f(**inputs) for name, f in rivals.items()}, settings.turns)
-    for name, ms in times.items():
-        print(f"{name:18} {ms:7.2f} ms  {times['eager'] / ms:5.2f}x  largest error {errors[name]:.1e}")
+        for name, ms in times.items():
+            print(f"{name:18} {ms:7.2f} ms  {times['eager'] / ms:5.2f}x  largest error {errors[name]:.1e}")
+        retime_winners(tas.extract_tasks(model, (), inputs), searched, empty)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ ROUND_SIZE = 8
 _EMPTY_ROUNDS = 3
 _FINALISTS = 4
 _CLOSE = 1.3  # a candidate measured within this of the best may only have been unlucky
+_NOISE = 1.01  # a tie goes to the default schedule
 _RELEARNED = 128
 
 
@@ -149,6 +150,6 @@ class TaskOptimizer:
             self._add(Record("library", None, None, results[-1]))
         timed = [(r.time_us, source, c) for r, (source, c) in zip(results, finalists.values()) if r.time_us]
         if timed:
-            time_us, source, candidate = min(timed, key=lambda entry: entry[0])
+            time_us, source, candidate = min(timed, key=lambda e: e[0] * (1 if e[1] == "default" else _NOISE))
             default_us = next((time_us for time_us, source, _ in reversed(timed) if source == "default"), None)
             self._database.set_winner(self.task, Winner(source, candidate.trace, time_us, default_us, library_us))

@@ -15,17 +15,19 @@ from torch_autosched.lowering.launcher import Launcher, allocate
 from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.lowering.signature import Signature
 from torch_autosched.search.measure.accuracy import check, make_cases
-from torch_autosched.search.measure.timing import time_calls, wall_seconds
+from torch_autosched.search.measure.timing import Call, time_calls, wall_seconds
 from torch_autosched.search.task import Task
 
 _COLD_BYTES = 64 << 20  # more than a processor's caches keep of one model
 _MOST_COPIES = 128
 _KEPT_BYTES = 2 << 30
+_RANKING_S, _CHOOSING_S = 0.02, 0.1  # for each kernel: as a candidate, and as a finalist
 
 
 class Bench:
     def __init__(self, task: Task) -> None:
         self.task = task
+        self._yardstick: tuple[Call, float] | None = None
         self.cases = make_cases(task.program, task.target.device, task.example_inputs)
         inputs = self.cases[0].inputs
         weights = {n: task.program.inputs[n] for n in task.weights if task.target.kind == "cpu"}
@@ -48,9 +50,24 @@ class Bench:
         passed = [partial(self._call, call) for call in calls if not isinstance(call, str)]
         if target.kind == "interpreter":  # too slow to repeat, and the check has warmed it up
             times = iter([wall_seconds(call) * 1e6 for call in passed])
+        elif len(kernels) == 1:
+            times = iter([self._time_alone(call) for call in passed])
         else:
-            times = iter(time_calls(passed, target.device) if passed else ())
+            times = iter(time_calls(passed, target.device, _CHOOSING_S) if passed else ())
         return [call if isinstance(call, str) else next(times) for call in calls]
+
+    def _time_alone(self, call: Call) -> float:
+        """A shared machine's speed drifts, so a kernel runs in turns with an earlier one, whose time sets the scale."""
+        device = self.task.target.device
+        if self._yardstick is None:
+            (time_us,) = time_calls([call], device, _RANKING_S)
+        else:
+            earlier, earlier_us = self._yardstick
+            time_us, yardstick_us = time_calls([call, earlier], device, _RANKING_S)
+            time_us *= earlier_us / yardstick_us
+        if self._yardstick is None or time_us < self._yardstick[1] / 2:  # a slow yardstick wastes time
+            self._yardstick = call, time_us
+        return time_us
 
     def _call(self, function: Callable[..., Any]) -> None:
         function(*next(self._rotation))

@@ -5,32 +5,43 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
+from statistics import median
 
 import torch
 
-_SECONDS_EACH = {True: 0.025, False: 0.1}  # alone, to rank it; against rivals, to choose among them
 _FEWEST_RUNS, _MOST_RUNS = 3, 200
 _SLOW_S = 0.5  # a call this slow is timed well enough by one run
 
 Call = Callable[[], object]
 
 
-def time_calls(calls: Sequence[Call], device: str) -> list[float]:
-    """Microseconds for each call: the lower quartile, since interference only ever adds time."""
-    clock = _gpu_seconds if device == "cuda" else wall_seconds
+def time_calls(calls: Sequence[Call], device: str, seconds_each: float) -> list[float]:
+    """Microseconds for each call: its median share of a round, of the lower quartile of the rounds' times.
+
+    Interference only ever adds time, and changes little within one round.
+    """
+    clock = _gpu_seconds if device == "cuda" else _cpu_seconds
     start = time.perf_counter()
     warm_up = [clock(call) for call in calls]
     one_round = time.perf_counter() - start
-    wanted = int(_SECONDS_EACH[len(calls) == 1] * len(calls) / one_round)
+    wanted = int(seconds_each * len(calls) / one_round)
     rounds = 1 if min(warm_up) > _SLOW_S else max(_FEWEST_RUNS, min(wanted, _MOST_RUNS))
     times = [[clock(call) for call in calls] for _ in range(rounds)]
-    return [sorted(column)[rounds // 4] * 1e6 for column in zip(*times)]
+    totals = [sum(row) for row in times]
+    shares = [median(seconds / total for seconds, total in zip(column, totals)) for column in zip(*times)]
+    return [share * sorted(totals)[rounds // 4] * 1e6 for share in shares]
 
 
 def wall_seconds(call: Call) -> float:
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
+
+
+def _cpu_seconds(call: Call) -> float:
+    """The second of two runs: the first finds the output in the caches of whichever cores a rival used."""
+    first = wall_seconds(call)
+    return first if first > _SLOW_S else wall_seconds(call)
 
 
 @cache
