@@ -18,7 +18,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 test-old-triton: $(INSTALLED) $(OLD_TRITON)
-	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -m pytest -q -n 2 tests/lowering -k "not cpu"
+	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -m pytest -q -n 2 tests/lowering -k "not cpu" --sequences 18
 
 # Installs nothing, so that it runs with no network.
 gpu-check:

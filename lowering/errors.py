@@ -17,5 +17,9 @@ class LoweringError(AutoschedError):
     """The target cannot run this loop nest."""
 
 
+class PositionError(AutoschedError, IndexError):
+    """A tensor of indices points outside the tensor that it indexes."""
+
+
 class CompileError(AutoschedError):
     """A compiler is missing, or rejected generated source."""

@@ -109,6 +109,10 @@ def plan(nest: Nest) -> list[KernelPlan]:
                 f"{block.output.name} is local but used by two kernels; fuse them with compute_at or "
                 "reverse_compute_at, or set_scope it to 'global'"
             )
+        if is_private and block.scope != "global" and block.alignment and nest.target.is_triton:
+            raise LoweringError(
+                f"{block.output.name} is a tile, which Triton lays out; set_scope it to 'global' to pad it"
+            )
         if is_private and block.scope != "global":
             kernels[nest.root.children.index(home)].private.append(block.output)
         elif block.alignment:

@@ -2,24 +2,38 @@
 
 from __future__ import annotations
 
+import inspect
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from torch_autosched.lowering.errors import ScheduleError
+from torch_autosched.lowering.errors import AutoschedError, ScheduleError
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.database import Database
 from torch_autosched.search.measure.results import Builder, Measurement, Runner
 from torch_autosched.search.model.cost_model import CostModel
-from torch_autosched.search.space.generator import RuleSpace, SpaceGenerator
+from torch_autosched.search.space.generator import RuleSpace, ScheduleFn, SpaceGenerator
 from torch_autosched.search.space.mutators import Mutator, default_mutators
 from torch_autosched.search.space.postprocs import Postproc, default_postprocs
 from torch_autosched.search.task import Task
 
 Callback = Callable[[Task, Sequence[Candidate], Sequence[Measurement]], None]
+
+
+_METHODS = {
+    "space_generator": "generate",
+    "search_strategy": "generate_measure_candidates",
+    "mutators": "mutate",
+    "postprocs": "apply",
+    "cost_model": "predict",
+    "database": "records",
+    "builder": "build",
+    "runner": "run",
+    "callbacks": "__call__",
+}
 
 
 class SearchStrategy(Protocol):
@@ -66,6 +80,15 @@ class TuneContext:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        if inspect.isfunction(self.space_generator):
+            self.space_generator = ScheduleFn(self.space_generator)
+        for name, method in _METHODS.items():
+            given = getattr(self, name)
+            if name.endswith("s") and not isinstance(given, (list, tuple)):
+                raise AutoschedError(f"{name} must be a list, not {given!r}")
+            for part in given if name.endswith("s") else () if given is None else [given]:
+                if isinstance(part, type) or not hasattr(part, method):
+                    raise AutoschedError(f"{name} needs an instance with the method {method}, not {part!r}")
         self.rng = random.Random(self.seed)
 
     def generate_design_spaces(self) -> list[Schedule]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import time
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +16,7 @@ from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.choice import TuneResult, choose, library_competes, replay
 from torch_autosched.search.context import TuneContext
 from torch_autosched.search.database import Record, Winner, best_records
-from torch_autosched.search.measure.results import Measurement
+from torch_autosched.search.measure.results import UNCHECKABLE, Measurement
 from torch_autosched.search.space.generator import default_schedule
 
 ROUND_SIZE = 8
@@ -41,6 +42,7 @@ class TaskOptimizer:
         self._reused = len(self._records)
         self._is_searching = False
         self._empty_rounds = 0
+        self._flaw: LoweringError | None = None  # of the first design space, as it was generated
         self.is_done = False
         self.trials = 0
         self.best_by_round: list[float] = []
@@ -74,7 +76,9 @@ class TaskOptimizer:
             results = self._measure(new, "search", deadline)
             self._strategy.notify_runner_results(new[: len(results)], results)
         self._empty_rounds = 0 if new else self._empty_rounds + 1
-        self.is_done = proposed is None or self._empty_rounds >= _EMPTY_ROUNDS
+        self.is_done |= proposed is None or self._empty_rounds >= _EMPTY_ROUNDS
+        if self._empty_rounds >= _EMPTY_ROUNDS and self._flaw and all(r.source != "search" for r in self._records):
+            warnings.warn(f"no candidate for {self.task.name} could be built: {self._flaw}", stacklevel=1)
         self.best_by_round.append(self.best_us or float("inf"))
 
     def _begin_search(self, max_trials: int) -> None:
@@ -88,6 +92,8 @@ class TaskOptimizer:
         self._strategy.initialize(self._context)
         spaces = self._context.generate_design_spaces()
         self._strategy.pre_tuning(max_trials, min(ROUND_SIZE, max_trials), spaces, self._database, self._model)
+        if isinstance(first := Candidate(spaces[0]).lowering, LoweringError):
+            self._flaw = first
         self._is_searching = True
 
     def _measure(self, candidates: Sequence[Candidate], source: str, deadline: float) -> list[Measurement]:
@@ -105,6 +111,10 @@ class TaskOptimizer:
             else:
                 (result,) = self._runner.run(self.task, [candidate.lowering])
                 result = replace(result, elapsed_s=result.elapsed_s + built.elapsed_s)
+            if result.error and result.error.startswith(UNCHECKABLE):
+                warnings.warn(f"{self.task.name} is not searched, as {result.error}", stacklevel=1)
+                self.is_done = True
+                break
             self._add(Record(source, json.dumps(candidate.trace.as_json()), candidate.fingerprint, result))
             self.trials += 1
             results.append(result)

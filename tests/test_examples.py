@@ -16,5 +16,5 @@ from helpers import ROOT
     ],
 )
 def test_example(name, text, count, capsys, launches):
-    runpy.run_path(f"{ROOT}/examples/{name}.py", run_name="__main__")
+    runpy.run_path(f"{ROOT}/examples/{name}.py", run_name=name)
     assert capsys.readouterr().out.count(text) == count and launches

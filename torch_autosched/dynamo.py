@@ -20,6 +20,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch_autosched.graph.nodes import is_static, value_of
+from torch_autosched.ops.decompositions import decompositions
 from torch_autosched.search.scheduler import Budget
 from torch_autosched.session import Compiled, Session
 
@@ -45,7 +46,7 @@ class Frame:
 
         # By default the backward graph appears at the first backward pass, too late to share the search.
         with functorch_config.patch(force_non_lazy_backward_lowering=True):
-            return aot_autograd(fw_compiler=capture)(module, example_inputs)
+            return aot_autograd(fw_compiler=capture, decompositions=decompositions())(module, example_inputs)
 
 
 class CapturedGraph:

@@ -6,6 +6,7 @@ from torch_autosched.lowering.errors import (
     CompileError,
     DefinitionError,
     LoweringError,
+    PositionError,
     ScheduleError,
 )
 from torch_autosched.lowering.ir.nest import Block, Loop
@@ -56,6 +57,7 @@ __all__ = [
     "Mutator",
     "OpBuilder",
     "Operand",
+    "PositionError",
     "Postproc",
     "Record",
     "Refusal",

@@ -5,15 +5,17 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
+import operator
 import random
 import types
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
+from torch._dynamo.utils import counters
 from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -89,21 +91,26 @@ class Wrapper:
         """Call a copy of the model on copies of the inputs, so that the session sees its graphs."""
         is_training = isinstance(model, torch.nn.Module) and model.training
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        not_copied = {id(tensor.fake_mode): tensor.fake_mode for tensor in tensors if isinstance(tensor, FakeTensor)}
+        memo: dict[int, Any] = {
+            id(tensor.fake_mode): tensor.fake_mode for tensor in tensors if isinstance(tensor, FakeTensor)
+        }
         wants_grad = torch.is_grad_enabled() and (is_training or any(t.requires_grad for t in tensors))
         try:
             with _CopyAnyTensor():
-                model, args, kwargs = copy.deepcopy((model, args, dict(kwargs)), not_copied)
+                model = _with_own_closure(model, memo)
+                model, args, kwargs = copy.deepcopy((model, args, dict(kwargs)), memo)
         except Exception as error:
             raise AutoschedError(
                 f"tuning runs on copies, and the model or an input cannot be copied: {error}"
             ) from error
-        self.session.is_capturing = True
+        self.session.is_capturing, earlier_breaks = True, Counter(counters["unimplemented"] + counters["graph_break"])
         try:
             with _random_state_kept(), torch.set_grad_enabled(wants_grad):
                 self.wrap(model)(*args, **kwargs)
         finally:
             self.session.is_capturing = False
+        for message in counters["unimplemented"] + counters["graph_break"] - earlier_breaks:
+            self.session.note_fallback("Python code", f"Dynamo cannot trace it: {message.strip().splitlines()[0]}")
 
 
 class TunedFunction:
@@ -115,6 +122,30 @@ class TunedFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._wrapper.run(self._autosched_original, args, kwargs)
+
+
+def _with_own_closure(function: Any, memo: dict[int, Any]) -> Any:
+    """`deepcopy` leaves a function alone, and with it the modules and tensors that it closes over."""
+    if not isinstance(function, types.FunctionType) or not function.__closure__ or id(function) in memo:
+        return memo.get(id(function), function)
+    memo[id(function)] = function  # for one that refers to itself
+
+    def copied(cell: types.CellType) -> types.CellType:
+        with suppress(ValueError):  # an empty cell
+            if any(isinstance(leaf, (torch.nn.Module, torch.Tensor)) for leaf in tree_leaves(cell.cell_contents)):
+                return types.CellType(copy.deepcopy(cell.cell_contents, memo))
+            if (inner := _with_own_closure(cell.cell_contents, memo)) is not cell.cell_contents:
+                return types.CellType(inner)
+        return cell
+
+    closure = tuple(map(copied, function.__closure__))
+    if all(map(operator.is_, closure, function.__closure__)):
+        return function
+    twin = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, closure)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    vars(twin).update(vars(function))
+    memo[id(function)] = twin
+    return twin
 
 
 class _CopyAnyTensor(TorchFunctionMode):

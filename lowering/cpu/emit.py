@@ -22,9 +22,9 @@ from torch_autosched.lowering.target import Cpu
 from torch_autosched.lowering.writer import Writer, bare
 
 ENTRY_POINT = "entry"
-_RESERVED = f"""{ENTRY_POINT} kernel threads at_most at_least INLINE SHUFFLE alignas alignof asm auto bool break case
-    char const constexpr continue default do double else enum extern false float for goto if inline int long nullptr
-    register restrict return short signed sizeof static static_assert struct switch thread_local true typedef
+_RESERVED = f"""{ENTRY_POINT} kernel threads at_most at_least inside INLINE SHUFFLE alignas alignof asm auto bool break
+    case char const constexpr continue default do double else enum extern false float for goto if inline int long
+    nullptr register restrict return short signed sizeof static static_assert struct switch thread_local true typedef
     typeof union unsigned void volatile while""".split()
 _ANNOTATED_KINDS = {"thread_schedule": "parallel", "unroll_factor": "serial", "prefetch": "serial"}
 

@@ -9,10 +9,11 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
 
 from torch_autosched.lowering.cpu.vectors import Library, Vector
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Const, Expr, IndexValue, Load, Op, nodes
+from torch_autosched.lowering.ir.expr import Const, Expr, Gather, IndexValue, Load, Op, free_vars, nodes
 from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, within
 from torch_autosched.lowering.writer import Writer, bare
 
@@ -72,7 +73,9 @@ class VectorWriter:
             if isinstance(node, Load):
                 texts[node] = (ready or {}).get(node) or self.assign(node.buffer.name, node.dtype, self.load(node))
             elif isinstance(node, IndexValue):
-                texts[node] = self._each_lane(DType.int64, format_index(self._out, node.index))
+                texts[node] = self._index_value(node)
+            elif isinstance(node, Gather):
+                texts[node] = self.assign(node.table.buffer.name, node.dtype, self._gather(node, texts))
             elif isinstance(node, Op):
                 text = self._operation(node, texts)
                 needs_name = uses[node] > 1 or (node not in roots and len(text) > _LONGEST_INLINE)
@@ -81,6 +84,19 @@ class VectorWriter:
                 assert isinstance(node, Const)
                 texts[node] = _literal(node)
         return [self._as_vector(root, texts) for root in roots]
+
+    def _index_value(self, node: IndexValue) -> str:
+        stride = node.index.stride(self._lane)
+        if stride is None:
+            return self._each_lane(node.dtype, format_index(self._out, node.index))
+        first = self.call("splat", node.dtype, format_index(self._out, node.index.substitute({self._lane: ZERO})))
+        return f"({first} + {self.call('lane_numbers', node.dtype)} * {stride})" if stride else first
+
+    def _gather(self, node: Gather, texts: Mapping[Expr, str]) -> str:
+        varies = any(self._lane in free_vars(position) for position in node.args)
+        lane = identifier(self._out, self._lane) if varies else "0"
+        shift = "".join(f" + inside({texts[at]}[{lane}], {size}) * {step}" for at, size, step in node.lookups)
+        return self.load(node.table, shift, varies)
 
     def _as_vector(self, node: Expr, texts: Mapping[Expr, str]) -> str:
         return self.call("splat", node.dtype, texts[node]) if isinstance(node, Const) else texts[node]
@@ -129,16 +145,14 @@ class VectorWriter:
             else f"({format_guards(self._out, [guard])} ? {self._lane.extent} : 0)"
             for guard in guards
         ]
-        text = counts.pop()
-        for count in counts:
-            text = f"at_most({count}, {text})"
-        return text
+        return reduce("at_most({}, {})".format, counts)
 
     def lane_mask(self, guards: Sequence[Guard]) -> str:
         count = f"at_least(at_most({self.lane_count(guards)}, {self._lane.extent}), 0)"
         return f"({self.call('lane_numbers', DType.int32)} < (int){count})"
 
-    def load(self, load: Load) -> str:
+    def load(self, load: Load, shift: str = "", shift_varies: bool = False) -> str:
+        """`shift` is added to the address."""
         dims = zip(load.indices, load.buffer.shape, load.buffer.strides)
         unsafe = {
             dim: guards
@@ -147,16 +161,24 @@ class VectorWriter:
         }
         along = [dim for dim in unsafe if self._lane in load.indices[dim].vars]
         cuts = [guard for dim in along for guard in unsafe[dim]]
-        stride = load.offset.stride(self._lane)
+        stride = None if shift_varies else load.offset.stride(self._lane)
         if stride == 0 and not along:
-            return self.call("broadcast", load.dtype, self._address(load, unsafe))
-        if stride == 1 and all(guard.index.stride(self._lane) in (0, 1) for guard in cuts):
+            return self.call("broadcast", load.dtype, self._address(load, unsafe) + shift)
+        if stride == 1 and all(guard.index.stride(self._lane) in (-1, 0, 1) for guard in cuts):
             first = load.substitute({self._lane: ZERO})
-            address = self._address(first, [dim for dim in unsafe if dim not in along])
+            address = self._address(first, [dim for dim in unsafe if dim not in along]) + shift
+            if starts := [guard for guard in cuts if guard.index.stride(self._lane) == -1]:
+                skipped = (
+                    format_index(self._out, g.index.substitute({self._lane: ZERO}) - g.bound + 1) for g in starts
+                )
+                ends = [guard for guard in cuts if guard not in starts]
+                end = self.lane_count(ends) if ends else str(self._lane.extent)
+                start = reduce("at_least({}, {})".format, skipped)
+                return self.call("load_between", load.dtype, address, start, end)
             if cuts:
                 return self.call("load_first", load.dtype, address, self.lane_count(cuts))
             return self.call("load", load.dtype, address)
-        gathered = self._each_lane(load.dtype, f"*({self._address(load, unsafe)})")
+        gathered = self._each_lane(load.dtype, f"*({self._address(load, unsafe)}{shift})")
         return self.call("widen", load.dtype, gathered)
 
     def store(self, store: Load, value: str, guards: Sequence[Guard]) -> None:

@@ -34,6 +34,7 @@ PRELUDE = """\
 #endif
 INLINE long at_most(long x, long limit) { return x < limit ? x : limit; }
 INLINE long at_least(long x, long limit) { return x > limit ? x : limit; }
+INLINE long inside(long x, long size) { return at_most(at_least(x < 0 ? x + size : x, 0), size - 1); }
 """
 
 # In these, $V is the register type, $B the integers of its width, $M a bool, $R the type in memory, $S one
@@ -57,6 +58,13 @@ _HELPERS = {
             if (count >= $N) return @load(p);
             $R x = {0};
             for (long lane = 0; lane < count; lane++) x[lane] = p[lane];
+            return @widen(x);
+        }""",
+    "load_between": """
+        $V $F(const $S *p, long start, long end) {
+            if (start <= 0 && end >= $N) return @load(p);
+            $R x = {0};
+            for (long lane = at_least(start, 0); lane < at_most(end, $N); lane++) x[lane] = p[lane];
             return @widen(x);
         }""",
     "store_first": """
@@ -117,6 +125,11 @@ _X86_HELPERS = {
     ("load_first", DType.float32, 16): (
         "__AVX512F__",
         "return __builtin_ia32_loadups512_mask(p, ($V){0}, (1 << at_least(at_most(count, 16), 0)) - 1);",
+    ),
+    ("load_between", DType.float32, 16): (
+        "__AVX512F__",
+        "int before = (1 << at_least(at_most(start, 16), 0)) - 1, within = (1 << at_least(at_most(end, 16), 0)) - 1;"
+        "\n    return __builtin_ia32_loadups512_mask(p, ($V){0}, within & ~before);",
     ),
     ("store_first", DType.float32, 16): (
         "__AVX512F__",

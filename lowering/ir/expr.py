@@ -12,7 +12,7 @@ import numpy as np
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.index import Guard, Index, Var, as_index, variables, weighted_sum, within
-from torch_autosched.lowering.ir.interning import Interned
+from torch_autosched.lowering.ir.interning import Symbolic
 
 Number = bool | int | float
 
@@ -54,7 +54,7 @@ class Buffer:
         return Load(self, tuple(map(as_index, indices)))
 
 
-class Expr(Interned):
+class Expr(Symbolic):
     """A typed scalar value. Arithmetic operators build new expressions from same-typed ones and numbers."""
 
     dtype: DType
@@ -85,6 +85,21 @@ class Expr(Interned):
 
     def __neg__(self) -> Expr:
         return apply("neg", self)
+
+    def __abs__(self) -> Expr:
+        return apply("abs", self)
+
+    def __pow__(self, other: Expr | Number) -> Expr:
+        return apply("pow", self, other)
+
+    def __and__(self, other: Expr) -> Expr:
+        return apply("and", self, other)
+
+    def __or__(self, other: Expr) -> Expr:
+        return apply("or", self, other)
+
+    def __invert__(self) -> Expr:
+        return apply("not", self)
 
     def __lt__(self, other: Expr | Number) -> Expr:
         return apply("lt", self, other)
@@ -122,11 +137,13 @@ class Const(Expr):
 @dataclass(eq=False)
 class IndexValue(Expr):
     index: Index
-    dtype = DType.int64
+    dtype: DType
 
 
 @dataclass(eq=False)
 class Load(Expr):
+    """An element of a buffer. Outside the buffer it touches no memory, and its value is arbitrary."""
+
     buffer: Buffer
     indices: tuple[Index, ...]
 
@@ -156,6 +173,33 @@ class Op(Expr):
     name: str
     args: tuple[Expr, ...]
     dtype: DType
+
+
+@dataclass(eq=False)
+class Gather(Expr):
+    """`table`, with the indices of `dims` taken from `args`, which are loads.
+
+    A negative position counts from the end, and is legal only if it `wraps`. Callers check positions
+    beforehand; a kernel just stays inside the table.
+    """
+
+    table: Load
+    dims: tuple[int, ...]
+    args: tuple[Expr, ...]
+    wraps: bool
+
+    def __post_init__(self) -> None:
+        self.dtype = self.table.dtype
+
+    @property
+    def lookups(self) -> list[tuple[Expr, int, int]]:
+        """Each position, with the size and the stride of its dimension."""
+        buffer = self.table.buffer
+        return [(arg, buffer.shape[dim], buffer.strides[dim]) for arg, dim in zip(self.args, self.dims)]
+
+
+def operands(expr: Expr) -> tuple[Expr, ...]:
+    return expr.args if isinstance(expr, (Op, Gather)) else ()
 
 
 def const(value: Number, dtype: DType) -> Expr:
@@ -191,11 +235,11 @@ def apply(name: str, *args: Expr | Number) -> Expr:
         raise DefinitionError(f"{name} is not defined on {dtype}; convert with .to(dtype)")
     if not dtype.is_float and any(isinstance(value, float) for value in values):
         raise DefinitionError(f"{name} mixes {dtype} with a float; convert with .to(dtype)")
-    operands = tuple(v.to(dtype) if isinstance(v, Expr) else const(v, dtype) for v in values)
+    typed = tuple(v.to(dtype) if isinstance(v, Expr) else const(v, dtype) for v in values)
     if dtype is DType.bool and name not in (*BITWISE, "where"):
         # One-bit arithmetic wraps on a GPU, where True + True must stay True.
-        return apply(name, *(operand.to(DType.int32) for operand in operands)).to(DType.bool)
-    return Op(name, (*tests, *operands), DType.bool if name in COMPARISONS else dtype)
+        return apply(name, *(operand.to(DType.int32) for operand in typed)).to(DType.bool)
+    return Op(name, (*tests, *typed), DType.bool if name in COMPARISONS else dtype)
 
 
 @lru_cache(maxsize=1 << 12)
@@ -205,7 +249,7 @@ def nodes(expr: Expr) -> tuple[Expr, ...]:
 
     def visit(node: Expr) -> None:
         if node not in seen:
-            for arg in node.args if isinstance(node, Op) else ():
+            for arg in operands(node):
                 visit(arg)
             seen[node] = None
 
@@ -217,17 +261,24 @@ def loads(expr: Expr) -> Iterator[Load]:
     return (node for node in nodes(expr) if isinstance(node, Load))
 
 
+def gathers(expr: Expr) -> Iterator[Gather]:
+    return (node for node in nodes(expr) if isinstance(node, Gather))
+
+
 def free_vars(expr: Expr) -> frozenset[Var]:
     used = [node.index for node in nodes(expr) if isinstance(node, IndexValue)]
-    return variables(used + [index for load in loads(expr) for index in load.indices])
+    accesses = [*loads(expr), *(gather.table for gather in gathers(expr))]
+    return variables(used + [index for access in accesses for index in access.indices])
 
 
 def rewrite(expr: Expr, leaf: Callable[[Expr], Expr]) -> Expr:
-    """`expr` with each constant, index value and load replaced by `leaf` of it."""
+    """`expr` with each constant, index value, load and gather replaced by `leaf` of it."""
     new: dict[Expr, Expr] = {}
     for node in nodes(expr):
         if isinstance(node, Op):
             new[node] = Op(node.name, tuple(new[arg] for arg in node.args), node.dtype)
+        elif isinstance(node, Gather):
+            new[node] = leaf(Gather(node.table, node.dims, tuple(new[arg] for arg in node.args), node.wraps))
         else:
             new[node] = leaf(node)
     return new[expr]
@@ -236,7 +287,9 @@ def rewrite(expr: Expr, leaf: Callable[[Expr], Expr]) -> Expr:
 def substitute(expr: Expr, values: Mapping[Var, Index]) -> Expr:
     def leaf(node: Expr) -> Expr:
         if isinstance(node, IndexValue):
-            return IndexValue(node.index.substitute(values))
+            return IndexValue(node.index.substitute(values), node.dtype)
+        if isinstance(node, Gather):
+            return Gather(node.table.substitute(values), node.dims, node.args, node.wraps)
         return node.substitute(values) if isinstance(node, Load) else node
 
     return rewrite(expr, leaf)

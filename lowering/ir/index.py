@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd
 
-from torch_autosched.lowering.ir.interning import Interned
+from torch_autosched.lowering.ir.interning import Interned, Symbolic
 
 
 @dataclass(eq=False)
@@ -60,7 +60,7 @@ Term = tuple[Atom, int]
 
 
 @dataclass(eq=False, repr=False)
-class Index(Interned):
+class Index(Symbolic):
     terms: tuple[Term, ...]
     constant: int
 
@@ -194,7 +194,7 @@ def _substitute(index: Index, changes: tuple[tuple[Var, Index], ...]) -> Index:
     parts = [(as_index(index.constant), 1)]
     for atom, coefficient in index.terms:
         if isinstance(atom, Var):
-            value = values.get(atom) or atom.index
+            value = values.get(atom, atom.index)
         elif isinstance(atom, Div):
             value = atom.operand.substitute(values) // atom.divisor
         else:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, IndexValue, Load, Op, nodes, substitute
+from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Gather, IndexValue, Load, Op, nodes, substitute
 from torch_autosched.lowering.ir.index import substitute_guards
 from torch_autosched.lowering.ir.nest import Block, Loop, Nest, Node
 
@@ -68,6 +68,9 @@ def format_expr(expr: Expr) -> str:
                 return f"({index})"
             case Load(buffer, indices):
                 return f"{buffer.name}[{', '.join(map(str, indices))}]"
+            case Gather(table, dims, positions):
+                indices_by_dim = dict(enumerate(map(str, table.indices))) | dict(zip(dims, map(text, positions)))
+                return f"{table.buffer.name}[{', '.join(indices_by_dim.values())}]"
         assert isinstance(node, Op)
         if node in names:
             return names[node]

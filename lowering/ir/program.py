@@ -10,8 +10,9 @@ from math import prod
 
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Buffer, Expr, Load, Op, const, free_vars, loads, nodes
-from torch_autosched.lowering.ir.index import Guard, Var, within
+from torch_autosched.lowering.ir.expr import Buffer, Expr, Load, Op, const, free_vars, gathers, loads, nodes
+from torch_autosched.lowering.ir.index import Guard, Var
+from torch_autosched.lowering.ir.interning import DEFINING
 
 REDUCERS = ("add", "max", "min", "maxnum")
 PRECISIONS = ("ieee", "tf32")
@@ -48,7 +49,8 @@ class Compute:
 
     @cached_property
     def reads(self) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(load.buffer for load in self.loads))
+        accesses = (*self.loads, *(gather.table for gather in gathers(self.body)))
+        return tuple(dict.fromkeys(access.buffer for access in accesses))
 
     @cached_property
     def store(self) -> Load:
@@ -79,8 +81,18 @@ def define(
     batch = "b" if len(shape) == 3 else [*"abcdefgh", *(f"b{dim}" for dim in range(8, len(shape)))]
     spatial = [*batch[: max(0, len(shape) - 2)], "i", "j"]
     axes = tuple(Var(axis, size) for axis, size in zip(spatial, shape))
+    over = [over] if isinstance(over, int) else over
     reduce_axes = tuple(Var("k" if len(over) == 1 else f"k{dim}", size) for dim, size in enumerate(over))
-    value = body(*(axis.index for axis in axes + reduce_axes))
+    token = DEFINING.set(True)
+    try:
+        value = body(*(axis.index for axis in axes + reduce_axes))
+    except TypeError as error:
+        raise DefinitionError(
+            f"the body of {name} is given {len(axes + reduce_axes)} indices, which become values through "
+            f"tas.fn.position, and it failed: {error}"
+        ) from error
+    finally:
+        DEFINING.reset(token)
     if not isinstance(value, Expr):
         raise DefinitionError(f"the body of {name} must be an expression, not {type(value).__name__}")
     if over or reducer:
@@ -122,9 +134,20 @@ class Program:
             if min(buffer.shape, default=1) < 1 or min(buffer.strides, default=0) < 0:
                 raise DefinitionError(f"{buffer.name} is empty or has a negative stride")
         for position, compute in enumerate(self.computes):
-            _check(compute, buffers[: len(self.inputs) + position])
+            _check(compute, self.inputs, buffers[: len(self.inputs) + position])
         if not self.outputs or not set(self.outputs) <= set(buffers[len(self.inputs) :]):
             raise DefinitionError(f"the outputs of {self.name} must be results of its computations")
+
+    @cached_property
+    def index_ranges(self) -> dict[Buffer, range]:
+        """For each input that holds positions to gather at, the values that it may hold."""
+        ranges: dict[Buffer, range] = {}
+        for gather in (gather for compute in self.computes for gather in gathers(compute.body)):
+            for position, size, _ in gather.lookups:
+                assert isinstance(position, Load)
+                known = ranges.get(position.buffer, range(-size, size))
+                ranges[position.buffer] = range(max(known.start, -size * gather.wraps), min(known.stop, size))
+        return ranges
 
     @property
     def flops(self) -> int:
@@ -135,18 +158,16 @@ class Program:
         return sum(min(prod(b.shape), b.span) * b.dtype.bytes for b in self.inputs + self.outputs)
 
 
-def _check(compute: Compute, available: list[Buffer]) -> None:
+def _check(compute: Compute, inputs: Sequence[Buffer], available: Sequence[Buffer]) -> None:
     if compute.reducer not in (*REDUCERS, None):
         raise DefinitionError(f"the reducer of {compute.name} must be one of {REDUCERS}")
     if min((axis.extent for axis in compute.reduce_axes), default=1) < 1:
         raise DefinitionError(f"{compute.name} reduces over nothing")
     if not free_vars(compute.body) <= set(compute.all_axes):
         raise DefinitionError(f"{compute.name} uses an index that is not one of its axes")
-    for load in compute.loads:
-        if load.buffer not in available:
-            raise DefinitionError(f"{compute.name} reads {load.buffer.name}, which nothing has produced")
-        for index, size in zip(load.indices, load.buffer.shape):
-            if within(index, size):
-                raise DefinitionError(
-                    f"{compute.name} reads {load.buffer.name} at {index}, which is not within 0..{size - 1}"
-                )
+    for buffer in compute.reads:
+        if buffer not in available:
+            raise DefinitionError(f"{compute.name} reads {buffer.name}, which nothing has produced")
+    for gather in gathers(compute.body):
+        if not all(isinstance(load, Load) and load.buffer in inputs for load in (gather.table, *gather.args)):
+            raise DefinitionError(f"{compute.name} may gather only from inputs, at positions read from inputs")

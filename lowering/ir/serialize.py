@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, IndexValue, Load, Op, apply, const, nodes
+from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Gather, IndexValue, Load, Op, apply, const, nodes
 from torch_autosched.lowering.ir.index import Div, Index, Var, as_index, weighted_sum
 from torch_autosched.lowering.ir.program import Compute, Program
 
@@ -52,8 +52,10 @@ def _compute_to_json(compute: Compute) -> dict[str, Any]:
         match node:
             case Const(literal, dtype):
                 return ["const", literal, dtype.name]
-            case IndexValue(index):
-                return ["index", _index_to_json(index)]
+            case IndexValue(index, dtype):
+                return ["index", _index_to_json(index), dtype.name]
+            case Gather(table, dims, args, wraps):
+                return ["gather", list(dims), [positions[arg] for arg in args], wraps, *encode(table)[1:]]
             case Load(buffer, indices):
                 return ["load", buffer.name, *map(_index_to_json, indices)]
             case Op("cast", (operand,), dtype):
@@ -80,8 +82,11 @@ def _compute_from_json(data: dict[str, Any], buffers: dict[str, Buffer]) -> Comp
         match entry:
             case ["const", literal, dtype]:
                 body.append(const(Const(literal, DType(dtype)).value, DType(dtype)))
-            case ["index", index]:
-                body.append(IndexValue(_index_from_json(index, by_name)))
+            case ["index", index, dtype]:
+                body.append(IndexValue(_index_from_json(index, by_name), DType(dtype)))
+            case ["gather", dims, args, wraps, name, *indices]:
+                table = buffers[name][tuple(_index_from_json(index, by_name) for index in indices)]
+                body.append(Gather(table, tuple(dims), tuple(body[arg] for arg in args), wraps))
             case ["load", name, *indices]:
                 body.append(buffers[name][tuple(_index_from_json(index, by_name) for index in indices)])
             case ["cast", operand, dtype]:

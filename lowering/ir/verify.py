@@ -1,8 +1,10 @@
 """The invariants that every primitive keeps, checked after each step of a schedule in debug mode."""
 
+from typing import get_args
+
 from torch_autosched.lowering.errors import ScheduleError
 from torch_autosched.lowering.ir.index import variables
-from torch_autosched.lowering.ir.nest import Block, Loop, Nest, Node, kernel_of, loops_around, walk
+from torch_autosched.lowering.ir.nest import Block, Loop, LoopKind, Nest, Node, kernel_of, loops_around, walk
 from torch_autosched.lowering.ir.printer import format_nest
 
 
@@ -15,6 +17,8 @@ def verify(nest: Nest) -> None:
     written = set(nest.program.inputs)
     for node in walk(nest.root):
         if isinstance(node, Loop):
+            if node.kind not in get_args(LoopKind):
+                raise ScheduleError(f"the nest is broken: the kind of {node} must be one of {get_args(LoopKind)}")
             require(node.children, "is empty", node)
             require(all(child.parent is node for child in node.children), "has a child with another parent", node)
             require(node is nest.root or node.name not in loop_names, "has the name of another loop", node)

@@ -92,8 +92,8 @@ def primitive(
     def register(function: Function) -> Function:
         name, typed = function.__name__, dict(inputs or {})
         parameters = [p for p in list(inspect.signature(function).parameters.values())[1:] if p.name != "rng"]
-        if name in KINDS:
-            raise ScheduleError(f"there already is a primitive named {name!r}")
+        if name in KINDS and KINDS[name].apply.__module__ != function.__module__:  # a notebook may redefine its own
+            raise ScheduleError(f"there already is a primitive named {name!r}; give this one another name")
         if [parameter.name for parameter in parameters[: len(typed)]] != list(typed):
             raise ScheduleError(f"the inputs of {name} must be its first parameters after the nest, in order")
         KINDS[name] = InstructionKind(

@@ -5,11 +5,13 @@ from torch_autosched.lowering.schedule.instruction import Refusal, primitive
 
 
 @primitive(pure=True)
-def get_block(nest: Nest, name: str) -> Block:
-    """The block of that name, as `print(sch.mod)` shows it."""
+def get_block(nest: Nest, name: str) -> Block | Loop:
+    """The block of that name, as `print(sch.mod)` shows it. The child blocks of "root" are all of them."""
     for block in nest.blocks:
         if block.name == name:
             return block
+    if name == "root":
+        return nest.root
     raise Refusal(f"no block is named {name!r}; use one of {', '.join(block.name for block in nest.blocks)}")
 
 

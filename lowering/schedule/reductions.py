@@ -40,7 +40,7 @@ def decompose_reduction(nest: Nest, block: Block, loop: Loop) -> Block:
     if above := [outer for outer in around[:depth] if outer.var in block.reduce_vars]:
         raise Refusal(f"{above[0]} already reduces {block}; choose that loop or an outer one", above[0])
     if loop.parent is nest.root and (nest.target.is_triton or len(blocks_under(loop)) > 1):
-        raise Refusal(f"the accumulator would leave its kernel; choose a loop inside {loop}", loop)
+        raise Refusal(f"the accumulator would leave its kernel; first reorder a spatial loop outside {loop}", loop)
 
     loops, renamed = clone_loops(nest, [inner for inner in around[depth:] if inner.var in block.spatial_vars])
     value = identity(compute.reducer, compute.body.dtype)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
-import operator
 import random
 from collections.abc import Callable
 from typing import Any, Protocol
+
+import numpy as np
 
 from torch_autosched.lowering.errors import ScheduleError
 from torch_autosched.lowering.ir.nest import Block, Loop, Nest
@@ -23,6 +24,7 @@ from torch_autosched.lowering.schedule.instruction import (
     InstructionKind,
     LoopRV,
     Refusal,
+    handles_in,
     map_leaves,
 )
 from torch_autosched.lowering.schedule.trace import Trace
@@ -155,6 +157,8 @@ class Schedule:
         """Apply one instruction and record it. Every primitive call and every replay comes through here."""
         try:
             arguments = [self._resolve(value, *typed) for value, typed in zip(inputs, kind.inputs.items())]
+            if not kind.pure and any(self._values[handle] is self._nest.root for handle in handles_in(inputs)):
+                raise Refusal("the root only lists blocks; pass it to get_child_blocks")
             arguments = arguments[0] if kind.variadic else arguments
             if kind.sampled:
                 result, decision = kind.apply(self._nest, *arguments, **attrs, rng=self._random, decision=decision)
@@ -197,5 +201,5 @@ class Schedule:
 
 
 def _plain(leaf: Any) -> Any:
-    """NumPy's integers as Python's, so that the trace prints and serialises."""
-    return operator.index(leaf) if hasattr(leaf, "__index__") and not isinstance(leaf, int) else leaf
+    """NumPy's numbers and arrays as Python's, so that the trace prints and serialises."""
+    return leaf.tolist() if isinstance(leaf, (np.ndarray, np.generic)) else leaf

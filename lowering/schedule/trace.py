@@ -87,6 +87,8 @@ class Trace:
 
     def apply(self, schedule: Schedule) -> Schedule:
         """Replay onto `schedule`, and return it. If a step is refused, the ones before it stay applied."""
+        if not hasattr(schedule, "execute"):
+            raise ScheduleError(f"a trace applies to a schedule, such as tas.Schedule(task), not {schedule!r}")
         renamed: dict[Handle, Handle] = {}
         for step in self:
             inputs = map_leaves(lambda leaf: renamed[leaf] if isinstance(leaf, Handle) else leaf, step.inputs)

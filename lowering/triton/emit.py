@@ -8,7 +8,7 @@ from math import prod
 
 from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Load, Op, contiguous_strides, factors, loads
+from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Load, Op, contiguous_strides, factors, gathers, loads
 from torch_autosched.lowering.ir.index import Var, variables
 from torch_autosched.lowering.ir.nest import Nest, stem
 from torch_autosched.lowering.ir.program import identity
@@ -57,6 +57,7 @@ class KernelEmitter:
         for statement in kernel.statements:
             pad_tiles(statement)
         accesses = [access for s in kernel.statements for access in (s.store, *loads(s.value))]
+        accesses += [gather.table for s in kernel.statements for gather in gathers(s.value)]
         self._accessed = {access.buffer for access in accesses}
         self._matches: dict[tuple[Statement, Load], dict[Var, Var]] = {}
         self.stored = [s.store.buffer for s in kernel.statements if s.block.role != "init" and self._needs_store(s)]
@@ -149,6 +150,8 @@ class KernelEmitter:
                 self._out.line("tl.debug_barrier()  # other threads stored what is loaded next")
                 self._unfenced.clear()
         eviction = statement.block.annotations.get("eviction_policy")
+        if eviction and all(load in held for load in loads(statement.value)):
+            raise LoweringError(f"{statement.block} loads nothing from memory; unannotate its eviction_policy")
         return TileWriter(self._out, statement.tile, held, self._wide, eviction)
 
     def _initialise(self, init: Statement) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, IndexValue, Load, Op, nodes
+from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Gather, IndexValue, Load, Op, nodes
 from torch_autosched.lowering.ir.index import Guard, Index, Var, variables
 from torch_autosched.lowering.writer import Writer, bare
 
@@ -107,6 +107,8 @@ class TileWriter:
                 used.update(self._held[node].dims if node in self._held else _address_vars(node, node.bounds))
             elif isinstance(node, IndexValue):
                 used.update(node.index.vars)
+            elif isinstance(node, Gather):
+                used.update(_address_vars(node.table, node.table.bounds))
         return self.frame(used)
 
     def index(self, index: Index, frame: Sequence[Var]) -> str:
@@ -144,7 +146,10 @@ class TileWriter:
             if isinstance(node, Load):
                 texts[node] = self._held[node].within(frame) if node in self._held else self._load(node, frame)
             elif isinstance(node, IndexValue):
-                texts[node] = f"tl.cast({self.index(node.index, frame)}, tl.int64)"
+                texts[node] = f"tl.cast({self.index(node.index, frame)}, {type_name(node.dtype)})"
+            elif isinstance(node, Gather):
+                shift = "".join(f" + {self._inside(texts[at], size)} * {step}" for at, size, step in node.lookups)
+                texts[node] = self._load(node.table, frame, shift)
             elif isinstance(node, Const):
                 texts[node] = _typed_constant(node)
             else:
@@ -154,11 +159,15 @@ class TileWriter:
                 texts[node] = self.assign("t", text) if needs_name else text
         return texts[expr]
 
-    def _load(self, load: Load, frame: Sequence[Var]) -> str:
+    def _inside(self, position: str, size: int) -> str:
+        wrapped = f"tl.where({position} < 0, {position} + {size}, {position})"
+        return self.assign("position", f"tl.minimum(tl.maximum({wrapped}, 0), {size - 1}).to(tl.int64)")
+
+    def _load(self, load: Load, frame: Sequence[Var], shift: str = "") -> str:
         options = f", mask={self.mask(load.bounds, frame)}, other=0" if load.bounds else ""
         if self._eviction:
             options += f', eviction_policy="{self._eviction}"'
-        return self.assign(load.buffer.name, f"tl.load({self.address(load, load.bounds, frame)}{options})")
+        return self.assign(load.buffer.name, f"tl.load({self.address(load, load.bounds, frame)}{shift}{options})")
 
 
 def needs_wide_offsets(buffers: Iterable[Buffer], indices: Iterable[Index]) -> bool:
@@ -183,6 +192,8 @@ def _operation(node: Op, texts: Mapping[Expr, str]) -> str:
 
     def operand(arg: Expr) -> str:
         # Beside a tensor a plain number reads better, where Triton gives it the right type.
+        if isinstance(arg, Const) and arg.dtype is DType.int32 and has_tensor:
+            return literal(arg)
         is_plain = isinstance(arg, Const) and arg.dtype is DType.float32 and has_tensor
         if isinstance(arg, Const) and is_plain and (arg.literal == "0.0" or 2.0**-126 <= abs(arg.value) < 2.0**127):
             return literal(arg)

@@ -87,21 +87,25 @@ def make_cases(program: Program, device: str, given: Sequence[Tensor] | None = N
         return Case(inputs, evaluate(program, inputs))
 
     def drawn(draw: Draw) -> Case:
-        return case([draw(b.shape, rng) if b.dtype.is_float else _integers(b, rng) for b in program.inputs])
+        return case([draw(b.shape, rng) if b.dtype.is_float else _integers(b, program, rng) for b in program.inputs])
 
     best = case(given) if given is not None else drawn(_DOMAINS[0])
     for draw in _DOMAINS[1:] if given is None else ():
         if best.decisive_share < _DECISIVE_SHARE:
             best = max(best, drawn(draw), key=lambda option: option.decisive_share)
     if best.decisive_share < _LEAST_DECISIVE_SHARE:
-        raise AutoschedError("its results are mostly NaN on the inputs tried; give real ones with task.with_inputs")
+        raise AutoschedError(
+            "its results are mostly NaN on the inputs tried; give real ones with tas.tune(task.with_inputs(...))"
+        )
     sums = (compute for compute in program.computes if compute.reducer == "add")
     if any(prod(axis.extent for axis in compute.reduce_axes) > _LONG_SUM for compute in sums):
         return [best, drawn(_small_integers)]
     return [best]
 
 
-def _integers(buffer: Buffer, rng: torch.Generator) -> Tensor:
+def _integers(buffer: Buffer, program: Program, rng: torch.Generator) -> Tensor:
+    if allowed := program.index_ranges.get(buffer):
+        return torch.randint(allowed.start, allowed.stop, buffer.shape, generator=rng)
     low, high = {DType.bool: (0, 2), DType.uint8: (0, 17)}.get(buffer.dtype, (-8, 9))
     return torch.randint(low, high, buffer.shape, generator=rng)
 

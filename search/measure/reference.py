@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, IndexValue, Load, Op, factors, nodes
+from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Gather, IndexValue, Load, Op, factors, nodes
 from torch_autosched.lowering.ir.index import Div, Index, Var
 from torch_autosched.lowering.ir.program import Compute, Program
 from torch_autosched.lowering.launcher import torch_dtype
@@ -70,15 +70,22 @@ class _Evaluator:
             total = total + term * coefficient
         return total
 
+    def _element(self, load: Load) -> tuple[Tensor, ...]:
+        return tuple(self._index(index).clamp(0, size - 1) for index, size in zip(load.indices, load.buffer.shape))
+
     def value(self, expr: Expr) -> Bounded:
         values: dict[Expr, Bounded] = {}
         for node in nodes(expr):
-            if isinstance(node, Load):
+            if isinstance(node, Gather):
+                indices = dict(enumerate(self._element(node.table)))
+                indices |= {dim: values[position].value.long() for dim, position in zip(node.dims, node.args)}
+                values[node] = _exact(self._known[node.table.buffer].value[tuple(indices.values())])
+            elif isinstance(node, Load):
                 value, error = self._known[node.buffer]
-                at = tuple(map(self._index, node.indices)) or (None,) * self._rank
+                at = self._element(node) or (None,) * self._rank
                 values[node] = Bounded(value[at], error.expand(value.shape)[at]) if error.any() else _exact(value[at])
             elif isinstance(node, IndexValue):
-                values[node] = _exact(self._index(node.index))
+                values[node] = _exact(self._index(node.index).to(torch_dtype(node.dtype)))
             elif isinstance(node, Const):
                 constant = torch.full([1] * self._rank, node.value, dtype=torch_dtype(node.dtype), device=self._device)
                 values[node] = _exact(_held(constant))

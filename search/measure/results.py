@@ -9,6 +9,8 @@ from typing import Protocol
 from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.search.task import Task
 
+UNCHECKABLE = "no kernel can be checked"  # starts an error that is no fault of the candidate
+
 
 @dataclass(frozen=True)
 class BuildResult:

@@ -8,7 +8,7 @@ from functools import cache
 
 from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.search.measure import bench
-from torch_autosched.search.measure.results import Measurement
+from torch_autosched.search.measure.results import UNCHECKABLE, Measurement
 from torch_autosched.search.measure.worker import Worker, WorkerError
 from torch_autosched.search.task import Task
 
@@ -29,13 +29,15 @@ class LocalRunner:
     def run(self, task: Task, kernels: Sequence[Lowered | None]) -> list[Measurement]:
         start = time.perf_counter()
         allowance = self.timeout_s + task.work / task.count / _SLOWEST_OPERATIONS_PER_S[task.target.kind]
+        failure = UNCHECKABLE
         try:
             self._worker.call(bench.prepare, task, timeout_s=_PREPARE_S)
+            failure = "run failed"
             outcomes = self._worker.call(bench.measure, task.identity, kernels, timeout_s=allowance * len(kernels))
         except WorkerError as error:
             if task.target.kind == "cuda":  # a device error sticks to its process
                 self._worker.stop()
-            outcomes = [f"run failed: {error}"] * len(kernels)
+            outcomes = [f"{failure}: {error}"] * len(kernels)
         elapsed = (time.perf_counter() - start) / len(kernels)
         return [
             Measurement(None, elapsed, outcome) if isinstance(outcome, str) else Measurement(outcome, elapsed)

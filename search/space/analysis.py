@@ -11,6 +11,8 @@ from torch_autosched.lowering.ir.index import Var
 from torch_autosched.lowering.ir.nest import Block, blocks_under, kernel_of, loops_around
 from torch_autosched.lowering.ir.program import Compute
 
+_CHEAP_OPERATIONS = 4
+
 
 @dataclass(frozen=True)
 class Contraction:
@@ -42,6 +44,10 @@ def as_contraction(compute: Compute) -> Contraction | None:
 
 def is_costly(compute: Compute) -> bool:
     return any(name in (*TRANSCENDENTAL, "div", "sqrt") for name in compute.operations)
+
+
+def is_cheap_to_repeat(compute: Compute) -> bool:
+    return not is_costly(compute) and len(compute.operations) <= _CHEAP_OPERATIONS
 
 
 def is_untouched(block: Block) -> bool:

@@ -21,6 +21,7 @@ from torch_autosched.search.space.steps import (
     choose,
     extent,
     loops_below,
+    merge_trailing,
     parallelize,
 )
 
@@ -43,16 +44,20 @@ def cpu_spaces(sch: Schedule, loops: MatmulLoops) -> list[Schedule]:
         # The factor that is larger goes in the outer loop, so that it is read from memory once.
         form = _Form(lanes, rows, extent(sch, rows) > extent(sch, lanes), packed=True, epilogue_per_tile=False)
         forms += [form, replace(form, rows_outer=not form.rows_outer)]
-        if _stores_along(sch, loops.block, lanes):
+        if _stores_along(sch, loops.block, lanes) and not loops.outer_depth:
             forms.append(replace(form, epilogue_per_tile=True))
         if not any(_is_scattered(sch, loops.block, lanes)):
             forms.append(replace(form, packed=False))
     return [_build(sch.copy(), loops, form) for form in forms]
 
 
-def _is_scattered(sch: Schedule, block: BlockRV, loop: LoopRV) -> list[bool]:
+def _steps(sch: Schedule, block: BlockRV, loop: LoopRV) -> list[int | None]:
     node, var = sch.get(block), sch.get(loop).var
-    return [load.substitute(node.bindings).offset.stride(var) not in (0, 1) for load in node.compute.loads]
+    return [load.substitute(node.bindings).offset.stride(var) for load in node.compute.loads]
+
+
+def _is_scattered(sch: Schedule, block: BlockRV, loop: LoopRV) -> list[bool]:
+    return [step not in (0, 1) for step in _steps(sch, block, loop)]
 
 
 def _stores_along(sch: Schedule, block: BlockRV, loop: LoopRV) -> bool:
@@ -61,9 +66,10 @@ def _stores_along(sch: Schedule, block: BlockRV, loop: LoopRV) -> bool:
 
 def _cost(sch: Schedule, loops: MatmulLoops, lanes: LoopRV, rows: LoopRV) -> float:
     """Multiply-adds, idle lanes included, plus the elements to transpose, each worth some of those."""
-    length, height, depth = (extent(sch, loop) for loop in (lanes, rows, loops.k))
-    width = sch.state.target.cpu.lanes
-    transposed = length * depth * any(_is_scattered(sch, loops.block, lanes))
+    length, height = extent(sch, lanes), extent(sch, rows)
+    depth, width = prod(extent(sch, loop) for loop in (loops.k, *loops.inner_depth)), sch.state.target.cpu.lanes
+    # An element that is fetched on its own costs several that are transposed in registers.
+    transposed = length * depth * max({0: 0, 1: 0, None: 8}.get(step, 1) for step in _steps(sch, loops.block, lanes))
     transposed += length * height * (not _stores_along(sch, loops.block, lanes))
     return ceil_div(length, width) * width * height * depth + 16 * transposed
 
@@ -103,8 +109,9 @@ def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
     along_lanes = [lane_var in load.substitute(sch.get(block).bindings).vars for load in compute.loads]
     widths, heights, width, rows = _register_tile(sch, block, length, height)
 
-    depth_block = depth if form.epilogue_per_tile else ceil_div(depth, ceil_div(depth, 512))
-    panel_length = _BLOCK_ELEMENTS // depth_block if form.rows_outer else 512
+    taps = prod(extent(sch, loop) for loop in loops.inner_depth)
+    depth_block = depth if form.epilogue_per_tile else ceil_div(depth, ceil_div(depth * taps, 576))
+    panel_length = _BLOCK_ELEMENTS // (depth_block * taps) if form.rows_outer else 512
     lane_parts = ceil_div(length, max(width, panel_length))
     row_parts = ceil_div(height * ceil_div(length, lane_parts), _BLOCK_ELEMENTS)
     is_threaded = compute.points >= 4 * THREADED_WORK
@@ -120,14 +127,14 @@ def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
     grid, tiles = [*loops.batch, lane_block, row_block], [lane_tiles, row_tiles][:: -1 if form.rows_outer else 1]
     if form.epilogue_per_tile:
         k, pack_at, epilogue_at = loops.k, row_block if form.rows_outer else lane_tiles, tiles[-1]
-        sch.reorder(*grid, *tiles, *loops.outer_depth, k, unrolled, lanes)
+        sch.reorder(*grid, *tiles, *loops.outer_depth, k, *loops.inner_depth, unrolled, lanes)
     else:
-        sizes = [size for size in (64, 128, 192, 256, 384, 512, 768, 1024, 2048) if size < depth]
+        sizes = [n for size in (64, 128, 192, 256, 384, 512, 768, 1024, 2048) if 0 < (n := size // taps) < depth]
         k_block, k = sch.split(
             loops.k, [None, choose(sch, sorted({*sizes, depth_block, min(depth, 4096)}), depth_block)]
         )
         pack_at, epilogue_at = k_block if form.rows_outer else lane_tiles, row_block
-        sch.reorder(*grid, *loops.outer_depth, k_block, *tiles, k, unrolled, lanes)
+        sch.reorder(*grid, *loops.outer_depth, k_block, *tiles, k, *loops.inner_depth, unrolled, lanes)
 
     if compute.output in sch.state.program.outputs and (not direct or compute.output.dtype.is_half):
         sch.cache_write(block, 0, "local")
@@ -136,12 +143,14 @@ def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
     for position in (n for n, used in enumerate(along_lanes) if used and form.packed):
         panel = sch.cache_read(block, position, "local")
         sch.compute_at(panel, pack_at)
-        for loop in loops_below(sch, panel, pack_at)[-2 if scattered[position] else -1 :]:
-            sch.vectorize(loop)
+        *outer, along = loops_below(sch, panel, pack_at)
+        sch.vectorize(along)
+        if scattered[position] and outer:
+            sch.vectorize(merge_trailing(sch, panel, outer[-1 - len(loops.inner_depth) :])[1])
 
     sch.vectorize(lanes)
     sch.unroll(unrolled)
-    sch.annotate(k, "unroll_factor", choose(sch, [1, 2, 4], 2))
+    sch.annotate([k, *loops.inner_depth][-1], "unroll_factor", choose(sch, [1, 2, 4], 4 if taps > 1 else 2))
     sch.annotate(tiles[0], "prefetch", choose(sch, [0, 1], 1))
     if is_threaded:
         parallelize(sch, grid)

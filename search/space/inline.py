@@ -2,9 +2,7 @@
 
 from torch_autosched.lowering.schedule.instruction import BlockRV
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.search.space.analysis import is_costly
-
-_CHEAP_OPERATIONS = 4
+from torch_autosched.search.space.analysis import is_cheap_to_repeat
 
 
 class InlineElementwise:
@@ -17,6 +15,6 @@ class InlineElementwise:
             return [sch]
         readers = [user.compute for user in sch.state.consumers(node)]
         reads = sum(user.points for user in readers for load in user.loads if load.buffer == node.output)
-        if reads <= compute.points or (not is_costly(compute) and len(compute.operations) <= _CHEAP_OPERATIONS):
+        if reads <= compute.points or is_cheap_to_repeat(compute):
             sch.compute_inline(block)
         return [sch]

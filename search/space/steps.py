@@ -21,7 +21,7 @@ THREADED_WORK = 1 << 15
 
 @dataclass(frozen=True)
 class MatmulLoops:
-    """A contraction's loops, in the order `batch`, `m`, `n`, `outer_depth`, `k`."""
+    """A contraction's loops, in the order `batch`, `m`, `n`, `outer_depth`, `k`, `inner_depth`."""
 
     block: BlockRV
     batch: list[LoopRV]
@@ -29,6 +29,7 @@ class MatmulLoops:
     n: LoopRV
     outer_depth: list[LoopRV]
     k: LoopRV
+    inner_depth: list[LoopRV]
 
 
 def choose(sch: Schedule, candidates: Iterable[Any], guess: Any) -> Any:
@@ -62,10 +63,13 @@ def put_in_order(sch: Schedule, block: BlockRV, loops: Sequence[LoopRV]) -> None
         sch.reorder(*loops)
 
 
-def merge_trailing(sch: Schedule, block: BlockRV, loops: Sequence[LoopRV]) -> tuple[list[LoopRV], LoopRV]:
-    """Fuse the last of these adjacent loops, as many as leave each of the block's addresses linear."""
+def merge_trailing(
+    sch: Schedule, block: BlockRV, loops: Sequence[LoopRV], only_store: bool = False
+) -> tuple[list[LoopRV], LoopRV]:
+    """Fuse the last of these adjacent loops, as many as leave the block's addresses linear."""
     node = sch.get(block)
-    offsets = [access.substitute(node.bindings).offset for access in (node.compute.store, *node.compute.loads)]
+    accesses = (node.compute.store, *(() if only_store else node.compute.loads))
+    offsets = [access.substitute(node.bindings).offset for access in accesses]
     start, reach = len(loops), 1
     steps: list[int | None] = []
     for var in (sch.get(loop).var for loop in reversed(loops)):

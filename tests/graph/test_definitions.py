@@ -65,6 +65,9 @@ def test_positions_and_conversions(target):
     [
         ("shift", lambda op, x: op.result(lambda i: x[i + 1]), r"not within 0\.\.3"),
         ("mixed", lambda op, x: op.result(lambda i: x[i] + tas.fn.position(i)), "convert with .to"),
+        ("branch", lambda op, x: op.result(lambda i: x[i] if x[i] > 0 else -x[i]), "use tas.fn"),
+        ("diagonal", lambda op, x: op.result(lambda i: x[i] * (i == 2)), "use tas.fn.equal"),
+        ("indices", lambda op, x: op.result(lambda i, j: x[i]), "is given 1 indices"),
         ("nothing", lambda op, x: None, "must call op.result"),
         ("x); exit(1", lambda op, x: op.result(lambda i: x[i]), "not a usable name"),
     ],

@@ -77,6 +77,22 @@ FLOAT32 = {
     "norm of two dimensions": lambda: (lambda a: F.layer_norm(a, (5, 6)), R(3, 5, 6)),
     "clamp keeps nan": lambda: (lambda a, b: (a.clamp(min=-1), a.maximum(b)), T([nan, 2, -7]), T([0, nan, 1])),
     "where": lambda: (lambda a, b: torch.where(a > b, a, 0.5).masked_fill(b < 0, -inf), R(4, 9), R(9)),
+    "convolution, norm and pool": lambda: (
+        lambda x, w, m: F.max_pool2d(F.batch_norm(F.conv2d(x, w / 8, padding=1), m, m * m + 1).relu(), 3, 2, 1),
+        *(R(2, 17, 6, 7), R(20, 17, 3, 3), R(20)),
+    ),
+    "channels-last convolution": lambda: (
+        lambda x, w, b: F.conv2d(x, w / 4, b, stride=2, padding=(2, 0), dilation=(2, 1), groups=2),
+        *(R(2, 6, 9, 8).to(memory_format=torch.channels_last), R(8, 3, 3, 2), R(8)),
+    ),
+    "depthwise convolution": lambda: (lambda x, w: F.conv1d(x, w, padding=2, groups=5), R(2, 5, 40), R(5, 1, 4)),
+    "variance": lambda: (lambda a: (a.var(1), *torch.std_mean(a, 0, keepdim=True)), R(4, 33) + 3),
+    "rotary embedding": lambda: (
+        lambda x, c: x * c + torch.cat([-x[..., 4:], x[..., :4]], -1) * c,
+        R(2, 5, 8),
+        R(5, 8),
+    ),
+    "cross entropy": lambda: (F.cross_entropy, R(4, 30), T([3, -100, 29, 0])),
     "spelt-out attention": lambda: (
         lambda q, k, v: (q @ k.permute(0, 2, 3, 1) * 0.3).softmax(-1) @ v,
         *(R(2, 4, 4, 4) for _ in range(3)),
@@ -100,6 +116,13 @@ EXACT = {
     "wrapping": (lambda a: (a + 100, -a, a.sum()), T([200, 3, 0], dtype=torch.uint8)),
     "bfloat16 rounds each step": (lambda a: (a * 3 + a) / 7, torch.linspace(-9, 9, 50).bfloat16()),
     "logic": (lambda a, b: (~(a > 0) | b.isnan(), torch.logical_and(a, b)), T([1, 0, -1]), T([0.0, nan, 2.0])),
+    "first of tied positions": (
+        lambda a: (a.argmin(1), a.max(1).indices),
+        (torch.arange(3000) % 700 != 5).float().repeat(2, 1),
+    ),
+    "nan is the extremum": (lambda a: (a.argmax(), a.argmin(), a.isnan().any()), T([1.0, nan, 9.0, nan])),
+    "gathers": (lambda a, i: (a[i], a[:, i], a[i, i.flip(0)], a.index_select(1, i.abs())), R(5, 37), T([-1, 3, 0])),
+    "cat and pad": (lambda a, b: (torch.cat([a, -b, a], 1), F.pad(a, (3, -2, 1, 0), value=7)), R(3, 21), R(3, 18)),
     "a constant mask": (lambda a: a * (torch.arange(5, device=a.device) > 2), T([1.0, 2, 3, 4, 5])),
 }
 
@@ -117,6 +140,12 @@ def test_other_float_types_round_once(generated, dtype):
 
     args = [R(shape).to(dtype) for shape in ((19, 48), (35, 48), (35,))]
     torch.testing.assert_close(generated(function, *args), tuple(t.to(dtype) for t in in_float64(function, *args)))
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpreter"])
+def test_a_scalar_tensor_scales_halves_without_overflow(generated):
+    args = T([0.25, 0.001]).half(), T(1e5)
+    torch.testing.assert_close(generated(lambda x, s: (x * s, x / s), *args), (args[0] * args[1], args[0] / args[1]))
 
 
 def test_variance_survives_a_large_mean(generated):

@@ -221,3 +221,47 @@ print(tas.report().to_dict()["trials"], tas.report().to_dict()["generated_flop_s
 """
     )
     assert run_python("script.py", database, cwd=tmp_path).split() == ["3", "1.0"]
+
+
+def test_a_module_that_a_function_closes_over_is_left_alone(untuned, x, launches):
+    norm = nn.BatchNorm1d(16)
+    fast = untuned(lambda a: norm(a), x)
+    assert norm.num_batches_tracked == 0
+    with torch.no_grad():
+        fast(x)
+    assert norm.num_batches_tracked == 1 and launches
+
+
+def test_what_dynamo_cannot_trace_is_reported(untuned, x):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(16, 4)
+
+        def forward(self, x):
+            return self.lstm(x)[0].relu()
+
+    (fallback, *_) = untuned(Recurrent().eval(), x).report.to_dict()["fallbacks"]
+    assert fallback["reason"].startswith("Dynamo cannot trace it") and "RNN" in fallback["reason"]
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@torch.no_grad()
+def test_pytorchs_own_transformer_layer(untuned, norm_first):
+    model = nn.TransformerEncoderLayer(16, 2, 24, batch_first=True, norm_first=norm_first, activation="gelu").eval()
+    x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[3], [5]])
+    for kwargs in ({}, {"src_key_padding_mask": padding}, {"src_mask": torch.ones(5, 5).triu(1).bool()}):
+        fast = untuned(model, x, kwargs=kwargs)
+        torch.testing.assert_close(fast(x, **kwargs), model(x, **kwargs))
+        assert any("attention" in task["ops"] for task in fast.report.to_dict()["tasks"])
+
+
+@pytest.mark.parametrize("bad", [10, -1])
+def test_an_index_out_of_range_raises_as_in_eager(untuned, bad):
+    table, ids = torch.randn(10, 4), torch.tensor([1, 2])
+    fast = untuned(lambda t, i: torch.embedding(t, i + 0), table, ids)
+    assert torch.equal(fast(table, ids), table[1:3])
+    with pytest.raises(IndexError, match="expected 0 to 9"):
+        fast(table, torch.tensor([1, bad]))
+    with pytest.raises(tas.PositionError):
+        tas.tune(tas.extract_tasks(torch.embedding, (table, ids)), trials=0)[0].kernel(table, torch.tensor([bad, 1]))

@@ -30,6 +30,9 @@ WORKLOADS = [
     (lambda a: a.log_softmax(1), "bkm"),
     (lambda a, w: F.layer_norm(a + 1, a.shape[-1:], w, eps=0.1), "mk k"),
     (lambda a: (a > 0).sum(0) * 3, "km"),
+    (lambda a, w: F.conv1d(a, w, padding=w.shape[-1] // 2, stride=2).relu(), "1bm nbb"),
+    (lambda a: F.pad(a.sin() + 1, (2, 3, 1, 0), value=2.0) * 2, "mn"),
+    (lambda a: torch.cat([a + 1, a.cos()], 1).argmax(1), "mn"),
     (F.scaled_dot_product_attention, "1bmk 1bnk 1bnk"),
 ]
 

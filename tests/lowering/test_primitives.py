@@ -84,6 +84,10 @@ def test_queries(rows):
     outer = sch.get_loops(mul)[0]
     sch.compute_at(sch.get_block("sin"), outer)
     assert [sch.get(block).name for block in sch.get_child_blocks(outer)] == ["sin", "mul"]
+    root = sch.get_block("root")
+    assert len(sch.get_child_blocks(root)) == 3
+    with rows.refuses("pass it to get_child_blocks"):
+        sch.parallel(root)
     with rows.refuses("use one of sin, mul, tanh"):
         sch.get_block("relu")
     with rows.refuses("must be a block"):

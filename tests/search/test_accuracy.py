@@ -60,7 +60,8 @@ def test_correct_kernels_pass_on_inputs_in_their_domain(function):
 def test_real_inputs_measure_what_random_ones_cannot(database):
     x = torch.rand(64) + 1001
     task = only_task(lambda a: (a - 1000).sqrt(), x)
-    (blind,) = tas.tune(task, trials=1, library=False, database=database)
-    assert blind.source == "library" and "with_inputs" in blind.error
+    with pytest.warns(UserWarning, match="with_inputs"):
+        (blind,) = tas.tune(task, trials=5, library=False, database=database)
+    assert (blind.source, blind.time_us, blind.trials) == ("default", None, 0)
     (result,) = tas.tune(task.with_inputs(x), trials=1, library=False, database=database)
     assert result.time_us > 0 and result.source == "default"

@@ -211,3 +211,19 @@ def test_every_design_space_is_right(function, shapes, target):
     args = on_target(target, [torch.randn(shape) for shape in shapes])
     for space in tas.RuleSpace().generate(only_task(function, *args, target=target)):
         assert_matches(tas.build(space)(*args), function, *args)
+
+
+def test_a_space_that_cannot_be_built_says_why(task, database):
+    def unplaced(sch):
+        sch.cache_write(sch.get_block("mm"), 0, "local")
+
+    with pytest.warns(UserWarning, match="could be built: mm_local is local"):
+        tune(task, database, trials=5, space_generator=unplaced)
+
+
+@pytest.mark.parametrize(
+    "part", [{"search_strategy": "evolutionary"}, {"cost_model": tas.LightGbmModel}, {"callbacks": print}]
+)
+def test_a_part_of_the_wrong_kind_is_named(task, database, part):
+    with pytest.raises(tas.AutoschedError, match=next(iter(part))):
+        tune(task, database, trials=1, **part)

@@ -26,6 +26,7 @@ class Site:
     nodes: list[Node]
     arguments: list[Node]
     outputs: dict[Node, int]
+    index_ranges: dict[Node, range]  # what must be checked before the kernel runs
     flops: int
 
 
@@ -76,7 +77,8 @@ def _site(group: Group, parts: Partition, target: Target, weights: Collection[No
         weights=tuple(n for n, (argument, _) in enumerate(signature.views) if arguments[argument] in weights),
     )
     positions = {node: program.outputs.index(group.results[node]) for node in outputs}
-    return Site(task, group.nodes, arguments, positions, sum(map(flops, group.nodes)))
+    ranges = {node: program.index_ranges[b] for node, b in group.inputs.items() if b in program.index_ranges}
+    return Site(task, group.nodes, arguments, positions, ranges, sum(map(flops, group.nodes)))
 
 
 def _precision(group: Group, target: Target) -> str:

@@ -11,7 +11,7 @@ from torch_autosched.graph.constants import constant_nodes
 from torch_autosched.graph.group import Group, unsupported_reason
 from torch_autosched.graph.nodes import first_argument, is_item, is_mutation, is_view, tensors_of, value_of
 from torch_autosched.lowering.errors import DefinitionError
-from torch_autosched.search.space.analysis import is_product
+from torch_autosched.search.space.analysis import is_cheap_to_repeat, is_product
 
 MAX_GROUP_SIZE = 24
 
@@ -23,6 +23,8 @@ class _Draft:
     nodes: list[Node]
     has_product: bool
     has_reduction: bool
+    is_cheap: bool
+    gathers: bool  # from inputs alone, so it takes no producer
     open: bool = True
 
 
@@ -63,6 +65,7 @@ def partition(graph: Graph, device: torch.device) -> Partition:
                 new.nodes = sorted(draft.nodes + new.nodes, key=order.__getitem__)
                 new.has_product |= draft.has_product
                 new.has_reduction |= draft.has_reduction
+                new.is_cheap = False
             draft.open = False
         if new:
             for member in new.nodes:
@@ -83,17 +86,18 @@ def _draft(node: Node, device: torch.device, result: Partition) -> _Draft | None
         group = Group([node], result.base_of)
         if not group.results:
             raise DefinitionError("nothing uses its results")
-        group.program(list(group.results), "ieee")
+        program = group.program(list(group.results), "ieee")
     except Exception as error:  # a fault in one definition must not fail the model
         result.reasons[node] = str(error) if isinstance(error, DefinitionError) else f"its definition raised {error!r}"
         return None
     reductions = [compute for compute in group.computes if compute.reducer]
-    return _Draft([node], any(map(is_product, reductions)), bool(reductions))
+    is_cheap = not reductions and all(map(is_cheap_to_repeat, group.computes))
+    return _Draft([node], any(map(is_product, reductions)), bool(reductions), is_cheap, bool(program.index_ranges))
 
 
 def _can_fuse(producer: _Draft, consumer: _Draft, node: Node, read: list[Node], base_of: dict[Node, Node]) -> bool:
     """Whether one kernel can do both, with no work repeated."""
-    if not producer.open or len(producer.nodes) + len(consumer.nodes) > MAX_GROUP_SIZE:
+    if consumer.gathers or not producer.open or len(producer.nodes) + len(consumer.nodes) > MAX_GROUP_SIZE:
         return False
     if any(value_of(view).numel() < value_of(base_of.get(view, view)).numel() for view in read):
         return False  # a slice
@@ -104,7 +108,7 @@ def _can_fuse(producer: _Draft, consumer: _Draft, node: Node, read: list[Node], 
     if consumer.has_product:  # it has taken this node as its epilogue, or is the product itself
         return len(consumer.nodes) > 1 and not producer.has_reduction and not is_broadcast
     # A row's statistic is broadcast back along the row that it was computed from.
-    return not is_broadcast or (producer.has_reduction and size <= _largest_tensor(producer))
+    return not is_broadcast or producer.is_cheap or (producer.has_reduction and size <= _largest_tensor(producer))
 
 
 def _largest_tensor(draft: _Draft) -> int:

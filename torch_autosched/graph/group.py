@@ -20,6 +20,7 @@ from torch_autosched.lowering.launcher import ALIGNMENT
 from torch_autosched.lowering.names import Names
 from torch_autosched.lowering.signature import Signature
 from torch_autosched.ops.definition import DEFINITIONS, OpBuilder, Operand
+from torch_autosched.search.space.analysis import is_product
 
 _NAMED_OPERATORS = 4
 
@@ -53,11 +54,14 @@ class Group:
         op = OpBuilder(_identifier(operator_name(node)), tensors_of(node), self._names)
         DEFINITIONS[node.target](op, *args, **kwargs)
 
-        items = {user: user.args[1] for user in node.users if is_item(user) and user.users}
-        for result, position in ({node: 0} if isinstance(value_of(node), torch.Tensor) else items).items():
-            if not isinstance(position, int) or position >= len(op.results):
-                raise DefinitionError(f"its result {position} has no definition")
-            self.results[result] = op.results[position]
+        if isinstance(value_of(node), torch.Tensor):
+            self.results[node] = op.results[0]
+        else:
+            defined = dict(zip((n for n, value in enumerate(value_of(node)) if value is not None), op.results))
+            for item in (user for user in node.users if is_item(user) and user.users):
+                if item.args[1] not in defined:
+                    raise DefinitionError(f"its result {item.args[1]} has no definition")
+                self.results[item] = defined[item.args[1]]  # type: ignore[index]
         self.nodes.append(node)
         self.computes += op.computes
 
@@ -88,7 +92,7 @@ class Group:
         sizes = "x".join(str(axis.extent) for axis in heaviest.all_axes if axis.extent > 1) or "1"
         names = list(dict.fromkeys(_identifier(operator_name(node)) for node in self.nodes))
         name = "_".join([*names[:_NAMED_OPERATORS], sizes])
-        return Program(name, tuple(self._views.values()), tuple(reversed(live)), stored, precision)
+        return Program(name, tuple(self._views.values()), _products_last(live[::-1]), stored, precision)
 
     def signature(self) -> tuple[Signature, list[Node]]:
         """How the inputs are views of other nodes, and those nodes."""
@@ -98,6 +102,15 @@ class Group:
             arguments.append(replace(buffer_like(f"argument_{position}", tensor), strides=tensor.stride()))
         views = [(bases.index(base), offset - value_of(base).storage_offset()) for base, _, offset in self._views]
         return Signature(tuple(arguments), tuple(views)), bases
+
+
+def _products_last(computes: Sequence[Compute]) -> tuple[Compute, ...]:
+    """What does not depend on a product goes before it, to be ready for its epilogue."""
+    late: set[Buffer] = set()
+    for compute in computes:
+        if is_product(compute) or late.intersection(compute.reads):
+            late.add(compute.output)
+    return tuple(sorted(computes, key=lambda compute: compute.output in late))
 
 
 def _identifier(name: str) -> str:
@@ -111,14 +124,17 @@ def unsupported_reason(node: Node, device: torch.device) -> str | None:
         return "no definition"
     if not all(isinstance(value_of(argument), torch.Tensor) for argument in node.all_input_nodes):
         return "an argument is known only at run time"
-    for tensor in (tensor for other in (node, *node.all_input_nodes) for tensor in tensors_of(other)):
+    # Operators return empty tensors in the place of results that nobody asked for.
+    used = [node] if isinstance(value_of(node), torch.Tensor) else [user for user in node.users if user.users]
+    results = [tensor for result in used for tensor in tensors_of(result)]
+    for tensor in (*results, *(tensor for argument in node.all_input_nodes for tensor in tensors_of(argument))):
         if not is_static(tensor):
             return "a tensor is sparse, or has a size that depends on data"
         if tensor.device != device:
             return f"a tensor is on {tensor.device}, and the target runs on {device}"
         if tensor.numel() == 0:
             return "a tensor is empty"
-    for tensor in tensors_of(node):
+    for tensor in results:
         if buffer_like("result", tensor).span != tensor.numel() or tensor.storage_offset():
             return "its result is not dense"
     return None

@@ -68,8 +68,8 @@ def is_view(node: Node) -> bool:
 def operator_name(node: Node) -> str:
     """`softmax` for `aten._softmax.default`, and `attention` for each of its long-named forms."""
     assert isinstance(node.target, torch._ops.OpOverload)
-    name = node.target.overloadpacket.__name__.removeprefix("native_").strip("_")
-    return "attention" if name.startswith("scaled_dot_product_") else name
+    name = node.target.overloadpacket.__name__.strip("_").removeprefix("native_")
+    return "attention" if name.startswith("scaled_dot_product_") else name.partition("_legit")[0]
 
 
 def flops(node: Node) -> int:

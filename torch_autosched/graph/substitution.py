@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from operator import getitem
 from typing import Any
@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch_autosched.graph.extraction import Extraction, Site
 from torch_autosched.graph.nodes import first_argument, is_item, is_mutation
 from torch_autosched.lowering.kernel import Kernel
-from torch_autosched.lowering.launcher import Call, Launcher
+from torch_autosched.lowering.launcher import Call, Launcher, check_positions
 
 _LONGEST_RUN = 256  # a run holds on to all its arguments until it ends
 
@@ -48,19 +48,26 @@ class _GraphBuilder:
         self._constants: dict[Node, Any] = {}
 
     def add_site(self, site: Site) -> None:
+        for node, allowed in site.index_ranges.items():
+            self._wait_for([node])
+            self.graph.call_function(check_positions, (self._copy(node), allowed.start, allowed.stop))
         self._waiting.append(site)
         self._unwritten.update(site.outputs)
         if len(self._waiting) == _LONGEST_RUN:
             self._launch_waiting()
 
     def add_node(self, node: Node) -> None:
-        bases = (self._extraction.base_of.get(argument, argument) for argument in node.all_input_nodes)
-        if self._waiting and (is_mutation(node) or not self._unwritten.isdisjoint(bases)):
+        if self._waiting and is_mutation(node):
             self._launch_waiting()
+        self._wait_for(node.all_input_nodes)
         if node.op == "get_attr":
             self._copies[node] = self._hold(torch.fx.graph_module._get_attr(self._extraction.module, str(node.target)))
         else:
             self._copy(node)
+
+    def _wait_for(self, nodes: Iterable[Node]) -> None:
+        if any(self._extraction.base_of.get(node, node) in self._unwritten for node in nodes):
+            self._launch_waiting()
 
     def _copy(self, node: Node) -> Node:
         """Views are copied only on demand, since kernels read through them."""

@@ -7,13 +7,14 @@ import torch
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.expr import Expr
 from torch_autosched.lowering.ir.index import Index
+from torch_autosched.ops.conditions import below
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
-from torch_autosched.ops.functions import equal, exp, log, position, where
+from torch_autosched.ops.functions import equal, exp, log, where
 
 aten = torch.ops.aten
 
 # A kernel holds whole rows of scores, and the accuracy check holds all of them.
-_MOST_KEYS, _MOST_SCORES = 2048, 1 << 24
+_MOST_KEYS, MOST_SCORES = 2048, 1 << 24
 
 
 @define_op(aten._scaled_dot_product_flash_attention_for_cpu.default)
@@ -31,14 +32,14 @@ def attention(
     keys, group = key.shape[2], query.shape[1] // key.shape[1]
     if dropout_p:
         raise DefinitionError("attention with dropout has no definition")
-    if keys > _MOST_KEYS or math.prod(rows) * keys > _MOST_SCORES:
-        raise DefinitionError(f"attention is defined up to {_MOST_KEYS} keys and {_MOST_SCORES} scores")
+    if keys > _MOST_KEYS or math.prod(rows) * keys > MOST_SCORES:
+        raise DefinitionError(f"attention is defined up to {_MOST_KEYS} keys and {MOST_SCORES} scores")
 
     def score(b: Index, h: Index, i: Index, j: Index) -> Expr:
         scaled = products[b, h, i, j] * (depth**-0.5 if scale is None else scale)
         if attn_mask is not None:
             scaled += attn_mask.broadcast((b, h, i, j)).to(scaled.dtype)
-        return where(position(j) <= position(i), scaled, -math.inf) if is_causal else scaled
+        return where(below(j - i, 1), scaled, -math.inf) if is_causal else scaled
 
     square = (*rows, keys)
     products = op.stage("qk", square, lambda b, h, i, j, k: query[b, h, i, k] * key[b, h // group, j, k], over=[depth])

@@ -10,10 +10,11 @@ import torch
 
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Buffer, Expr
-from torch_autosched.lowering.ir.index import ZERO, Index, as_index, weighted_sum
+from torch_autosched.lowering.ir.expr import Buffer, Expr, Gather, Load, Number, contiguous_strides
+from torch_autosched.lowering.ir.index import ZERO, Index, as_index, weighted_sum, within
 from torch_autosched.lowering.ir.program import Compute, define
 from torch_autosched.lowering.names import Names
+from torch_autosched.ops.conditions import guarded
 
 Definition = TypeVar("Definition", bound=Callable[..., None])
 DEFINITIONS: dict[Any, Callable[..., None]] = {}
@@ -41,6 +42,10 @@ def define_op(*operators: Any) -> Callable[[Definition], Definition]:
     return register
 
 
+def _dimension_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(shape)), key=lambda dim: (shape[dim] > 1, -strides[dim]))
+
+
 @dataclass(frozen=True)
 class Operand:
     """A tensor that a definition reads: `x[i, j]` is an expression.
@@ -56,10 +61,35 @@ class Operand:
     def dtype(self) -> DType:
         return self.buffer.dtype
 
-    def __getitem__(self, indices: Index | int | Sequence[Index | int]) -> Expr:
+    @property
+    def dimension_order(self) -> list[int]:
+        """From the outermost in memory to the innermost."""
+        return _dimension_order(self.shape, self.view[0] if self.view else self.buffer.strides)
+
+    def __getitem__(self, indices: Index | int | Sequence[Index | int]) -> Load:
         indices = tuple(indices) if isinstance(indices, Sequence) else (indices,)
+        if any(isinstance(index, Expr) for index in indices):
+            raise DefinitionError(f"to read {self.buffer.name} at another tensor's element, use .gather([...])")
+        for index, size in zip(indices, self.shape):
+            if within(as_index(index), size):
+                raise DefinitionError(f"{self.buffer.name} is read at {index}, which is not within 0..{size - 1}")
+        return self.anywhere(indices)
+
+    def padded(self, indices: Sequence[Index | int], fill: Expr | Number) -> Expr:
+        """The element at `indices`, or `fill` where they are out of bounds."""
+        bounds = (guard for index, size in zip(indices, self.shape) for guard in within(as_index(index), size))
+        return guarded(bounds, self.anywhere(indices), fill)
+
+    def gather(self, indices: Sequence[Index | int | Expr], wraps: bool = False) -> Expr:
+        """The element at `indices`, of which some are elements of other inputs. If it `wraps`, they may be negative."""
+        positions = {dim: index for dim, index in enumerate(indices) if isinstance(index, Expr)}
+        table = self[[ZERO if isinstance(index, Expr) else index for index in indices]]
+        return Gather(table, tuple(positions), tuple(positions.values()), wraps)
+
+    def anywhere(self, indices: Sequence[Index | int]) -> Load:
+        """The element at `indices`, or an arbitrary value where they are out of bounds."""
         if self.view is None:
-            return self.buffer[indices]
+            return self.buffer[tuple(indices)]
         if len(indices) != len(self.shape):
             raise DefinitionError(f"{self.buffer.name} has {len(self.shape)} dimensions, not {len(indices)}")
         strides, start = self.view
@@ -95,6 +125,15 @@ class OpBuilder:
         return DType.of(self._next.dtype)
 
     @property
+    def dimension_order(self) -> list[int]:
+        """The next result's dimensions, from the outermost in memory."""
+        return _dimension_order(self.shape, self._next.stride())
+
+    @property
+    def device(self) -> torch.device:
+        return self._next.device
+
+    @property
     def _next(self) -> torch.Tensor:
         if len(self.results) == len(self._examples):
             raise DefinitionError(f"{self.name} has only {len(self._examples)} results")
@@ -108,13 +147,18 @@ class OpBuilder:
         *,
         over: Sequence[int] = (),
         reducer: str | None = None,
+        order: Sequence[int] | None = None,
+        dtype: DType | None = None,
     ) -> Operand:
         """An intermediate tensor, in a block named after the operator and `suffix`.
 
         `body` takes an index for each size in `shape`, then for each in `over`, which it is reduced over
-        with "add" (the default), "max" or "min".
+        with "add" (the default), "max" or "min". `order` lists its dimensions, from the outermost in memory.
         """
-        self.computes.append(define(self._block_name(suffix), shape, body, over=over, reducer=reducer))
+        order = order or range(len(shape))
+        steps = dict(zip(order, contiguous_strides(tuple(shape[dim] for dim in order))))
+        name, strides = self._block_name(suffix), [steps[dim] for dim in range(len(shape))]
+        self.computes.append(define(name, shape, body, over=over, reducer=reducer, dtype=dtype, strides=strides))
         return Operand(self.computes[-1].output, tuple(shape))
 
     def result(

@@ -57,8 +57,6 @@ for _name in ("and", "or", "xor"):
     elementwise(_packet.Tensor, _packet.Scalar, operands=2)(named(_name))
     elementwise(getattr(aten, f"logical_{_name}").default, operands=2)(named(_name))
 elementwise(aten.bitwise_not.default, aten.logical_not.default)(named("not"))
-elementwise(aten.mul.Tensor, aten.mul.Scalar, operands=2)(named("mul"))
-elementwise(aten.div.Tensor, aten.div.Scalar, operands=2)(named("div"))
 elementwise(aten.maximum.default, aten.clamp_min.default, aten.clamp_min.Tensor, operands=2)(named("max"))
 elementwise(aten.minimum.default, aten.clamp_max.default, aten.clamp_max.Tensor, operands=2)(named("min"))
 elementwise(aten.add.Tensor, aten.add.Scalar, operands=2)(lambda a, b, alpha=1: a + _scaled(b, alpha))
@@ -74,6 +72,20 @@ elementwise(aten.floor.default)(lambda x: apply("floor", x) if x.dtype.is_float 
 elementwise(aten.ceil.default)(lambda x: apply("ceil", x) if x.dtype.is_float else x)
 elementwise(aten.sign.default)(lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
 elementwise(aten.pow.Tensor_Tensor, aten.pow.Scalar, operands=2)(named("pow"))
+
+
+def _scaling(name: str) -> Callable[..., None]:
+    def definition(op: OpBuilder, x: Operand | Number, factor: Operand | Number) -> None:
+        # PyTorch's CPU kernels do not round a one-element factor to a half type, where it might overflow.
+        is_scalar = isinstance(factor, Operand) and math.prod(factor.shape) == 1 and op.device.type == "cpu"
+        dtype = op.dtype.arithmetic if is_scalar else op.dtype
+        op.result(lambda *at: apply(name, element(x, op.dtype, at), element(factor, dtype, at)))
+
+    return definition
+
+
+define_op(aten.mul.Tensor, aten.mul.Scalar)(_scaling("mul"))
+define_op(aten.div.Tensor, aten.div.Scalar)(_scaling("div"))
 
 
 @elementwise(aten.pow.Tensor_Scalar)
@@ -138,8 +150,13 @@ def _masked_fill(op: OpBuilder, x: Operand, mask: Operand, value: Operand | Numb
     _where(op, mask, value, x)
 
 
-@define_op(aten.clone.default, aten._to_copy.default)
-def _copy(op: OpBuilder, x: Operand, **layout_and_type: Any) -> None:
+@define_op(aten.copy.default)
+def _overwrite(op: OpBuilder, _: Operand, source: Operand, non_blocking: bool = False) -> None:
+    op.result(lambda *at: source.broadcast(at))
+
+
+@define_op(aten.clone.default, aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+def _copy(op: OpBuilder, x: Operand, *new_type: Any, **layout_and_type: Any) -> None:
     if layout_and_type.get("pin_memory"):
         raise DefinitionError("pinned memory is PyTorch's to allocate")
     op.result(lambda *at: x[at])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Expr, IndexValue, Number, apply
 from torch_autosched.lowering.ir.index import Index, as_index
 
@@ -21,4 +22,4 @@ def where(test: Expr, a: Expr | Number, b: Expr | Number) -> Expr:
 
 def position(index: Index | int) -> Expr:
     """An index as an int64 value."""
-    return IndexValue(as_index(index))
+    return IndexValue(as_index(index), DType.int64)

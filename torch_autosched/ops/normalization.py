@@ -1,4 +1,4 @@
-"""Softmax and layer norm: chains of reductions along a row."""
+"""Softmax and norms."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from torch_autosched.lowering.ir.expr import Expr, apply
 from torch_autosched.lowering.ir.index import Index
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
-from torch_autosched.ops.reductions import Rows
+from torch_autosched.ops.reductions import Rows, mean_and_squares
 
 aten = torch.ops.aten
 
@@ -42,21 +42,61 @@ def layer_norm(
     op: OpBuilder, x: Operand, shape: Sequence[int], weight: Operand | None, bias: Operand | None, eps: float
 ) -> None:
     rows = Rows(x.shape, range(-len(shape), 0))
-    total = op.stage("sum", rows.shape, rows.term(lambda *at: x[at]), over=rows.over)
-    mean = op.stage("mean", rows.shape, lambda *row: total[row] / rows.length)
-
-    def centred(*at: Index) -> Expr:
-        return x[at] - mean[rows.of(at)]
-
-    # Two passes: the mean of squares minus the squared mean cancels when the mean is large.
-    squares = op.stage("squares", rows.shape, rows.term(lambda *at: centred(*at) * centred(*at)), over=rows.over)
+    mean, squares = mean_and_squares(op, x, rows)
     rstd = op.stage("rstd", rows.shape, lambda *row: 1 / apply("sqrt", squares[row] / rows.length + eps))
 
     def normalised(*at: Index) -> Expr:
-        value = centred(*at) * rstd[rows.of(at)]
+        value = (x[at] - mean[rows.of(at)]) * rstd[rows.of(at)]
         value = value if weight is None else value * weight.broadcast(at).to(value.dtype)
         return value if bias is None else value + bias.broadcast(at).to(value.dtype)
 
     op.result(normalised)
     op.result(lambda *row: mean[row], suffix="saved_mean")
     op.result(lambda *row: rstd[row], suffix="saved_rstd")
+
+
+@define_op(aten._native_batch_norm_legit_no_training.default)
+def batch_norm(
+    op: OpBuilder,
+    x: Operand,
+    weight: Operand | None,
+    bias: Operand | None,
+    mean: Operand,
+    variance: Operand,
+    momentum: float,
+    eps: float,
+) -> None:
+    wide = x.dtype.arithmetic
+
+    def factor(c: Index) -> Expr:
+        return (1 if weight is None else weight[c].to(wide)) / apply("sqrt", variance[c].to(wide) + eps)
+
+    def normalised(*at: Index) -> Expr:
+        value = (x[at] - mean[at[1]].to(wide)) * scale[at[1]]
+        return value if bias is None else value + bias[at[1]].to(wide)
+
+    scale = op.stage("scale", mean.shape, factor)
+    op.result(normalised)
+
+
+@define_op(aten.native_group_norm.default)
+def group_norm(op: OpBuilder, x: Operand, weight: Operand | None, bias: Operand | None, *sizes_and_eps: Any) -> None:
+    batch, channels, _, groups, eps = sizes_and_eps
+    size = channels // groups
+    shape = (batch, groups, size, *x.shape[2:])
+    grouped, rows = (
+        op.stage("groups", shape, lambda n, g, c, *at: x[n, g * size + c, *at]),
+        Rows(shape, range(2, len(shape))),
+    )
+    mean, squares = mean_and_squares(op, grouped, rows)
+    rstd = op.stage("rstd", rows.shape, lambda *row: 1 / apply("sqrt", squares[row] / rows.length + eps))
+    rest = [0] * len(rows.dims)
+
+    def normalised(n: Index, c: Index, *at: Index) -> Expr:
+        value = (x[n, c, *at] - mean[n, c // size, *rest]) * rstd[n, c // size, *rest]
+        value = value if weight is None else value * weight[c].to(value.dtype)
+        return value if bias is None else value + bias[c].to(value.dtype)
+
+    op.result(normalised)
+    op.result(lambda n, g: mean[n, g, *rest], suffix="saved_mean")
+    op.result(lambda n, g: rstd[n, g, *rest], suffix="saved_rstd")

@@ -1,4 +1,4 @@
-"""Sums, means and extrema over any dimensions."""
+"""Sums, means, variances and extrema over any dimensions."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
-from torch_autosched.lowering.ir.expr import Expr
-from torch_autosched.lowering.ir.index import ZERO, Index
+from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.ir.expr import Expr, apply, contiguous_strides
+from torch_autosched.lowering.ir.index import ZERO, Index, weighted_sum
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
+from torch_autosched.ops.functions import equal, not_equal, position, sqrt, where
 
 aten = torch.ops.aten
 Dims = Sequence[int] | None
@@ -38,6 +40,11 @@ class Rows:
 
         return body
 
+    def kept(self, row: Sequence[Index]) -> list[Index]:
+        """From a row's indices without its reduced dimensions, those with them."""
+        others = iter(row)
+        return [ZERO if dim in self.dims else next(others) for dim in range(self.rank)]
+
     def of(self, at: Sequence[Index]) -> list[Index]:
         """The row that holds an element."""
         return [ZERO if dim in self.dims else index for dim, index in enumerate(at)]
@@ -64,8 +71,86 @@ def _extremum(reducer: str) -> Callable[..., None]:
     return definition
 
 
+def _truth(reducer: str) -> Callable[..., None]:
+    def definition(op: OpBuilder, x: Operand, dim: Dims = None, keepdim: bool = False) -> None:
+        if dim is not None and not dim:  # unlike a sum, this then reduces nothing
+            op.result(lambda *at: x[at].to(DType.bool))
+            return
+        rows = Rows(x.shape, dim)
+        op.result(rows.term(lambda *at: x[at].to(DType.bool).to(DType.int32), keepdim), over=rows.over, reducer=reducer)
+
+    return definition
+
+
 define_op(aten.amax.default, aten.max.default)(_extremum("max"))
 define_op(aten.amin.default, aten.min.default)(_extremum("min"))
-# These also return positions, which are left undefined: the call stays with PyTorch if they are used.
-define_op(aten.max.dim)(lambda op, x, dim, keepdim=False: _extremum("max")(op, x, [dim], keepdim))
-define_op(aten.min.dim)(lambda op, x, dim, keepdim=False: _extremum("min")(op, x, [dim], keepdim))
+define_op(aten.any.default, aten.any.dims)(_truth("max"))
+define_op(aten.all.default, aten.all.dims)(_truth("min"))
+define_op(aten.any.dim)(lambda op, x, dim, keepdim=False: _truth("max")(op, x, [dim], keepdim))
+define_op(aten.all.dim)(lambda op, x, dim, keepdim=False: _truth("min")(op, x, [dim], keepdim))
+
+
+def is_extreme(value: Expr, extremum: Expr) -> Expr:
+    """NaN counts as the most extreme value."""
+    return apply("or", equal(value, extremum), not_equal(value, value))
+
+
+def _position_of_extremum(reducer: str, with_value: bool) -> Callable[..., None]:
+    """Two passes: the extremum, then the first position that holds it."""
+
+    def definition(op: OpBuilder, x: Operand, dim: int | None = None, keepdim: bool = False) -> None:
+        rows = Rows(x.shape, None if dim is None else [dim])
+        rank, term = len(op.shape), rows.term(lambda *at: x[at], keepdim)
+        if with_value:
+            best = op.result(term, over=rows.over, reducer=reducer)
+        else:
+            best = op.stage("value", op.shape, term, over=rows.over, reducer=reducer)
+
+        def candidate(*at: Index) -> Expr:
+            flat = weighted_sum(tuple(zip(at[rank:], contiguous_strides(tuple(rows.over)))))
+            value = term(*at)
+            return where(is_extreme(value, best[at[:rank]].to(value.dtype)), position(flat), rows.length)
+
+        op.result(candidate, over=rows.over, reducer="min")
+
+    return definition
+
+
+for _name in ("max", "min"):
+    define_op(getattr(aten, _name).dim)(_position_of_extremum(_name, with_value=True))
+    define_op(getattr(aten, f"arg{_name}").default)(_position_of_extremum(_name, with_value=False))
+
+
+def mean_and_squares(op: OpBuilder, x: Operand, rows: Rows) -> tuple[Operand, Operand]:
+    """Each row's mean, and its sum of squared deviations.
+
+    Two passes: the mean of squares minus the squared mean cancels when the mean is large.
+    """
+    total = op.stage("sum", rows.shape, rows.term(lambda *at: x[at]), over=rows.over)
+    centre = op.stage("mean", rows.shape, lambda *row: total[row] / rows.length)
+
+    def square(*at: Index) -> Expr:
+        deviation = x[at] - centre[rows.of(at)]
+        return deviation * deviation
+
+    return centre, op.stage("squares", rows.shape, rows.term(square), over=rows.over)
+
+
+def _variance(finish: Callable[[Expr], Expr], with_mean: bool) -> Callable[..., None]:
+    def definition(
+        op: OpBuilder, x: Operand, dim: Dims = None, correction: float | None = None, keepdim: bool = False
+    ) -> None:
+        rows = Rows(x.shape, dim)
+        centre, squares = mean_and_squares(op, x, rows)
+        freedom = max(0, rows.length - (1 if correction is None else correction))
+        op.result(lambda *at: finish(squares[at if keepdim else rows.kept(at)] / freedom))
+        if with_mean:
+            op.result(lambda *at: centre[at if keepdim else rows.kept(at)], suffix="saved_mean")
+
+    return definition
+
+
+define_op(aten.var.correction)(_variance(lambda variance: variance, with_mean=False))
+define_op(aten.var_mean.correction)(_variance(lambda variance: variance, with_mean=True))
+define_op(aten.std.correction)(_variance(sqrt, with_mean=False))
+define_op(aten.std_mean.correction)(_variance(sqrt, with_mean=True))

@@ -1,0 +1,109 @@
+"""PyTorch's own samples for each operator that is claimed. `--all-samples -s` runs them all."""
+
+import random
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import torch_autosched as tas
+
+FAMILIES = {
+    "products": "mm addmm bmm baddbmm mv dot matmul nn.functional.linear",
+    "arithmetic": "add sub rsub mul div neg abs sign reciprocal addcmul addcdiv pow square floor ceil maximum minimum "
+    "clamp clamp_min clamp_max",
+    "functions": "exp expm1 log log1p log2 log10 sqrt rsqrt sin cos tanh erf sigmoid",
+    "logic": "eq ne lt le gt ge isnan where masked_fill logical_and logical_or logical_xor logical_not bitwise_and "
+    "bitwise_or bitwise_xor bitwise_not",
+    "casts": "clone contiguous float half bfloat16 double int long bool",
+    "activations": "F.relu F.relu6 F.leaky_relu F.elu F.celu F.selu F.silu F.gelu F.softplus F.mish F.hardsigmoid "
+    "F.hardswish F.hardtanh F.threshold F.glu",
+    "reductions": "sum mean amax amin max min argmax argmin any all var std var_mean std_mean",
+    "norms": "softmax log_softmax F.layer_norm F.batch_norm F.group_norm F.rms_norm F.instance_norm",
+    "losses": "F.cross_entropy F.nll_loss F.mse_loss",
+    "convolutions": "F.conv1d F.conv2d F.conv_transpose1d F.conv_transpose2d",
+    "pooling": "F.max_pool1d F.max_pool2d F.avg_pool1d F.avg_pool2d F.adaptive_avg_pool2d",
+    "indexing": "F.embedding gather index_select cat stack constant_pad_nd flip repeat tril triu",
+    "attention": "F.scaled_dot_product_attention",
+}
+DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
+_MOST_PER_OPERATOR = 40  # for each type; the pooling operators have thousands
+_SLICE = 4  # samples of each family
+
+
+def operators(family):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    names = FAMILIES[family].replace("F.", "nn.functional.").split()
+    assert {info.name for info in op_db} >= set(names)
+    return [info for info in op_db if info.name in names]
+
+
+def samples(info, dtype, rng):
+    torch.manual_seed(0)
+    every = [s for s in info.sample_inputs("cpu", dtype) if not s.kwargs.get("dropout_p")]
+    return [(info, sample) for sample in rng.sample(every, min(len(every), _MOST_PER_OPERATOR))]
+
+
+def assert_as_accurate_as_eager(got, eager, exact):
+    """Close to eager; or, since sums are ordered differently, about as close to float64 as eager is."""
+    try:
+        torch.testing.assert_close(got, eager, equal_nan=True)
+    except AssertionError:
+        if not eager.is_floating_point() or got.dtype != eager.dtype:
+            raise
+        finite = exact.isfinite() & eager.isfinite()
+        worst = (eager - exact)[finite].abs().max() if finite.any() else 0
+        torch.testing.assert_close(got[finite].double(), exact[finite].double(), rtol=0, atol=4 * float(worst))
+        torch.testing.assert_close(got[~finite], eager[~finite], equal_nan=True)
+
+
+def check(info, sample, target, database, launches):
+    """Returns whether generated kernels did all the work."""
+
+    def copies(convert=torch.clone):
+        return tree_map_only(torch.Tensor, convert, ((sample.input, *sample.args), sample.kwargs))
+
+    def call(function, args, kwargs):
+        return tree_leaves(function(*args, **kwargs))
+
+    torch.compiler.reset()
+    launches.clear()
+    operator = info.op
+    if info.name.endswith("attention"):  # its entry reseeds the random generator, which Dynamo cannot trace
+        operator = torch.nn.functional.scaled_dot_product_attention
+
+    def function(*args, **kwargs):
+        return operator(*args, **kwargs)
+
+    fast = tas.optimize(function, *copies(), target=target, trials=0, library=False, database=database)
+    exact = call(function, *copies(lambda t: t.double() if t.is_floating_point() else t.clone()))
+    for results in zip(call(fast, *copies()), call(function, *copies()), exact, strict=True):
+        assert_as_accurate_as_eager(*results)
+    return bool(launches) and all("constant" in f["reason"] for f in fast.report.to_dict()["fallbacks"])
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpreter"])
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.filterwarnings("ignore")
+def test_samples_match_eager(family, target, database, launches, request):
+    rng = random.Random(f"{family} {target}")
+    pairs = [(info, dtype) for info in operators(family) for dtype in DTYPES if info.supports_dtype(dtype, "cpu")]
+    if request.config.getoption("--all-samples"):
+        chosen = [case for pair in pairs for case in samples(*pair, rng)]
+    else:
+        usable = (
+            [c for c in samples(*pair, rng) if tree_leaves(c[1].input)[0].numel()]
+            for pair in rng.choices(pairs, k=_SLICE)
+        )
+        chosen = [cases[0] for cases in usable if cases]
+
+    generated, failures = 0, []
+    for info, sample in chosen:
+        try:
+            generated += check(info, sample, target, database, launches)
+        except Exception as error:
+            failures.append(f"{info.full_name} {sample.summary()}: {' '.join(str(error).split())[:300]}")
+    print(f"\n{family} on {target}: {len(chosen)} samples, {len(chosen) - generated} not wholly in generated kernels")
+    assert not failures, "\n".join(failures)
+    assert generated

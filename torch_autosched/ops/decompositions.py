@@ -1,0 +1,176 @@
+"""Operators that are traced as simpler ones, because fusing those again costs no speed."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._decomp import get_decompositions
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from torch_autosched.ops.attention import MOST_SCORES
+from torch_autosched.ops.definition import DEFINITIONS
+
+aten = torch.ops.aten
+
+_FROM_PYTORCH = [
+    "_native_batch_norm_legit",
+    "_native_batch_norm_legit_functional",
+    "native_batch_norm_backward",
+    "cudnn_batch_norm",
+    "cudnn_batch_norm_backward",
+    "native_group_norm_backward",
+    "native_layer_norm_backward",
+    "_fused_rms_norm",
+    "_fused_rms_norm_backward",
+    "_softmax_backward_data",
+    "_log_softmax_backward_data",
+    "_safe_softmax",
+    "_adaptive_avg_pool2d",
+    "nll_loss_forward",
+    "nll_loss2d_forward",
+    "mse_loss",
+    "mse_loss_backward",
+    "native_dropout_backward",
+    "threshold",
+    "threshold_backward",
+    "gelu_backward",
+    "silu_backward",
+    "sigmoid_backward",
+    "tanh_backward",
+    "elu_backward",
+    "leaky_relu_backward",
+    "hardtanh_backward",
+    "hardswish_backward",
+    "hardsigmoid_backward",
+    "softplus_backward",
+    "mish_backward",
+    "glu",
+    "celu",
+    "stack",
+    "tril",
+    "triu",
+]
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """A user's definition of an operator goes before PyTorch's decomposition."""
+    table = {operator: rule for operator, rule in _from_pytorch().items() if operator not in DEFINITIONS}
+    return table | {
+        aten.cat.default: _cat_without_empty_parts,
+        aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+        aten.select_backward.default: _select_backward,
+        aten.convolution_backward.default: _convolution_backward,
+        aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
+    }
+
+
+@cache
+def _from_pytorch() -> dict[Any, Callable[..., Any]]:
+    return get_decompositions([getattr(aten, name) for name in _FROM_PYTORCH])
+
+
+def _cat_without_empty_parts(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    """An attention cache starts out as an empty tensor."""
+    parts = [tensor for tensor in tensors if not statically_known_true(tensor.numel() == 0)]
+    if not 0 < len(parts) < len(tensors) or len({tensor.dtype for tensor in tensors}) > 1:
+        return NotImplemented
+    # An empty part has no other memory format, so the result has none either.
+    return aten.cat.default(parts, dim).contiguous()
+
+
+def _select_backward(grad: Tensor, sizes: Sequence[int], dim: int, index: int) -> Tensor:
+    start = index % sizes[dim]
+    return aten.slice_backward.default(grad.unsqueeze(dim), sizes, dim, start, start + 1, 1)
+
+
+def _convolution_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias_sizes: Any,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    wanted: Sequence[bool],
+) -> Any:
+    """Three tasks, one for each gradient. The input's is the opposite convolution."""
+    if list(wanted) == [False, True, False] or not all(
+        len(given) == x.dim() - 2 for given in (stride, padding, dilation)
+    ):
+        return NotImplemented
+    settings, grad_input, grad_weight, grad_bias = (stride, padding, dilation), None, None, None
+    if wanted[0]:
+        dims = zip(x.shape[2:], weight.shape[2:], *settings)
+        unreached = [0 if transposed else (size + 2 * p - d * (k - 1) - 1) % s for size, k, s, p, d in dims]
+        grad_input = aten.convolution.default(grad, weight, None, *settings, not transposed, unreached, groups)
+        grad_input = grad_input[:, :, *map(slice, x.shape[2:])]
+    if wanted[1]:
+        rest = (transposed, output_padding, groups, [False, True, False])
+        grad_weight = aten.convolution_backward.default(grad, x, weight, bias_sizes, *settings, *rest)[1]
+    if wanted[2]:
+        grad_bias = grad.sum([0, *range(2, grad.dim())])
+    return grad_input, grad_weight, grad_bias
+
+
+def _attention_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    logsumexp: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Any:
+    """This holds the scores in memory, so long sequences keep PyTorch's kernel."""
+    if dropout_p or not statically_known_true(logsumexp.numel() * key.shape[2] <= MOST_SCORES):
+        return NotImplemented
+    dtype, group = query.dtype, query.shape[1] // key.shape[1]
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    grad, query, output = (tensor.to(logsumexp.dtype) for tensor in (grad, query, output))
+    key, value = (t.to(logsumexp.dtype).unsqueeze(2).expand(-1, -1, group, -1, -1).flatten(1, 2) for t in (key, value))
+
+    scores = query @ key.mT * scale
+    scores = scores if attn_mask is None else scores + attn_mask
+    if is_causal:
+        rows, columns = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
+        scores = scores.masked_fill(columns > rows[:, None], -math.inf)
+    weights = (scores - logsumexp.unsqueeze(-1)).exp()
+    grad_scores = weights * (grad @ value.mT - (grad * output).sum(-1, keepdim=True)) * scale
+    shared = [grad_scores.mT @ query, weights.mT @ grad]
+    shared = [tensor.unflatten(1, (-1, group)).sum(2) if group > 1 else tensor for tensor in shared]
+    return tuple(tensor.to(dtype) for tensor in (grad_scores @ key, *shared))
+
+
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Any:
+    """The single operator that `nn.TransformerEncoderLayer` calls in inference."""
+    qkv, projection, (use_gelu, norm_first, eps) = rest[0:2], rest[2:4], rest[4:7]
+    first_norm, second_norm, up, down = rest[7:9], rest[9:11], rest[11:13], rest[13:15]
+    mask, mask_type = (*rest[15:], None, None)[:2]
+    if x.is_nested or x.dim() != 3:
+        return NotImplemented
+    if mask is not None:  # any value but 0 masks; type 1 is a row of keys for each sequence
+        mask = (mask == 0)[:, None, None] if mask_type == 1 else mask == 0
+
+    def attend(x: Tensor) -> Tensor:
+        q, k, v = F.linear(x, *qkv).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        return F.linear(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2), *projection)
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return F.linear((F.gelu if use_gelu else F.relu)(F.linear(x, *up)), *down)
+
+    for layer, norm in ((attend, first_norm), (feed_forward, second_norm)):
+        if norm_first:
+            x = x + layer(F.layer_norm(x, [width], *norm, eps))
+        else:
+            x = F.layer_norm(x + layer(x), [width], *norm, eps)
+    return x

@@ -1,0 +1,129 @@
+"""Maximum and average pooling, and their gradients."""
+
+from collections.abc import Sequence
+from functools import reduce
+from operator import mul
+
+import torch
+
+from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.ir.expr import Expr, const
+from torch_autosched.lowering.ir.index import Index, within
+from torch_autosched.ops.conditions import guarded
+from torch_autosched.ops.definition import OpBuilder, Operand, define_op
+from torch_autosched.ops.functions import equal, maximum, minimum, not_equal, position, where
+from torch_autosched.ops.reductions import is_extreme
+from torch_autosched.ops.windows import Windows
+
+aten = torch.ops.aten
+Sizes = Sequence[int] | int
+
+
+@define_op(aten.max_pool2d_with_indices.default)
+def max_pool(
+    op: OpBuilder,
+    x: Operand,
+    kernel_size: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> None:
+    windows = Windows(2, kernel_size, stride or kernel_size, padding, dilation)
+    source, (height, width) = windows.padded(op, x, op.shape[-2:], x.dtype.limits[0]), x.shape[-2:]
+
+    def tap(*at: Index) -> Expr:
+        return source[*at[:-4], *windows.taps(at[-4:-2], at[-2:])]
+
+    def rank_of_tap(*at: Index) -> Expr:
+        """PyTorch picks the first maximum, but the last NaN. So NaNs rank below zero, in reverse."""
+        i, j = (index - window.padding for index, window in zip(windows.taps(at[-4:-2], at[-2:]), windows.each))
+        flat, value = position(i * width + j), tap(*at)
+        rank = where(not_equal(value, value), -1 - flat, flat)
+        chosen = where(is_extreme(value, peak[at[:-2]]), rank, height * width)
+        return guarded(within(i, height) + within(j, width), chosen, height * width)
+
+    peak = op.result(tap, over=windows.sizes, reducer="max")
+    best = op.stage("rank", op.shape, rank_of_tap, over=windows.sizes, reducer="min", order=x.dimension_order)
+    op.result(lambda *at: where(best[at] < 0, -1 - best[at], best[at]), suffix="indices")
+
+
+@define_op(aten.max_pool2d_with_indices_backward.default)
+def max_pool_backward(
+    op: OpBuilder,
+    grad: Operand,
+    x: Operand,
+    kernel_size: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil_mode: bool,
+    indices: Operand,
+) -> None:
+    windows = Windows(2, kernel_size, stride or kernel_size, padding, dilation)
+    grads, winners = windows.spread(op, grad, x.shape[-2:], 0), windows.spread(op, indices, x.shape[-2:], -1)
+
+    def term(*at: Index) -> Expr:
+        window = (*at[:-4], *windows.sources(at[-4:-2], at[-2:]))
+        return where(equal(winners[window], position(at[-4] * x.shape[-1] + at[-3])), grads[window], 0)
+
+    op.result(term, over=windows.sizes)
+
+
+def _divisor(
+    windows: Windows, at: Sequence[Index], x: Operand, count_padding: bool, override: int | None, dtype: DType
+) -> Expr:
+    """A window's size, less what overhangs the tensor, or its padding if that counts."""
+    if override is not None:
+        return const(override, dtype)
+    lengths = []
+    for index, window, size in zip(at, windows.each, x.shape[-2:]):
+        start, margin = index * window.stride - window.padding, window.padding * count_padding
+        if start.lo >= -margin and start.hi + window.size <= size + margin:
+            lengths.append(const(window.size, dtype))
+        else:
+            first = position(start)
+            lengths.append((minimum(first + window.size, size + margin) - maximum(first, -margin)).to(dtype))
+    return reduce(mul, lengths)
+
+
+@define_op(aten.avg_pool2d.default)
+def avg_pool(
+    op: OpBuilder,
+    x: Operand,
+    kernel_size: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> None:
+    windows = Windows(2, kernel_size, stride or kernel_size, padding, 1)
+    source = windows.padded(op, x, op.shape[-2:], 0)
+
+    def tap(*at: Index) -> Expr:
+        return source[*at[:-4], *windows.taps(at[-4:-2], at[-2:])]
+
+    total = op.stage("sum", op.shape, tap, over=windows.sizes, order=op.dimension_order)
+    op.result(lambda *at: total[at] / _divisor(windows, at[-2:], x, count_include_pad, divisor_override, total.dtype))
+
+
+@define_op(aten.avg_pool2d_backward.default)
+def avg_pool_backward(
+    op: OpBuilder,
+    grad: Operand,
+    x: Operand,
+    kernel_size: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> None:
+    windows = Windows(2, kernel_size, stride or kernel_size, padding, 1)
+
+    def share(*at: Index) -> Expr:
+        return grad[at] / _divisor(windows, at[-2:], x, count_include_pad, divisor_override, grad.dtype.arithmetic)
+
+    shares = windows.spread(op, op.stage("share", grad.shape, share, order=grad.dimension_order), x.shape[-2:], 0)
+    op.result(lambda *at: shares[*at[:-4], *windows.sources(at[-4:-2], at[-2:])], over=windows.sizes)
