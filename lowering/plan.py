@@ -100,7 +100,7 @@ def plan(nest: Nest) -> list[KernelPlan]:
         kernels.append(KernelPlan(root, body, list(statements_in(body)), []))
 
     blocks = nest.blocks
-    for block in (block for block in blocks if block.role != "init"):
+    for block in (block for block in blocks if block.is_producer):
         users = [other for other in blocks if block.output in (other.output, *other.compute.reads)]
         home = kernel_of(block)
         is_private = block.output not in nest.program.outputs and all(kernel_of(u) is home for u in users)

@@ -15,7 +15,7 @@ from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.database import Database, Record, Winner, best_records
 from torch_autosched.search.space.analysis import is_product
 from torch_autosched.search.space.generator import default_schedule
-from torch_autosched.search.task import Task
+from torch_autosched.search.task import Task, fits_reference
 
 if TYPE_CHECKING:
     from torch_autosched.lowering.kernel import Kernel
@@ -107,8 +107,8 @@ def _unmeasured(task: Task, records: list[Record]) -> TuneResult:
 def _library_wins(result: TuneResult) -> bool:
     if result.generated_us is not None:
         return result.library_us is not None and result.library_us <= result.generated_us * _LIBRARY_MARGIN
-    # Vendors' matrix products are hard to beat untuned: on a GPU, and in types other than float32.
+    # Vendors' matrix products are hard to beat untuned: on a GPU, in types other than float32, and when huge.
     task = result.task
     products = [compute for compute in task.program.computes if is_product(compute)]
     is_float32 = all(buffer.dtype is DType.float32 for compute in products for buffer in compute.reads)
-    return bool(products) and (task.target.kind == "cuda" or not is_float32)
+    return bool(products) and (task.target.kind == "cuda" or not is_float32 or not fits_reference(task.program))

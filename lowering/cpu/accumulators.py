@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from torch_autosched.lowering.cpu.lanes import Lanes
 from torch_autosched.lowering.cpu.panels import Panel
 from torch_autosched.lowering.errors import LoweringError
+from torch_autosched.lowering.ir.expr import loads
 from torch_autosched.lowering.ir.index import Var
 from torch_autosched.lowering.ir.region import is_one_to_one
-from torch_autosched.lowering.plan import For, Statement
+from torch_autosched.lowering.plan import For, Statement, statements_in
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class RegisterTile:
 def register_tile(statement: Statement, lanes: Lanes, panel: Panel | None) -> RegisterTile:
     start = len(statement.loops)
     for depth, loop in reversed(list(enumerate(statement.loops))):
+        if any(load.buffer == statement.store.buffer for s in statements_in(loop.body) for load in loads(s.value)):
+            break  # the result so far is read in this loop
         if loop.var in statement.reduce_vars:
             start = depth
         elif loop.kind != "unrolled":

@@ -14,6 +14,9 @@ from torch_autosched.lowering.names import Names
 from torch_autosched.lowering.target import Target
 
 LoopKind = Literal["serial", "unrolled", "parallel", "vector"]
+# A decomposed reduction is an "init" and an "update". A rolling one also has a "rescale" before each update,
+# and "running" blocks that read a maximum before it is finished.
+Role = Literal["whole", "init", "update", "rescale", "running"]
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -52,7 +55,7 @@ class Block:
     scope: str | None = None  # None: local if every reader is in the block's kernel
     alignment: tuple[tuple[int, int, int], ...] = ()  # (dimension, factor, offset) of padded strides
     on_demand: bool = False
-    role: Literal["whole", "init", "update"] = "whole"  # the halves of a decomposed reduction
+    role: Role = "whole"
     parent: Loop | None = None
 
     @property
@@ -62,6 +65,11 @@ class Block:
     @property
     def output(self) -> Buffer:
         return self.compute.output
+
+    @property
+    def is_producer(self) -> bool:
+        """Whether it is the one block that finishes its buffer."""
+        return self.role not in ("init", "rescale")
 
     @property
     def store(self) -> Load:
@@ -186,7 +194,7 @@ class Nest:
         return blocks_under(self.root)
 
     def producers(self, block: Block) -> list[Block]:
-        return [other for other in self.blocks if other.output in block.compute.reads and other.role != "init"]
+        return [other for other in self.blocks if other.output in block.compute.reads and other.is_producer]
 
     def consumers(self, block: Block) -> list[Block]:
         return [other for other in self.blocks if block.output in other.compute.reads]

@@ -32,7 +32,9 @@ def verify(nest: Nest) -> None:
         racing = any(loop.kind == "parallel" and loop.var in node.reduce_vars for loop in around)
         require(not racing, "is reduced by a parallel loop", node)
         require(written.issuperset(node.compute.reads), "reads a buffer before it is written", node)
-        require((node.output in written) == (node.role == "update"), "is not its buffer's one producer", node)
+        require(
+            (node.output in written) == (node.role in ("update", "rescale")), "is not its buffer's one producer", node
+        )
         written.add(node.output)
         for consumer in nest.consumers(node):
             require(_may_read(node, consumer), f"reads {node} where that is incomplete", consumer)
@@ -42,4 +44,6 @@ def verify(nest: Nest) -> None:
 def _may_read(producer: Block, consumer: Block) -> bool:
     if producer.on_demand and kernel_of(producer) is not kernel_of(consumer):
         return False
-    return not any(loop.var in producer.reduce_vars for loop in loops_around(consumer))
+    return consumer.role in ("running", "rescale") or not any(
+        loop.var in producer.reduce_vars for loop in loops_around(consumer)
+    )

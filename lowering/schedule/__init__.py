@@ -9,5 +9,6 @@ from torch_autosched.lowering.schedule import (  # noqa: F401
     placement,
     queries,
     reductions,
+    rolling,
     sampling,
 )

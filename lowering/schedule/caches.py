@@ -107,8 +107,8 @@ def _require_only_result(index: int, block: Block) -> None:
 
 def _require_workspace(nest: Nest, block: Block, index: int) -> None:
     _require_only_result(index, block)
-    if block.role == "init":
-        raise Refusal(f"{block} only initialises the buffer; use the block that updates it", block)
+    if not block.is_producer:
+        raise Refusal(f"{block} does not finish its buffer; use the block that updates it", block)
     if block.output in nest.program.outputs:
         raise Refusal(f"{block} is an output, stored as the caller expects; cache_write it first", block)
 

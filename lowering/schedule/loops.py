@@ -126,6 +126,9 @@ def bind(nest: Nest, loop: Loop, thread_axis: str) -> None:
 @primitive(inputs={"loop": Loop})
 def vectorize(nest: Nest, loop: Loop) -> None:
     """Run the iterations in lockstep: as SIMD lanes, or in Triton as one dimension of a tile."""
+    for block in blocks_under(loop):
+        if block.role == "running" and not block.uses(loop.var):
+            raise Refusal(f"{block} needs the iterations of {loop} in order; vectorize the loops inside it", loop)
     _mark(loop, "vector")
 
 

@@ -122,7 +122,9 @@ def clone_loops(nest: Nest, templates: Sequence[Loop]) -> tuple[list[Loop], dict
 
 def require_whole(block: Block) -> None:
     if block.role != "whole":
-        raise Refusal(f"{block} is half of a decomposed reduction; call decompose_reduction last", block)
+        raise Refusal(
+            f"{block} is part of a decomposed reduction; call decompose_reduction or rolling_update later", block
+        )
 
 
 def require_movable(nest: Nest, block: Block) -> None:

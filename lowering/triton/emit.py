@@ -60,7 +60,7 @@ class KernelEmitter:
         accesses += [gather.table for s in kernel.statements for gather in gathers(s.value)]
         self._accessed = {access.buffer for access in accesses}
         self._matches: dict[tuple[Statement, Load], dict[Var, Var]] = {}
-        self.stored = [s.store.buffer for s in kernel.statements if s.block.role != "init" and self._needs_store(s)]
+        self.stored = [s.store.buffer for s in kernel.statements if s.block.is_producer and self._needs_store(s)]
         self._accessed -= set(kernel.private) - set(self.stored)
         self._wide = needs_wide_offsets(self._accessed, (a.offset for a in accesses if a.buffer in self._accessed))
 
@@ -68,9 +68,14 @@ class KernelEmitter:
         """Find the reads that can take the writer's tile from registers. Any other needs it in memory."""
         buffer = writer.store.buffer
         needed = buffer not in self._kernel.private
-        for reader, load in self._kernel.reads(buffer) if writer.block.scope != "global" else ():
+        for reader, load in self._kernel.reads(buffer):
+            is_unfinished = writer.block.role == "update" and reader.block.role in ("running", "rescale")
+            if writer.block.scope == "global" and not is_unfinished:
+                continue
             if (match := match_tile(writer, reader, load)) is not None:
                 self._matches[reader, load] = match
+            elif is_unfinished:
+                raise LoweringError(f"{reader.block} must read {buffer.name} as one whole tile; vectorize both alike")
             elif writer.block.scope == "local":
                 raise LoweringError(
                     f"{reader.block} must read local {buffer.name} as one whole tile; vectorize both alike, "
@@ -118,6 +123,8 @@ class KernelEmitter:
                 self._loop(step)
             elif step.block.role == "init":
                 self._initialise(step)
+            elif step.block.role == "rescale":
+                self._rescale(step)
             elif step.reducer:
                 self._reduce(step)
             else:
@@ -167,7 +174,12 @@ class KernelEmitter:
         dims, dtype = _result_dims(statement), statement.value.dtype
         name = self._out.names.fresh(f"{statement.block.name}_acc")
         self._out.line(f"{name} = tl.full({shape_of(dims)}, {_identity(statement)}, {type_name(dtype)})")
-        self._accumulators[statement] = Tile(name, dims)
+        self._accumulators[statement] = self._results[statement.store.buffer] = Tile(name, dims)
+
+    def _rescale(self, statement: Statement) -> None:
+        accumulator, match = self._results[statement.store.buffer], self._matches[statement, statement.store]
+        value = self._tiles(statement).value(statement.value, [match[dim] for dim in accumulator.dims])
+        self._out.line(f"{accumulator.text} = {bare(value)}")
 
     def _reduce(self, statement: Statement) -> None:
         assert statement.reducer
@@ -218,7 +230,8 @@ class KernelEmitter:
         buffer = statement.store.buffer
         tiles = TileWriter(self._out, statement.tile, {}, self._wide, None)
         text = convert(value.text, statement.value.dtype, buffer.dtype)
-        result = Tile(text if text.isidentifier() else tiles.assign(statement.block.name, text), value.dims)
+        is_settled = text.isidentifier() and statement.block.role != "running"  # an accumulator changes later
+        result = Tile(text if is_settled else tiles.assign(statement.block.name, text), value.dims)
         self._results[buffer] = result
         if buffer in self.stored:
             guards = statement.guards

@@ -17,6 +17,7 @@ from torch_autosched.lowering.ir.program import Program
 from torch_autosched.lowering.launcher import torch_dtype
 from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.search.measure.reference import Bounded, evaluate
+from torch_autosched.search.task import fits_reference
 
 _MARGIN_BYTES = 1024
 _POISON = 0xFF  # as any float this is NaN
@@ -80,6 +81,8 @@ class Case:
 
 def make_cases(program: Program, device: str, given: Sequence[Tensor] | None = None) -> list[Case]:
     """The inputs to check on. The first case is also the one to time."""
+    if not fits_reference(program):
+        raise AutoschedError("a float64 reference of its intermediate results would be too large")
     rng = torch.Generator().manual_seed(0)
 
     def case(values: Sequence[Tensor]) -> Case:

@@ -185,7 +185,11 @@ def _cast(x: Bounded, source: DType, target: DType) -> Bounded:
 def _apply(node: Op, operands: Sequence[Bounded]) -> Bounded:
     name, dtype = node.name, node.args[-1].dtype
     if name == "cast":
-        return _cast(operands[0], dtype, node.dtype)
+        value, error = _cast(operands[0], dtype, node.dtype)
+        if node.dtype.is_half and isinstance(node.args[0], Load) and dtype is DType.float32:
+            # A rolling update rounds a multiple of a stored value, and scales it back later.
+            error = error + (2 * _roundoff(node.dtype) * value.abs()).nan_to_num(0, 0) * (operands[0].error > 0)
+        return Bounded(value, error)
     if name == "where":
         test, a, b = operands
         either = (a.value.double() - b.value.double()).abs().nan_to_num(torch.inf, torch.inf) + a.error + b.error

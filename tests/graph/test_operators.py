@@ -162,17 +162,18 @@ def test_consumers_are_fused(generated):
 
 
 @pytest.mark.parametrize("target", ["cpu", "interpreter"])
+@pytest.mark.parametrize("keys", [35, 600])
 @pytest.mark.parametrize("form", ["plain", "causal", "masked", "grouped", "one query"])
-def test_attention(generated, form):
-    mask = torch.rand(2, 1, 21, 35) > 0.3
-    mask[0, 0, 4] = False
+def test_attention(generated, form, keys):
+    mask = torch.rand(2, 1, 21, keys) > 0.3
+    mask[0, 0, 4] = mask[0, 0, 5, :-9] = False
     options = {
         "causal": {"is_causal": True, "scale": 0.2},
         "masked": {"attn_mask": mask},
         "grouped": {"enable_gqa": True},
     }.get(form, {})
     query = R(2, 1 if form == "one query" else 21, 4, 24).transpose(1, 2)
-    args = query, *(R(2, 2 if form == "grouped" else 4, 35, 24) for _ in range(2))
+    args = query, *(R(2, 2 if form == "grouped" else 4, keys, 24) for _ in range(2))
 
     def function(q, k, v):
         return attention(q, k, v, **options)

@@ -349,3 +349,19 @@ def test_enter_postproc(mm):
     mm.sch.enter_postproc()
     mm.sch.parallel(i)
     assert mm.sch.trace.without_postproc() == searchable != mm.sch.trace
+
+
+def test_rolling_update(target):
+    case = Case(target, lambda x: (x * 9).softmax(1), (3, 21))
+    total, (*_, k) = case.sch.get_block("softmax_sum"), case.loops("softmax_max")
+    outer, inner = case.sch.split(k, [None, 8])
+    case.sch.vectorize(inner)
+    scaling = case.sch.get_block("mul")
+    with case.refuses("choose a sum of exp"):
+        case.sch.rolling_update(scaling, outer)
+    with case.refuses("choose the outermost reducing loop"):
+        case.sch.rolling_update(total, inner)
+    case.sch.rolling_update(total, outer)
+    assert "softmax_max_repair" in case.source()
+    with case.refuses("in order"):
+        case.sch.vectorize(outer)

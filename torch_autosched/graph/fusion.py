@@ -13,6 +13,7 @@ from torch_autosched.graph.nodes import first_argument, is_item, is_mutation, is
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.search.space.analysis import is_cheap_to_repeat, is_product
 
+aten = torch.ops.aten
 MAX_GROUP_SIZE = 24
 
 
@@ -103,12 +104,29 @@ def _can_fuse(producer: _Draft, consumer: _Draft, node: Node, read: list[Node], 
         return False  # a slice
     size = max(tensor.numel() for other in (node, *node.all_input_nodes) for tensor in tensors_of(other))
     is_broadcast = any(value_of(base_of.get(view, view)).numel() < size for view in read)
+    if producer.has_product and consumer.has_reduction:
+        return _continues_attention(producer, node)
     if producer.has_product:
-        return not consumer.has_reduction and not is_broadcast
+        return not is_broadcast
     if consumer.has_product:  # it has taken this node as its epilogue, or is the product itself
         return len(consumer.nodes) > 1 and not producer.has_reduction and not is_broadcast
     # A row's statistic is broadcast back along the row that it was computed from.
     return not is_broadcast or producer.is_cheap or (producer.has_reduction and size <= _largest_tensor(producer))
+
+
+def _continues_attention(producer: _Draft, node: Node) -> bool:
+    """Whether `node` is the softmax or the second product of a matmul, softmax and matmul."""
+    softmaxes = [member for member in (*producer.nodes, node) if member.target is aten._softmax.default]
+    if len(softmaxes) != 1 or softmaxes[0].args[1] not in (-1, value_of(softmaxes[0]).dim() - 1):
+        return False
+    last = softmaxes[0]
+    while len(last.users) == 1 and (user := next(iter(last.users))).args[0] is last:
+        if user.target in (aten.bmm.default, aten.mm.default):
+            return node in (softmaxes[0], user)
+        if not is_view(user) and user.target not in (aten.clone.default, aten._to_copy.default):
+            break
+        last = user
+    return False
 
 
 def _largest_tensor(draft: _Draft) -> int:

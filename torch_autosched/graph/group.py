@@ -12,6 +12,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_map_only
 
 from torch_autosched.graph.nodes import is_item, is_static, operator_name, tensors_of, value_of
+from torch_autosched.graph.rewrites import only_needed, products_last, scaling_last
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer
@@ -20,7 +21,6 @@ from torch_autosched.lowering.launcher import ALIGNMENT
 from torch_autosched.lowering.names import Names
 from torch_autosched.lowering.signature import Signature
 from torch_autosched.ops.definition import DEFINITIONS, OpBuilder, Operand
-from torch_autosched.search.space.analysis import is_product
 
 _NAMED_OPERATORS = 4
 
@@ -83,16 +83,12 @@ class Group:
 
     def program(self, outputs: Sequence[Node], precision: str) -> Program:
         stored = tuple(dict.fromkeys(self.results[node] for node in outputs))
-        needed, live = set(stored), []
-        for compute in reversed(self.computes):
-            if compute.output in needed:
-                needed.update(compute.reads)
-                live.append(compute)
-        heaviest = max(reversed(live), key=lambda compute: compute.points)
+        live = only_needed(list(scaling_last(self.computes, self._names.copy())), stored)
+        heaviest = max(live, key=lambda compute: compute.points)
         sizes = "x".join(str(axis.extent) for axis in heaviest.all_axes if axis.extent > 1) or "1"
         names = list(dict.fromkeys(_identifier(operator_name(node)) for node in self.nodes))
         name = "_".join([*names[:_NAMED_OPERATORS], sizes])
-        return Program(name, tuple(self._views.values()), _products_last(live[::-1]), stored, precision)
+        return Program(name, tuple(self._views.values()), tuple(products_last(live)), stored, precision)
 
     def signature(self) -> tuple[Signature, list[Node]]:
         """How the inputs are views of other nodes, and those nodes."""
@@ -102,15 +98,6 @@ class Group:
             arguments.append(replace(buffer_like(f"argument_{position}", tensor), strides=tensor.stride()))
         views = [(bases.index(base), offset - value_of(base).storage_offset()) for base, _, offset in self._views]
         return Signature(tuple(arguments), tuple(views)), bases
-
-
-def _products_last(computes: Sequence[Compute]) -> tuple[Compute, ...]:
-    """What does not depend on a product goes before it, to be ready for its epilogue."""
-    late: set[Buffer] = set()
-    for compute in computes:
-        if is_product(compute) or late.intersection(compute.reads):
-            late.add(compute.output)
-    return tuple(sorted(computes, key=lambda compute: compute.output in late))
 
 
 def _identifier(name: str) -> str:

@@ -1,6 +1,7 @@
-"""Scaled dot-product attention, as PyTorch traces it for CPU tensors."""
+"""Scaled dot-product attention, in each of the forms that PyTorch traces."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -13,12 +14,9 @@ from torch_autosched.ops.functions import equal, exp, log, where
 
 aten = torch.ops.aten
 
-# A kernel holds whole rows of scores, and the accuracy check holds all of them.
-_MOST_KEYS, MOST_SCORES = 2048, 1 << 24
-
 
 @define_op(aten._scaled_dot_product_flash_attention_for_cpu.default)
-def attention(
+def _for_cpu(
     op: OpBuilder,
     query: Operand,
     key: Operand,
@@ -28,12 +26,39 @@ def attention(
     attn_mask: Operand | None = None,
     scale: float | None = None,
 ) -> None:
+    shift, divisor = attention(op, query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
+    op.result(lambda *row: shift[row] + log(divisor[row]), suffix="logsumexp")
+
+
+# On a GPU the other results are laid out for one library's backward kernel, so training keeps that library.
+@define_op(aten._scaled_dot_product_flash_attention.default)
+def _flash(op: OpBuilder, query: Operand, key: Operand, value: Operand, *rest: Any, **named: Any) -> None:
+    if query.shape[2] != key.shape[2] and rest[1:2] == (True,):
+        raise DefinitionError("this operator aligns its causal mask with the last key")
+    attention(op, query, key, value, None, *rest[:2], **named)
+
+
+@define_op(aten._scaled_dot_product_efficient_attention.default, aten._scaled_dot_product_cudnn_attention.default)
+def _with_bias(op: OpBuilder, query: Operand, key: Operand, value: Operand, *rest: Any, **named: Any) -> None:
+    attention(op, query, key, value, rest[0], *rest[2:4], **named)
+
+
+def attention(
+    op: OpBuilder,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    attn_mask: Operand | None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> tuple[Operand, Operand]:
+    """Defines the first result. Returns what each row's scores were shifted by, and its sum of weights."""
     *rows, depth = query.shape
     keys, group = key.shape[2], query.shape[1] // key.shape[1]
+    weight_type = value.dtype if op.device.type == "cuda" else value.dtype.arithmetic  # for the tensor cores
     if dropout_p:
         raise DefinitionError("attention with dropout has no definition")
-    if keys > _MOST_KEYS or math.prod(rows) * keys > MOST_SCORES:
-        raise DefinitionError(f"attention is defined up to {_MOST_KEYS} keys and {MOST_SCORES} scores")
 
     def score(b: Index, h: Index, i: Index, j: Index) -> Expr:
         scaled = products[b, h, i, j] * (depth**-0.5 if scale is None else scale)
@@ -51,7 +76,10 @@ def attention(
     total = op.stage("sum", rows, lambda *at: weights[at], over=[keys])
     divisor = op.stage("divisor", rows, lambda *row: where(equal(total[row], 0), 1, total[row]))
     mixed = op.stage(
-        "pv", op.shape, lambda b, h, i, j, k: weights[b, h, i, k] * value[b, h // group, k, j], over=[keys]
+        "pv",
+        op.shape,
+        lambda b, h, i, j, k: weights[b, h, i, k].to(weight_type) * value[b, h // group, k, j],
+        over=[keys],
     )
     op.result(lambda *at: mixed[at] / divisor[at[:3]])
-    op.result(lambda *row: shift[row] + log(divisor[row]), suffix="logsumexp")
+    return shift, divisor

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch._decomp import get_decompositions
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torch_autosched.ops.attention import MOST_SCORES
 from torch_autosched.ops.definition import DEFINITIONS
 
 aten = torch.ops.aten
+_MOST_SCORES = 1 << 24
 
 _FROM_PYTORCH = [
     "_native_batch_norm_legit",
@@ -132,7 +132,7 @@ def _attention_backward(
     scale: float | None = None,
 ) -> Any:
     """This holds the scores in memory, so long sequences keep PyTorch's kernel."""
-    if dropout_p or not statically_known_true(logsumexp.numel() * key.shape[2] <= MOST_SCORES):
+    if dropout_p or not statically_known_true(logsumexp.numel() * key.shape[2] <= _MOST_SCORES):
         return NotImplemented
     dtype, group = query.dtype, query.shape[1] // key.shape[1]
     scale = query.shape[-1] ** -0.5 if scale is None else scale
@@ -168,9 +168,9 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Any:
     def feed_forward(x: Tensor) -> Tensor:
         return F.linear((F.gelu if use_gelu else F.relu)(F.linear(x, *up)), *down)
 
-    for layer, norm in ((attend, first_norm), (feed_forward, second_norm)):
+    for layer, (weight, bias) in ((attend, first_norm), (feed_forward, second_norm)):
         if norm_first:
-            x = x + layer(F.layer_norm(x, [width], *norm, eps))
+            x = x + layer(F.layer_norm(x, [width], weight, bias, eps))
         else:
-            x = F.layer_norm(x + layer(x), [width], *norm, eps)
+            x = F.layer_norm(x + layer(x), [width], weight, bias, eps)
     return x

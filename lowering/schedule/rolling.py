@@ -1,0 +1,170 @@
+"""The primitive that fuses a sum with the maximum that it depends on, which turns attention into flash attention.
+
+It rests on one law. If `m` moves to `n`, then a sum of `exp(x - m) * g` is repaired by the factor `exp(m - n)`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch_autosched.lowering.ir.expr import Buffer, Expr, Load, Op, apply, factors, loads, nodes, rewrite, substitute
+from torch_autosched.lowering.ir.index import Index, Var, substitute_guards
+from torch_autosched.lowering.ir.nest import (
+    Block,
+    Loop,
+    Nest,
+    Role,
+    attach,
+    blocks_under,
+    chain,
+    detach,
+    kernel_of,
+    loops_around,
+    place_of,
+)
+from torch_autosched.lowering.ir.program import Compute, identity
+from torch_autosched.lowering.ir.region import invert
+from torch_autosched.lowering.schedule.instruction import Refusal, primitive
+from torch_autosched.lowering.schedule.placement import clone_loops, require_movable
+
+
+@primitive(inputs={"block": Block, "loop": Loop})
+def rolling_update(nest: Nest, block: Block, loop: Loop) -> None:
+    """Move a sum of `exp(x - max(x)) * g` under `loop`, the outermost loop that reduces that maximum.
+
+    for k: m max= x[k]             ->   for k_1:
+    for k: s += exp(x[k] - m)               before = m;  m max= x[k_1, :]
+                                            s = s * exp(before - m) + sum(exp(x[k_1, :] - m))
+    """
+    require_movable(nest, block)
+    if block.on_demand or blocks_under(kernel_of(block)) != [block]:
+        raise Refusal(f"{block} shares its kernel; do this before placing it or its consumers", block)
+    peak = _find_maximum(loop)
+    weight, other, row = _match(nest, block, peak)
+    spatial = invert(row, peak.store.indices)
+    if spatial is None:
+        raise Refusal(f"{block} must use each row of {peak} once; give it a maximum of its own", block, peak)
+    earlier = {b.output for kernel in nest.root.children[: place_of(kernel_of(loop))[1]] for b in blocks_under(kernel)}
+    if other is not None and not earlier.union(nest.program.inputs).issuperset(load.buffer for load in loads(other)):
+        raise Refusal(f"the other factor of {block} is not ready before {loop}; inline its producer", block)
+    if block.output.dtype is not block.compute.body.dtype:
+        raise Refusal(f"{block} would round its partial sums; cache_write it first", block)
+
+    repair, weights = _running_blocks(nest, peak, loop)
+    (depth,), (peak_depth,) = block.compute.reduce_axes, peak.compute.reduce_axes
+    term = _replaced(weight, Load(weights, (*row.indices, depth.index)))
+    producers = nest.producers(block)
+    detach(block)
+    block.compute = compute = replace(block.compute, body=term if other is None else apply("mul", term, other))
+    start = Compute(nest.names.fresh(f"{block.name}_init"), compute.output, compute.axes, identity("add", term.dtype))
+    repaired = apply("mul", compute.store, Load(repair, row.indices))
+    rescale = Compute(nest.names.fresh(f"{block.name}_rescale"), compute.output, compute.axes, repaired)
+
+    _insert(nest, Block(start, {}), "init", peak, loop, spatial, place_of(loop))
+    _insert(nest, Block(rescale, {}), "rescale", peak, loop, spatial, (loop, len(loop.children)))
+    bindings = spatial | {depth: peak.bindings[peak_depth]}
+    _insert(nest, block, "update", peak, loop, bindings, (loop, len(loop.children)))
+    _remove_unread(nest, producers)
+
+
+def _find_maximum(loop: Loop) -> Block:
+    found = [b for b in blocks_under(loop) if b.compute.reducer in ("max", "maxnum") and loop.var in b.reduce_vars]
+    if len(found) != 1 or len(found[0].compute.reduce_axes) != 1 or found[0].on_demand:
+        raise Refusal("choose a loop that reduces one maximum along one axis", loop)
+    peak, around = found[0], loops_around(loop)
+    if loop.kind == "vector" or not around or any(outer.var in peak.reduce_vars for outer in around):
+        raise Refusal(f"choose the outermost reducing loop of {peak}; it must be serial, and inside another", loop)
+    if peak.output.dtype is not peak.compute.body.dtype or not peak.output.dtype.is_float:
+        raise Refusal(f"{peak} must be stored in the floating-point type that it is computed in", peak)
+    return peak
+
+
+def _guarded(peak: Expr) -> Expr:
+    """While every term is -inf, subtracting the maximum would give NaN."""
+    return apply("where", apply("eq", peak, -math.inf), 0, peak)
+
+
+def _match(nest: Nest, block: Block, peak: Block) -> tuple[Expr, Expr | None, Load]:
+    """The factor that is `exp(x - maximum)` up to casts, the other factor, and the load of the maximum."""
+    compute, skipped = block.compute, {load.buffer for load in peak.compute.loads}
+    elementwise = {b.output: b.compute for b in nest.blocks if b.role == "whole" and not b.compute.reducer}
+
+    def expanded(node: Expr) -> Expr:
+        if isinstance(node, Load) and node.buffer in elementwise and node.buffer not in skipped:
+            producer = elementwise[node.buffer]
+            return rewrite(substitute(producer.body, dict(zip(producer.axes, node.indices))), expanded).to(node.dtype)
+        return node
+
+    pair = factors(compute.body)
+    is_sum = compute.reducer == "add" and not compute.domain and not peak.compute.domain
+    if is_sum and [axis.extent for axis in compute.reduce_axes] == [peak.compute.reduce_axes[0].extent]:
+        for factor, other in [(compute.body, None), *([pair, pair[::-1]] if pair else [])]:
+            weight = rewrite(factor, expanded)
+            for row in (load for load in loads(weight) if load.buffer == peak.output):
+                at = dict(zip(peak.compute.all_axes, (*row.indices, compute.reduce_axes[0].index)))
+                term = substitute(peak.compute.body, at)
+                if any(_without_casts(weight) is apply("exp", term - shift) for shift in (row, _guarded(row))):
+                    return weight, other, row
+    raise Refusal(f"choose a sum of exp(x - m) * g, where m is {peak} of that x; divide after the sum", block, peak)
+
+
+def _without_casts(expr: Expr) -> Expr:
+    while isinstance(expr, Op) and expr.name == "cast" and expr.dtype.is_float:
+        expr = expr.args[0]
+    return expr
+
+
+def _replaced(weight: Expr, exponential: Expr) -> Expr:
+    for cast in nodes(weight)[nodes(weight).index(_without_casts(weight)) + 1 :]:
+        exponential = exponential.to(cast.dtype)
+    return exponential
+
+
+def _running_blocks(nest: Nest, peak: Block, loop: Loop) -> tuple[Buffer, Buffer]:
+    """The repair factors and the exponentials under the running maximum. Sums over one maximum share them."""
+    compute = peak.compute
+    if running := [b.output for b in blocks_under(loop) if b.role == "running"]:
+        return running[-2], running[-1]
+
+    def add(suffix: str, axes: tuple[Var, ...], body: Expr, position: int) -> Load:
+        name = nest.names.fresh(f"{peak.name}_{suffix}")
+        new = Compute(name, Buffer.dense(name, tuple(axis.extent for axis in axes), body.dtype), axes, body)
+        _insert(nest, Block(new, {}), "running", peak, loop, {a: peak.bindings[a] for a in axes}, (loop, position))
+        return new.store
+
+    if peak.role == "whole":
+        value = identity("max", compute.body.dtype)
+        start = Compute(nest.names.fresh(f"{peak.name}_init"), compute.output, compute.axes, value)
+        _insert(nest, Block(start, {}), "init", peak, loop, {a: peak.bindings[a] for a in compute.axes}, place_of(loop))
+        peak.role = "update"
+    before = add("before", compute.axes, compute.store, 0)
+    shift = add("shift", compute.axes, _guarded(compute.store), len(loop.children))
+    repair = add("repair", compute.axes, apply("exp", before - shift), len(loop.children))
+    weights = add("weights", compute.all_axes, apply("exp", compute.body - shift), len(loop.children))
+    return repair.buffer, weights.buffer
+
+
+def _insert(
+    nest: Nest, block: Block, role: Role, peak: Block, loop: Loop, known: dict[Var, Index], place: tuple[Loop, int]
+) -> None:
+    """Place `block` under copies of the loops of `peak` that the `known` bindings use, and new ones for the rest."""
+    around, sweeps_row = loops_around(peak), any(index.vars & peak.reduce_vars for index in known.values())
+    inner = [inside for inside in around[around.index(loop) + 1 :] if peak.uses(inside.var)]
+    rows, renamed = clone_loops(nest, [inside for inside in inner if inside.var not in peak.reduce_vars])
+    along, more = clone_loops(nest, [inside for inside in inner if inside.var in peak.reduce_vars and sweeps_row])
+    free = {axis: nest.new_loop(axis.name, axis.extent) for axis in block.compute.axes if axis not in known}
+    renamed |= more
+    block.bindings = {axis: index.substitute(renamed) for axis, index in known.items()}
+    block.bindings |= {axis: new.var.index for axis, new in free.items()}
+    block.guards, block.role = substitute_guards(peak.guards if sweeps_row else peak.spatial_guards, renamed), role
+    attach(*place, chain([*rows, *free.values(), *along], [block]))
+
+
+def _remove_unread(nest: Nest, blocks: Sequence[Block]) -> None:
+    for block in blocks:
+        if block in nest and block.output not in nest.program.outputs and not nest.consumers(block):
+            producers = nest.producers(block)
+            detach(block)
+            _remove_unread(nest, producers)

@@ -1,0 +1,74 @@
+"""Attention is one kernel, whose memory grows linearly with the sequence."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_matches, only_task
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import torch_autosched as tas
+from torch_autosched.graph.extraction import extract
+from torch_autosched.lowering.build import load
+from torch_autosched.lowering.target import make_target
+from torch_autosched.search.measure.accuracy import check, make_cases
+from torch_autosched.search.space.generator import default_schedule
+
+aten = torch.ops.aten
+
+
+def spelt_out(q, k, mask, v):
+    return F.dropout((q @ k.mT / 4 + mask).softmax(-1), training=False) @ v
+
+
+def one_kernel(task):
+    sch = default_schedule(task)
+    kernel = tas.build(sch)
+    assert len(sch.state.root.children) == 1 and not kernel.lowered.workspaces
+    return kernel
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpreter"])
+@pytest.mark.parametrize("keys", [40, 700])
+def test_spelt_out_attention_is_one_kernel_and_keeps_nan_for_a_masked_row(target, keys):
+    mask = torch.zeros(20, keys)
+    mask[0] = mask[1, :-3] = -torch.inf
+    args = torch.randn(2, 3, 20, 16), torch.randn(2, 3, keys, 16), mask, torch.randn(2, 3, keys, 24)
+    result = one_kernel(only_task(spelt_out, *args, target=target))(*args)
+    assert_matches(result.view(2, 3, 20, 24), spelt_out, *args)
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpreter"])
+def test_eight_thousand_tokens_never_allocate_their_scores(target):
+    args = [torch.randn(1, 1, 8192, 16) for _ in range(3)]
+    for function, given in (
+        (F.scaled_dot_product_attention, args),
+        (spelt_out, [*args[:2], torch.zeros(8192), args[2]]),
+    ):
+        kernel = one_kernel(only_task(function, *given, target=target))
+        if target == "cpu":
+            torch.testing.assert_close(kernel(*given).view(args[0].shape), function(*given))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q, k, v, bias: aten._scaled_dot_product_flash_attention(q, k, v, 0.0, True, scale=0.2)[0],
+        lambda q, k, v, bias: aten._scaled_dot_product_efficient_attention(q, k, v, bias, False)[0],
+        lambda q, k, v, bias: aten._scaled_dot_product_cudnn_attention(q, k, v, bias, False, 0.0, True)[0],
+    ],
+    ids=["flash", "efficient", "cudnn"],
+)
+def test_the_gpus_attention_operators_reach_tensor_cores(function):
+    with FakeTensorMode():
+        shapes = [(1, 2, 192, 64)] * 3 + [(1, 2, 192, 192)]
+        args = [torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes]
+        module = make_fx(function)(*args)
+    (site,) = extract(module, make_target("cuda"), args[0].device).sites
+    assert "wgmma" in one_kernel(site.task).stage("ptx") or torch.cuda.is_available()
+
+    lowered = one_kernel(replace(site.task, target=make_target("interpreter"))).lowered
+    assert lowered.source.count("tl.dot(") == 2 and "repair" in lowered.source
+    assert check(lowered, load(lowered), make_cases(site.task.program, "cpu")[0]) is None
