@@ -32,8 +32,8 @@ def compile_to_cache(lowered: Lowered) -> None:
 
 
 def load(lowered: Lowered) -> Entry:
-    """One kernel, as a function of the addresses of `lowered.buffers`."""
-    return load_run([(lowered, [(position, 0) for position in range(len(lowered.buffers))])])
+    """One kernel, as a function of the addresses of its buffers, followed by its sizes."""
+    return load_run([(lowered, [(position, 0) for position in range(len(lowered.buffers + lowered.sizes))])])
 
 
 def load_run(calls: Sequence[tuple[Lowered, Places]]) -> Entry:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,10 +13,12 @@ from torch_autosched.lowering.build import load_run
 from torch_autosched.lowering.errors import AutoschedError, PositionError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer
+from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.lowering.signature import Signature
 
 ALIGNMENT = 16
+_REMEMBERED_SIZES = 64
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
@@ -64,6 +67,9 @@ def input_views(inputs: Sequence[Buffer], signature: Signature, tensors: Sequenc
     ]
 
 
+SizePositions = Mapping[Size, int]  # where each run-time size stands among those that a launcher is given
+
+
 class Call(NamedTuple):
     """One kernel of a run. Each input is a value, seen from an element offset.
 
@@ -72,6 +78,7 @@ class Call(NamedTuple):
 
     lowered: Lowered
     inputs: Sequence[tuple[int, int]]
+    sizes: SizePositions
 
 
 class Launcher:
@@ -80,57 +87,68 @@ class Launcher:
     Only the `results` become tensors. All else that the kernels write shares one allocation.
     """
 
-    def __init__(self, arguments: Sequence[Buffer], calls: Sequence[Call], results: Sequence[int]) -> None:
-        # Triton's vector loads rely on alignment; the C ones do not.
-        alignment = ALIGNMENT if calls[0].lowered.target.is_triton else 1
-        self._expected = [(buffer, alignment if buffer.aligned else 1) for buffer in arguments]
-
-        buffers, operands = list(arguments), []
+    def __init__(
+        self, arguments: Sequence[tuple[Buffer, SizePositions]], calls: Sequence[Call], results: Sequence[int]
+    ) -> None:
+        values, operands = list(arguments), []
         for call in calls:
-            operands.append([*call.inputs, *((len(buffers) + n, 0) for n in range(len(call.lowered.outputs)))])
-            buffers += call.lowered.outputs
+            operands.append([*call.inputs, *((len(values) + n, 0) for n in range(len(call.lowered.outputs)))])
+            values += [(buffer, call.sizes) for buffer in call.lowered.outputs]
         for call, used in zip(calls, operands):
-            used += [(len(buffers) + n, 0) for n in range(len(call.lowered.workspaces))]
-            buffers += call.lowered.workspaces
-        self._results = [(buffers[n].shape, buffers[n].strides, torch_dtype(buffers[n].dtype)) for n in results]
+            used += [(len(values) + n, 0) for n in range(len(call.lowered.workspaces))]
+            values += [(buffer, call.sizes) for buffer in call.lowered.workspaces]
+        buffers = [buffer for buffer, _ in values]
 
-        # The list of addresses holds the arguments', then the results', then the arena's.
+        # Kernels get one list of numbers: the addresses of the arguments, the results and the arena, then the sizes.
         places = {value: (position, 0) for position, value in enumerate([*range(len(arguments)), *results])}
+        arena = len(places)
         lifetimes: dict[int, Lifetime] = {}
         for time, used in enumerate(operands):
             for value in (value for value, _ in used if value not in places):
                 first = lifetimes[value].first if value in lifetimes else time
                 lifetimes[value] = Lifetime(buffers[value].span * buffers[value].dtype.bytes, first, time)
         offsets, self._arena_bytes = plan_arena(list(lifetimes.values()))
-        places |= {value: (len(places), offset) for value, offset in zip(lifetimes, offsets)}
+        places |= {value: (arena, offset) for value, offset in zip(lifetimes, offsets)}
         placed = (
-            [(places[n][0], places[n][1] + start * buffers[n].dtype.bytes) for n, start in used] for used in operands
+            [(places[n][0], places[n][1] + start * buffers[n].dtype.bytes) for n, start in used]
+            + [(arena + 1 + call.sizes[size], 0) for size in call.lowered.sizes]
+            for call, used in zip(calls, operands)
         )
         self._run = load_run([(call.lowered, where) for call, where in zip(calls, placed)])
 
+        # Triton's vector loads rely on alignment; the C ones do not.
+        alignment = ALIGNMENT if calls[0].lowered.target.is_triton else 1
+
+        @lru_cache(maxsize=_REMEMBERED_SIZES)
+        def layouts(sizes: tuple[int, ...]) -> tuple[list[tuple[Buffer, int]], list[tuple[Any, ...]]]:
+            def fixed(buffer: Buffer, where: SizePositions) -> Buffer:
+                return buffer.at({size: sizes[n] for size, n in where.items()}) if buffer.run_time else buffer
+
+            expected = [(fixed(*argument), alignment if argument[0].aligned else 1) for argument in arguments]
+            return expected, [(b.shape, b.strides, torch_dtype(b.dtype)) for b in (fixed(*values[n]) for n in results)]
+
+        self._layouts = layouts
+
     @staticmethod
     def of_kernel(lowered: Lowered, signature: Signature) -> Launcher:
-        first = len(signature.arguments)
-        results = range(first, first + len(lowered.outputs))
-        return Launcher(signature.arguments, [Call(lowered, signature.views)], results)
+        first, where = len(signature.arguments), {size: position for position, size in enumerate(lowered.sizes)}
+        arguments = [(buffer, where) for buffer in signature.arguments]
+        return Launcher(arguments, [Call(lowered, signature.views, where)], range(first, first + len(lowered.outputs)))
 
-    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        device = tensors[0].device
+    def __call__(self, *tensors: torch.Tensor, sizes: tuple[int, ...] = ()) -> list[torch.Tensor]:
+        device, (expected, created) = tensors[0].device, self._layouts(sizes)
         starts, alive = [], []
-        for tensor, (buffer, alignment) in zip(tensors, self._expected):
+        for tensor, (buffer, alignment) in zip(tensors, expected):
             start = tensor.data_ptr()
             if tensor.stride() != buffer.strides or not start or start % alignment or tensor.is_neg():
                 alive.append(_laid_out(tensor, buffer, alignment))
                 start = alive[-1].data_ptr()
             starts.append(start)
-        results = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in self._results
-        ]
+        results = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in created]
         starts += [tensor.data_ptr() for tensor in results]
         if self._arena_bytes:
             alive.append(torch.empty(self._arena_bytes, dtype=torch.uint8, device=device))
-            starts.append(alive[-1].data_ptr())
-        self._run(starts, device)
+        self._run([*starts, alive[-1].data_ptr() if self._arena_bytes else 0, *sizes], device)
         return results
 
 

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch_autosched.lowering.ir.expr import Buffer
+from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.target import Target
 
-# Where each of a kernel's buffers is: the position of an address in a list, and a byte offset from it.
+# Each of a kernel's buffers and then sizes, as the position of a number in a list, and what to add to it.
 Places = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)
 class Launch:
-    """One Triton kernel. `arguments` are positions in `Lowered.buffers`."""
+    """One Triton kernel. `arguments` are positions in `Lowered.buffers` followed by `Lowered.sizes`."""
 
     name: str
     source: str
@@ -31,6 +32,7 @@ class Lowered:
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     workspaces: tuple[Buffer, ...]
+    sizes: tuple[Size, ...]
     launches: tuple[Launch, ...] = ()  # C source has one entry point instead
 
     @property

@@ -7,7 +7,7 @@ and become each statement's `tile`.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch_autosched.lowering.errors import LoweringError
@@ -136,7 +136,7 @@ def _statement(block: Block, around: tuple[For, ...]) -> Statement:
         block,
         block.store,
         substitute(block.compute.body, block.bindings),
-        block.spatial_guards,
+        block.spatial_guards + block.store.run_time_bounds,
         block.reduce_guards + substitute_guards(block.compute.domain, block.bindings),
         around,
         tuple(loop.var for loop in loops if loop.kind == "vector" and loop.extent > 1 and block.uses(loop.var)),
@@ -153,7 +153,7 @@ def _pad_workspace(block: Block, kernels: Sequence[KernelPlan]) -> None:
     for dim in sorted(range(len(strides)), key=lambda dim: (old.strides[dim], -dim)):
         strides[dim] = padded_stride(stride, dim, block.alignment)
         stride = strides[dim] * old.shape[dim]
-    new = replace(old, strides=tuple(strides))
+    new = Buffer.of(old.name, old.extents, strides, old.dtype)
     for statement in (statement for kernel in kernels for statement in kernel.statements):
         accesses = (statement.store, *loads(statement.value))
         statement.redirect({load: Load(new, load.indices) for load in accesses if load.buffer == old})

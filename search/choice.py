@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import log
 from typing import TYPE_CHECKING
 
 from torch_autosched.lowering.build import lower
@@ -73,6 +75,19 @@ def choose(task: Task, database: Database, library: bool, trials: int = 0, reuse
     elif _library_wins(result):
         result = replace(result, source="library")
     return replace(result, trials=trials, reused=len(records) if reused is None else reused)
+
+
+def borrowing(result: TuneResult, others: Iterable[TuneResult]) -> TuneResult:
+    """For a task that nothing was measured for, the searched schedule of the nearest size of the same operators."""
+    task = result.task
+    similar = (o for o in others if o.source == "search" and (o.task.ops, o.task.target) == (task.ops, task.target))
+    nearest = min(
+        similar, key=lambda other: abs(log(other.task.program.bytes_moved / task.program.bytes_moved)), default=None
+    )
+    if nearest and nearest.schedule and result.source == "default" and result.generated_us is None:
+        with suppress(ScheduleError, LoweringError):
+            return replace(result, source="search", schedule=replay(task, nearest.schedule.trace))
+    return result
 
 
 def fastest_time(records: list[Record], source: str) -> float | None:

@@ -33,6 +33,7 @@ class Task:
     count: int = 1
     library: Callable[..., Any] | None = None
     weights: tuple[int, ...] = ()
+    example_sizes: tuple[int, ...] = ()  # of the program's run-time sizes; it is timed at their largest
     example_inputs: tuple[Any, ...] | None = None  # real values of the program's inputs, to measure on
     inputs_token: str | None = None  # tells the runner one set of example inputs from another
 

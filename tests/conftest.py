@@ -47,9 +47,9 @@ def launches(monkeypatch):
     """Gains an entry each time that generated kernels run in this process."""
     log, original = [], Launcher.__call__
 
-    def logged(self, *tensors):
+    def logged(self, *tensors, **sizes):
         log.append(self)
-        return original(self, *tensors)
+        return original(self, *tensors, **sizes)
 
     monkeypatch.setattr(Launcher, "__call__", logged)
     return log

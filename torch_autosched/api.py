@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from torch_autosched.graph.group import buffer_like
+from torch_autosched.graph.sizes import Parameters, Sizes
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.ir.program import Program
 from torch_autosched.lowering.names import Names
@@ -52,7 +53,7 @@ def extract_tasks(
     freeze: bool = False,
     dynamic: bool | None = None,
 ) -> list[Task]:
-    """The tasks of `fn(*args, **kwargs)`, deduplicated, heaviest first."""
+    """The tasks of `fn(*args, **kwargs)`, deduplicated, heaviest first, at the sizes of these arguments."""
     fn = _checked(fn, args, kwargs)
     options = Options.parse({"target": target, "arch": arch, "freeze": freeze, "dynamic": dynamic})
     session = Session(options, runs_kernels=False)
@@ -71,8 +72,8 @@ def define_task(
     """A task from a definition, as `define_op` takes, and from tensors like its inputs and its results."""
     if not inputs or not all(isinstance(tensor, torch.Tensor) for tensor in (*inputs, *outputs)):
         raise AutoschedError("inputs and outputs must be lists of example tensors")
-    names = Names()
-    op = OpBuilder(name, outputs, names)
+    names, buffer_like = Names(), Parameters(Sizes()).buffer
+    op = OpBuilder(name, [partial(buffer_like, name, tensor) for tensor in outputs], inputs[0].device, names)
     buffers = tuple(buffer_like(names.fresh(f"x{position}"), tensor) for position, tensor in enumerate(inputs))
     definition(op, *(Operand(buffer, buffer.shape) for buffer in buffers))
     if len(op.results) < len(outputs):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,14 +17,12 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
 from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import make_fx
 
-from torch_autosched.graph.nodes import is_static, value_of
+from torch_autosched.graph.sizes import Sizes, Symbols
 from torch_autosched.ops.decompositions import decompositions
 from torch_autosched.search.scheduler import Budget
 from torch_autosched.session import Compiled, Session
 
-MAX_SHAPES = 16  # of one graph with run-time sizes, each of which gets kernels of its own
 ACTIVE_SESSION: ContextVar[Session | None] = ContextVar("autosched_session", default=None)
 
 
@@ -55,8 +53,7 @@ class CapturedGraph:
         self._module = module
         self._frame = frame
         self._is_forward = not frame.graphs
-        values = [value_of(node) for node in module.graph.find_nodes(op="placeholder")]
-        self._varying = [position for position, value in enumerate(values) if _is_symbolic(value)]
+        self._symbols = Symbols(module.graph)
 
     def __call__(self, args: list[Any]) -> Any:
         frame = self._frame
@@ -65,51 +62,32 @@ class CapturedGraph:
         session = frame.latest_session
         if session is None:
             return self._module.forward(*args)
-        key = (self, *(_sizes(args[position]) for position in self._varying))
-        compiled = session.graphs.get(key) or self._add(session, key, args)
-        if compiled and session.is_capturing:
-            for graph in [compiled, *(session.graphs.get((other,)) for other in frame.graphs[1:] if self._is_forward)]:
-                if graph:
-                    graph.calls += 1
-        return (compiled.run if compiled else self._module.forward)(*args)
+        values = self._symbols.read(args)
+        compiled = session.graphs.get(self._key(session, values)) or self._add(session, values, args)
+        if session.is_capturing:
+            for graph in self._with_backward(values):
+                session.graphs[graph._key(session, values)].calls += 1
+        return compiled.run(*args)
 
-    def _add(self, session: Session, key: Hashable, args: Sequence[Any]) -> Compiled | None:
+    def _key(self, session: Session, values: Mapping[Any, int]) -> Hashable:
+        return self, Sizes.limits({s: values[s] for s in self._symbols.all}, exact=not session.runs_kernels)
+
+    def _with_backward(self, values: Mapping[Any, int]) -> list[CapturedGraph]:
+        graphs = self._frame.graphs if self._is_forward else [self]
+        return [graph for graph in graphs if values.keys() >= set(graph._symbols.all)]
+
+    def _add(self, session: Session, values: Mapping[Any, int], args: Sequence[Any]) -> Compiled:
         with session.lock:
-            if key not in session.graphs and (module := self._specialised(session, args)):
-                inputs = zip(module.graph.find_nodes(op="placeholder"), args)
-                session.add(key, module, {node for node, arg in inputs if isinstance(arg, torch.nn.Parameter)})
-                for backward in self._frame.graphs[1:] if self._is_forward else ():
-                    if not backward._varying and (backward,) not in session.graphs:
-                        session.add((backward,), backward._module, ())
-                if not session.is_capturing:
-                    allowance, self._frame.allowance = self._frame.allowance, None
-                    session.settle(allowance() if allowance else None)
-            return session.graphs.get(key)
-
-    def _specialised(self, session: Session, args: Sequence[Any]) -> GraphModule | None:
-        """The graph with this call's sizes as constants."""
-        if not self._varying:
-            return self._module
-        if sum(isinstance(key, tuple) and key[0] is self for key in session.graphs) >= MAX_SHAPES:
-            session.note_fallback("a whole graph", f"it has run with more than {MAX_SHAPES} different sizes")
-            return None
-        try:
-            with torch.no_grad():
-                trace = make_fx(self._module, tracing_mode="fake", _allow_non_fake_inputs=True)
-                return trace(*(arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args))
-        except Exception as error:
-            session.note_fallback("a whole graph", f"its sizes cannot be fixed: {type(error).__name__}")
-            return None
-
-
-def _is_symbolic(value: Any) -> bool:
-    if isinstance(value, torch.Tensor):
-        return value.layout == torch.strided and not is_static(value)
-    return isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool))
-
-
-def _sizes(arg: Any) -> Hashable:
-    return (arg.shape, arg.stride()) if isinstance(arg, torch.Tensor) else arg
+            inputs = zip(self._module.graph.find_nodes(op="placeholder"), args)
+            weights = {node for node, arg in inputs if isinstance(arg, torch.nn.Parameter)}
+            for graph in self._with_backward(values):
+                if (key := graph._key(session, values)) not in session.graphs:
+                    sizes = Sizes({s: values[s] for s in graph._symbols.all}, exact=not session.runs_kernels)
+                    session.add(key, graph._module, weights, sizes)
+            if not session.is_capturing:
+                allowance, self._frame.allowance = self._frame.allowance, None
+                session.settle(allowance() if allowance else None)
+            return session.graphs[self._key(session, values)]
 
 
 def shared_backend(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:

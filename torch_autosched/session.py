@@ -15,14 +15,16 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from torch_autosched.graph.extraction import Extraction, extract
+from torch_autosched.graph.extraction import Extraction, Site, extract
 from torch_autosched.graph.nodes import tensors_of
+from torch_autosched.graph.sizes import Sizes, Symbols
 from torch_autosched.graph.substitution import substitute
 from torch_autosched.lowering.errors import CompileError
+from torch_autosched.lowering.kernel import Kernel
 from torch_autosched.lowering.target import Target
 from torch_autosched.options import Options
 from torch_autosched.reporting import Report, TaskRow, progress_bar, show
-from torch_autosched.search.choice import TuneResult, choose
+from torch_autosched.search.choice import TuneResult, borrowing, choose
 from torch_autosched.search.context import TuneContext
 from torch_autosched.search.database import SqliteDatabase
 from torch_autosched.search.measure.runner import shared_runner
@@ -34,7 +36,7 @@ REPORTS: list[Report] = []  # of every session in this process
 
 @dataclass(eq=False)
 class Compiled:
-    """One graph at one set of sizes. It runs as traced until the session has settled its tasks."""
+    """One graph over one range of sizes. It runs as traced until the session has settled its tasks."""
 
     extraction: Extraction
     run: Callable[..., Any]
@@ -52,7 +54,7 @@ class Session:
         self.foreign_device: torch.device | None = None  # holds a graph's tensors, and the target cannot run there
         self.lock = threading.RLock()
         self.budget = options.budget()
-        self._runs_kernels = runs_kernels
+        self.runs_kernels = runs_kernels
         self._pending: list[Compiled] = []
         self._results: dict[tuple[str, str], TuneResult] = {}
         self._targets: dict[torch.device, Target] = {}
@@ -67,17 +69,17 @@ class Session:
     def database(self) -> SqliteDatabase:
         return SqliteDatabase(self.options.database)
 
-    def add(self, key: Hashable, module: GraphModule, weights: Collection[Node]) -> Compiled:
+    def add(self, key: Hashable, module: GraphModule, weights: Collection[Node], sizes: Sizes) -> Compiled:
         devices = Counter(tensor.device for node in module.graph.nodes for tensor in tensors_of(node))
         device = max(devices, key=lambda d: (d.type == "cuda", devices[d]), default=torch.device("cpu"))
         if device not in self._targets:
             self._targets[device] = self.options.target_for(device)
         target = self._targets[device]
-        if self._runs_kernels and device.type != target.device:
+        if self.runs_kernels and device.type != target.device:
             self.foreign_device, device = device, torch.device(target.device)
         if self.report.target != "cuda":
             self.report.target = target.kind
-        self.graphs[key] = compiled = Compiled(extract(module, target, device, weights), module.forward)
+        self.graphs[key] = compiled = Compiled(extract(module, target, device, weights, sizes), module.forward)
         self._pending.append(compiled)
         return compiled
 
@@ -97,11 +99,14 @@ class Session:
                 results = tune_tasks(contexts, searches, self.database, self.options.library, advance)
             self.budget.spend(time.monotonic() - start, sum(result.trials for result in results))
         else:
-            results = [choose(task, self.database, self.options.library) for task in new]
-        with ThreadPoolExecutor() as compilers:
-            self._results.update(zip((task.identity for task in new), compilers.map(_built, results)))
+            results = [self._without_measuring(task) for task in new]
+        self._build(results)
+        pending = ((site, max(1, graph.calls)) for graph in self._pending for site in graph.extraction.sites)
+        split = ((site.remainder, calls) for site, calls in pending if not self._kernel(site))
+        remainders = deduplicate(replace(site.task, count=calls) for site, calls in split if site)
+        self._build([self._without_measuring(task) for task in remainders if task.identity not in self._results])
 
-        for task in tasks:
+        for task in deduplicate([*tasks, *remainders]):
             known = self.report.tasks.get(task.identity)
             count = task.count + (known.count if known and allowance else 0)  # a recompile is no further use
             self.report.tasks[task.identity] = TaskRow.of(self._results[task.identity], count)
@@ -111,6 +116,18 @@ class Session:
         if searches and self.options.verbose:
             show(self.report)
 
+    def _without_measuring(self, task: Task) -> TuneResult:
+        result = choose(task, self.database, self.options.library)
+        return borrowing(result, self._results.values()) if task.program.sizes else result
+
+    def _build(self, results: Sequence[TuneResult]) -> None:
+        with ThreadPoolExecutor() as compilers:
+            self._results.update((result.task.identity, result) for result in compilers.map(_built, results))
+
+    def _kernel(self, site: Site) -> Kernel | None:
+        result = self._results[site.task.identity]
+        return None if result.source == "library" else result.kernel
+
     def note_fallback(self, op: str, reason: str, count: int = 1) -> None:
         self.report.fallbacks[op, reason] = max(count, self.report.fallbacks.get((op, reason), 0))
 
@@ -118,12 +135,13 @@ class Session:
         extraction, calls, kernels = graph.extraction, max(1, graph.calls), {}
         left = Counter((fallback.op, fallback.reason) for fallback in extraction.fallbacks)
         for site in extraction.sites:
-            result = self._results[site.task.identity]
-            if result.source != "library" and result.kernel:
-                kernels[site] = result.kernel
-            elif result.error:
-                left.update((str(node.target), f"no generated kernel works: {result.error}") for node in site.nodes)
-        graph.run = substitute(extraction, kernels)
+            if kernel := self._kernel(site):
+                kernels[site] = kernel
+            elif site.remainder and (kernel := self._kernel(site.remainder)):
+                kernels[site.remainder] = kernel
+            if error := self._results[site.task.identity].error:
+                left.update((str(node.target), f"no generated kernel works: {error}") for node in site.nodes)
+        graph.run = substitute(extraction, kernels, Symbols(extraction.module.graph))
         for (op, reason), count in left.items():
             self.note_fallback(op, reason, count * calls)
         parts: Sequence[Any] = (*extraction.sites, *extraction.fallbacks)

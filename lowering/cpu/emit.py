@@ -13,7 +13,7 @@ from torch_autosched.lowering.cpu.values import VectorWriter, first_failure, for
 from torch_autosched.lowering.cpu.vectors import C_TYPES, Library
 from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.expr import Load, factors
-from torch_autosched.lowering.ir.index import ZERO, Guard, Var, substitute_guards
+from torch_autosched.lowering.ir.index import ZERO, Guard, Size, Var, substitute_guards
 from torch_autosched.lowering.ir.nest import Loop, Nest, walk
 from torch_autosched.lowering.ir.program import identity
 from torch_autosched.lowering.lowered import Lowered
@@ -40,13 +40,17 @@ def lower(nest: Nest) -> Lowered:
         + f"{C_TYPES[buffer.dtype]} *restrict {out.name(buffer, f'{buffer.name}_ptr')}"
         for buffer in program.inputs + program.outputs + scratch
     ]
+    arguments = [f"buffers[{position}]" for position in range(len(parameters))]
+    arguments += [f"(long)buffers[{position}]" for position, _ in enumerate(program.sizes, len(parameters))]
+    parameters += [f"long {identifier(out, size)}" for size in program.sizes]
     out.line(f"// {program.name}")
     with out.indented(f"static void kernel({', '.join(parameters)}, int threads) {{", "}"):
         for kernel in kernels:
             KernelEmitter(kernel, nest.target.cpu, out, library).emit()
-    arguments = "".join(f"buffers[{position}], " for position in range(len(parameters)))
-    out.line(f"\nvoid {ENTRY_POINT}(void *const *buffers, int threads) {{ kernel({arguments}threads); }}")
-    return Lowered(nest.target, library.text() + "\n" + out.text(), program.inputs, program.outputs, scratch)
+    out.line(f"\nvoid {ENTRY_POINT}(void *const *buffers, int threads) {{ kernel({', '.join(arguments)}, threads); }}")
+    return Lowered(
+        nest.target, library.text() + "\n" + out.text(), program.inputs, program.outputs, scratch, program.sizes
+    )
 
 
 def _check_annotations(nest: Nest) -> None:
@@ -138,6 +142,7 @@ class KernelEmitter:
             if statement.reducer and loop in self._tiles[statement].loops:
                 guards += statement.term_guards
             outer = {around.var for around in statement.loops[: statement.loops.index(loop) + 1]}
+            outer |= {var for guard in guards for var in guard.index.vars if isinstance(var, Size)}
             weakest = [
                 weaker
                 for guard in guards

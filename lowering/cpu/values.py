@@ -14,7 +14,7 @@ from functools import reduce
 from torch_autosched.lowering.cpu.vectors import Library, Vector
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Const, Expr, Gather, IndexValue, Load, Op, free_vars, nodes
-from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, within
+from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, as_index, within
 from torch_autosched.lowering.writer import Writer, bare
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
@@ -153,7 +153,7 @@ class VectorWriter:
 
     def load(self, load: Load, shift: str = "", shift_varies: bool = False) -> str:
         """`shift` is added to the address."""
-        dims = zip(load.indices, load.buffer.shape, load.buffer.strides)
+        dims = zip(load.indices, load.buffer.extents, load.buffer.strides)
         unsafe = {
             dim: guards
             for dim, (index, size, stride) in enumerate(dims)
@@ -209,7 +209,8 @@ class VectorWriter:
         for dim in clamped:
             index = format_index(self._out, access.indices[dim])
             index = f"at_least({index}, 0)" if access.indices[dim].lo < 0 else index
-            parts.append(f"at_most({index}, {buffer.shape[dim] - 1}) * {buffer.strides[dim]}")
+            last, step = as_index(buffer.extents[dim]) - 1, as_index(buffer.steps[dim])
+            parts.append(f"at_most({index}, {format_index(self._out, last)}) * {format_index(self._out, step)}")
         if rest.offset is not ZERO:
             parts.append(f"({format_index(self._out, rest.offset)})")
         return " + ".join(parts)

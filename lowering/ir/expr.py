@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import prod
@@ -11,7 +11,19 @@ import numpy as np
 
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.index import Guard, Index, Var, as_index, variables, weighted_sum, within
+from torch_autosched.lowering.ir.index import (
+    Extent,
+    Guard,
+    Index,
+    Size,
+    Var,
+    as_index,
+    largest,
+    less_than,
+    variables,
+    weighted_sum,
+    within,
+)
 from torch_autosched.lowering.ir.interning import Symbolic
 
 Number = bool | int | float
@@ -30,17 +42,46 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Buffer:
-    """A strided array. `aligned` promises that it starts at a multiple of 16 bytes."""
+    """A strided array. `aligned` promises that it starts at a multiple of 16 bytes.
+
+    Where `extents` or `steps` hold a run-time size, `shape` and `strides` hold its largest value.
+    """
 
     name: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: DType
     aligned: bool = True
+    run_time: tuple[tuple[Extent, ...], tuple[Extent, ...]] | None = None
 
     @staticmethod
-    def dense(name: str, shape: tuple[int, ...], dtype: DType) -> Buffer:
-        return Buffer(name, shape, contiguous_strides(shape), dtype)
+    def of(
+        name: str, shape: Sequence[Extent], strides: Sequence[Extent] | None, dtype: DType, aligned: bool = True
+    ) -> Buffer:
+        """Without `strides` it is contiguous at its largest shape."""
+        most = tuple(map(largest, shape))
+        steps = contiguous_strides(most) if strides is None else tuple(strides)
+        run_time = (tuple(shape), steps) if any(isinstance(n, Size) for n in (*shape, *steps)) else None
+        return Buffer(name, most, tuple(map(largest, steps)), dtype, aligned, run_time)
+
+    @property
+    def extents(self) -> tuple[Extent, ...]:
+        return self.run_time[0] if self.run_time else self.shape
+
+    @property
+    def steps(self) -> tuple[Extent, ...]:
+        return self.run_time[1] if self.run_time else self.strides
+
+    def at(self, values: Mapping[Size, int]) -> Buffer:
+        """The fixed buffer that it is at these sizes."""
+        if self.run_time is None:
+            return self
+        shape, strides = (tuple(n if isinstance(n, int) else values[n] for n in group) for group in self.run_time)
+        return Buffer(self.name, shape, strides, self.dtype, self.aligned)
+
+    @staticmethod
+    def dense(name: str, shape: Sequence[Extent], dtype: DType) -> Buffer:
+        return Buffer.of(name, shape, None, dtype)
 
     @property
     def span(self) -> int:
@@ -152,7 +193,8 @@ class Load(Expr):
 
     @cached_property
     def offset(self) -> Index:
-        return weighted_sum(tuple(zip(self.indices, self.buffer.strides)))
+        pairs = zip(self.indices, self.buffer.steps)
+        return weighted_sum(tuple((i * step, 1) if isinstance(step, Size) else (i, step) for i, step in pairs))
 
     @cached_property
     def vars(self) -> frozenset[Var]:
@@ -161,8 +203,14 @@ class Load(Expr):
     @cached_property
     def bounds(self) -> tuple[Guard, ...]:
         """What must hold for the access to stay inside its buffer."""
-        dims = zip(self.indices, self.buffer.shape, self.buffer.strides)
+        dims = zip(self.indices, self.buffer.extents, self.buffer.strides)
         return tuple(guard for index, size, stride in dims if stride for guard in within(index, size))
+
+    @cached_property
+    def run_time_bounds(self) -> tuple[Guard, ...]:
+        """The bounds that no loop's extent can promise."""
+        dims = zip(self.indices, self.buffer.extents)
+        return tuple(g for index, size in dims if isinstance(size, Size) for g in less_than(index - size.index, 0))
 
     def substitute(self, values: Mapping[Var, Index]) -> Load:
         return Load(self.buffer, tuple(index.substitute(values) for index in self.indices))

@@ -33,6 +33,17 @@ class Var(Interned):
         return Index(((self, 1),), 0)
 
 
+class Size(Var):
+    """A size or stride that a kernel is given at run time. Loops and buffers are laid out for its largest value."""
+
+
+Extent = int | Size
+
+
+def largest(extent: Extent) -> int:
+    return extent if isinstance(extent, int) else extent.hi
+
+
 @dataclass(eq=False)
 class Div(Interned):
     operand: Index
@@ -55,7 +66,20 @@ class Mod(Interned):
         self.text = f"({self.operand})%{self.divisor}"
 
 
-Atom = Var | Div | Mod
+@dataclass(eq=False)
+class Scaled(Interned):
+    """An index times a run-time stride. It occurs only in offsets, which are never divided."""
+
+    operand: Index
+    stride: Size
+
+    def __post_init__(self) -> None:
+        self.lo, self.hi = min(0, self.operand.lo * self.stride.hi), max(0, self.operand.hi * self.stride.hi)
+        self.vars: frozenset[Var] = self.operand.vars | {self.stride}
+        self.text = f"({self.operand})*{self.stride.name}"
+
+
+Atom = Var | Div | Mod | Scaled
 Term = tuple[Atom, int]
 
 
@@ -83,8 +107,10 @@ class Index(Symbolic):
     def __rsub__(self, other: int) -> Index:
         return as_index(other) - self
 
-    def __mul__(self, factor: int) -> Index:
-        return weighted_sum(((self, factor),))
+    def __mul__(self, factor: Extent) -> Index:
+        if not isinstance(factor, Size):
+            return weighted_sum(((self, factor),))
+        return Index(((Scaled(self, factor), 1),), 0) if self.terms else factor.index * self.constant
 
     __rmul__ = __mul__
 
@@ -139,7 +165,10 @@ class Index(Symbolic):
             else:
                 operand = atom.operand.format(name, divide)
                 operand = operand if atom.operand.as_var else f"({operand})"
-                text = f"{operand} {divide if isinstance(atom, Div) else '%'} {atom.divisor}"
+                if isinstance(atom, Scaled):
+                    text = f"{operand} * {name(atom.stride)}"
+                else:
+                    text = f"{operand} {divide if isinstance(atom, Div) else '%'} {atom.divisor}"
                 text = text if coefficient == 1 else f"({text})"
             pieces.append((coefficient, text if abs(coefficient) == 1 else f"{text} * {abs(coefficient)}"))
         if self.constant or not pieces:
@@ -148,8 +177,8 @@ class Index(Symbolic):
         return text[2:] if text[0] == "+" else "-" + text[2:]
 
 
-def as_index(value: Index | int) -> Index:
-    return value if isinstance(value, Index) else Index((), value)
+def as_index(value: Index | Extent) -> Index:
+    return value if isinstance(value, Index) else value.index if isinstance(value, Size) else Index((), value)
 
 
 ZERO = as_index(0)
@@ -195,6 +224,8 @@ def _substitute(index: Index, changes: tuple[tuple[Var, Index], ...]) -> Index:
     for atom, coefficient in index.terms:
         if isinstance(atom, Var):
             value = values.get(atom, atom.index)
+        elif isinstance(atom, Scaled):
+            value = atom.operand.substitute(values) * atom.stride
         elif isinstance(atom, Div):
             value = atom.operand.substitute(values) // atom.divisor
         else:
@@ -275,9 +306,10 @@ def less_than(index: Index, bound: int) -> tuple[Guard, ...]:
     return (Guard(index, bound),)
 
 
-def within(index: Index, size: int) -> tuple[Guard, ...]:
+def within(index: Index, size: Extent) -> tuple[Guard, ...]:
     """The guards for `0 <= index < size`."""
-    return less_than(index, size) + (less_than(index * -1, 1) if index.lo < 0 else ())
+    upper = less_than(index - size.index, 0) if isinstance(size, Size) else less_than(index, size)
+    return upper + (less_than(index * -1, 1) if index.lo < 0 else ())
 
 
 def substitute_guards(guards: Iterable[Guard], values: Mapping[Var, Index]) -> tuple[Guard, ...]:

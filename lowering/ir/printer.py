@@ -25,7 +25,8 @@ def format_nest(nest: Nest, marked: Collection[Node] = ()) -> str:
 def format_buffer(buffer: Buffer) -> str:
     dense = Buffer.dense(buffer.name, buffer.shape, buffer.dtype).strides
     is_dense = all(size == 1 or a == b for size, a, b in zip(buffer.shape, buffer.strides, dense))
-    return f"{buffer.dtype}{list(buffer.shape)}" + ("" if is_dense else f" strides {buffer.strides}")
+    sizes = ", ".join(str(n) if isinstance(n, int) else f"{n.name} <= {n.hi}" for n in buffer.extents)
+    return f"{buffer.dtype}[{sizes}]" + ("" if is_dense else f" strides {buffer.strides}")
 
 
 def _lines(node: Node, depth: int, marked: Collection[Node]) -> Iterator[str]:

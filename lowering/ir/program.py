@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer, Expr, Load, Op, const, free_vars, gathers, loads, nodes
-from torch_autosched.lowering.ir.index import Guard, Var
+from torch_autosched.lowering.ir.index import Extent, Guard, Size, Var, largest, variables, within
 from torch_autosched.lowering.ir.interning import DEFINING
 
 REDUCERS = ("add", "max", "min", "maxnum")
@@ -69,20 +69,20 @@ class Compute:
 
 def define(
     name: str,
-    shape: Sequence[int],
+    shape: Sequence[Extent],
     body: Callable[..., Expr],
     *,
-    over: Sequence[int] = (),
+    over: Sequence[Extent] = (),
     reducer: str | None = None,
     dtype: DType | None = None,
-    strides: Sequence[int] | None = None,
+    strides: Sequence[Extent] | None = None,
 ) -> Compute:
     """A computation from a function of one index for each size in `shape`, then each in `over`."""
     batch = "b" if len(shape) == 3 else [*"abcdefgh", *(f"b{dim}" for dim in range(8, len(shape)))]
     spatial = [*batch[: max(0, len(shape) - 2)], "i", "j"]
-    axes = tuple(Var(axis, size) for axis, size in zip(spatial, shape))
-    over = [over] if isinstance(over, int) else over
-    reduce_axes = tuple(Var("k" if len(over) == 1 else f"k{dim}", size) for dim, size in enumerate(over))
+    axes = tuple(Var(axis, largest(size)) for axis, size in zip(spatial, shape))
+    over = [over] if isinstance(over, (int, Size)) else over
+    reduce_axes = tuple(Var("k" if len(over) == 1 else f"k{dim}", largest(size)) for dim, size in enumerate(over))
     token = DEFINING.set(True)
     try:
         value = body(*(axis.index for axis in axes + reduce_axes))
@@ -98,10 +98,9 @@ def define(
     if over or reducer:
         reducer = reducer or "add"
         value = value.to(DType.int64 if value.dtype is DType.bool else value.dtype.arithmetic)
-    output = Buffer.dense(name, tuple(shape), dtype or value.dtype)
-    if strides is not None:
-        output = replace(output, strides=tuple(strides))
-    return Compute(name, output, axes, value, reduce_axes, reducer)
+    output = Buffer.of(name, shape, strides, dtype or value.dtype)
+    domain = tuple(guard for axis, size in zip(reduce_axes, over) for guard in within(axis.index, size))
+    return Compute(name, output, axes, value, reduce_axes, reducer, domain)
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +138,16 @@ class Program:
             raise DefinitionError(f"the outputs of {self.name} must be results of its computations")
 
     @cached_property
+    def sizes(self) -> tuple[Size, ...]:
+        """The run-time sizes, in the order in which a kernel takes them."""
+        found: set[Var | int] = set()
+        for buffer in (*self.inputs, *(compute.output for compute in self.computes)):
+            found.update(buffer.extents, buffer.steps)
+        for compute in self.computes:
+            found.update(free_vars(compute.body), variables(guard.index for guard in compute.domain))
+        return tuple(sorted((size for size in found if isinstance(size, Size)), key=lambda size: size.name))
+
+    @cached_property
     def index_ranges(self) -> dict[Buffer, range]:
         """For each input that holds positions to gather at, the values that it may hold."""
         ranges: dict[Buffer, range] = {}
@@ -163,7 +172,7 @@ def _check(compute: Compute, inputs: Sequence[Buffer], available: Sequence[Buffe
         raise DefinitionError(f"the reducer of {compute.name} must be one of {REDUCERS}")
     if min((axis.extent for axis in compute.reduce_axes), default=1) < 1:
         raise DefinitionError(f"{compute.name} reduces over nothing")
-    if not free_vars(compute.body) <= set(compute.all_axes):
+    if not all(isinstance(var, Size) or var in compute.all_axes for var in free_vars(compute.body)):
         raise DefinitionError(f"{compute.name} uses an index that is not one of its axes")
     for buffer in compute.reads:
         if buffer not in available:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Gather, IndexValue, Load, Op, apply, const, nodes
-from torch_autosched.lowering.ir.index import Div, Index, Var, as_index, weighted_sum
+from torch_autosched.lowering.ir.index import Div, Index, Scaled, Size, Var, as_index, less_than, weighted_sum
 from torch_autosched.lowering.ir.program import Compute, Program
 
 
@@ -12,6 +12,7 @@ def program_to_json(program: Program) -> dict[str, Any]:
     return {
         "name": program.name,
         "precision": program.precision,
+        "sizes": {size.name: size.hi for size in program.sizes},
         "inputs": [_buffer_to_json(buffer) for buffer in program.inputs],
         "computes": [_compute_to_json(compute) for compute in program.computes],
         "outputs": [buffer.name for buffer in program.outputs],
@@ -19,11 +20,12 @@ def program_to_json(program: Program) -> dict[str, Any]:
 
 
 def program_from_json(data: dict[str, Any]) -> Program:
-    inputs = tuple(map(_buffer_from_json, data["inputs"]))
+    sizes = {name: Size(name, int(most) + 1) for name, most in data["sizes"].items()}
+    inputs = tuple(_buffer_from_json(entry, sizes) for entry in data["inputs"])
     buffers = {buffer.name: buffer for buffer in inputs}
     computes = []
     for entry in data["computes"]:
-        computes.append(compute := _compute_from_json(entry, buffers))
+        computes.append(compute := _compute_from_json(entry, buffers, sizes))
         buffers[compute.output.name] = compute.output
     outputs = tuple(buffers[name] for name in data["outputs"])
     return Program(data["name"], inputs, tuple(computes), outputs, data["precision"])
@@ -32,16 +34,16 @@ def program_from_json(data: dict[str, Any]) -> Program:
 def _buffer_to_json(buffer: Buffer) -> dict[str, Any]:
     return {
         "name": buffer.name,
-        "shape": list(buffer.shape),
-        "strides": list(buffer.strides),
+        "shape": [n if isinstance(n, int) else n.name for n in buffer.extents],
+        "strides": [n if isinstance(n, int) else n.name for n in buffer.steps],
         "dtype": buffer.dtype.name,
         "aligned": buffer.aligned,
     }
 
 
-def _buffer_from_json(data: dict[str, Any]) -> Buffer:
-    shape, strides = tuple(map(int, data["shape"])), tuple(map(int, data["strides"]))
-    return Buffer(data["name"], shape, strides, DType(data["dtype"]), data["aligned"])
+def _buffer_from_json(data: dict[str, Any], sizes: dict[str, Size]) -> Buffer:
+    shape, strides = ([sizes[n] if isinstance(n, str) else int(n) for n in data[key]] for key in ("shape", "strides"))
+    return Buffer.of(data["name"], shape, strides, DType(data["dtype"]), data["aligned"])
 
 
 def _compute_to_json(compute: Compute) -> dict[str, Any]:
@@ -69,14 +71,15 @@ def _compute_to_json(compute: Compute) -> dict[str, Any]:
         "axes": [[axis.name, axis.extent] for axis in compute.axes],
         "reduce_axes": [[axis.name, axis.extent] for axis in compute.reduce_axes],
         "reducer": compute.reducer,
+        "domain": [[_index_to_json(guard.index), guard.bound] for guard in compute.domain],
         "body": [encode(node) for node in positions],
     }
 
 
-def _compute_from_json(data: dict[str, Any], buffers: dict[str, Buffer]) -> Compute:
+def _compute_from_json(data: dict[str, Any], buffers: dict[str, Buffer], sizes: dict[str, Size]) -> Compute:
     axes = tuple(Var(name, int(extent)) for name, extent in data["axes"])
     reduce_axes = tuple(Var(name, int(extent)) for name, extent in data["reduce_axes"])
-    by_name = {axis.name: axis for axis in axes + reduce_axes}
+    by_name = {axis.name: axis for axis in (*axes, *reduce_axes, *sizes.values())}
     body: list[Expr] = []
     for entry in data["body"]:
         match entry:
@@ -93,8 +96,9 @@ def _compute_from_json(data: dict[str, Any], buffers: dict[str, Buffer]) -> Comp
                 body.append(body[operand].to(DType(dtype)))
             case [name, *operands]:
                 body.append(apply(name, *(body[operand] for operand in operands)))
-    output = _buffer_from_json(data["output"])
-    return Compute(data["name"], output, axes, body[-1], reduce_axes, data["reducer"])
+    output = _buffer_from_json(data["output"], sizes)
+    domain = tuple(g for index, bound in data["domain"] for g in less_than(_index_from_json(index, by_name), bound))
+    return Compute(data["name"], output, axes, body[-1], reduce_axes, data["reducer"], domain)
 
 
 def _index_to_json(index: Index) -> list[Any]:
@@ -104,6 +108,7 @@ def _index_to_json(index: Index) -> list[Any]:
         if isinstance(atom, Var)
         else [coefficient, "//" if isinstance(atom, Div) else "%", _index_to_json(atom.operand), atom.divisor]
         for atom, coefficient in index.terms
+        if not isinstance(atom, Scaled)  # which only offsets hold
     ]
     return [index.constant, *terms]
 

@@ -124,5 +124,5 @@ def _with_read_copy(compute: Compute, load: Load, name: str, order: tuple[int, .
 
 @lru_cache(maxsize=1 << 10)
 def _with_write_copy(compute: Compute, name: str) -> tuple[Compute, Compute]:
-    cached = replace(compute, output=Buffer.dense(name, compute.output.shape, compute.body.dtype))
+    cached = replace(compute, output=Buffer.dense(name, compute.output.extents, compute.body.dtype))
     return cached, Compute(name, compute.output, compute.axes, cached.store)

@@ -87,7 +87,8 @@ def rfactor(nest: Nest, loop: Loop, factor_axis: int) -> Block:
     factored = axis_of[loop.var]
     axes = (*compute.axes[:position], factored, *compute.axes[position:])
     name = nest.names.fresh(f"{block.name}_rf")
-    output = Buffer.dense(name, tuple(axis.extent for axis in axes), compute.body.dtype)
+    extents = compute.output.extents
+    output = Buffer.dense(name, (*extents[:position], factored.extent, *extents[position:]), compute.body.dtype)
     remaining = tuple(axis for axis in axis_of.values() if axis is not factored)
     partial = Compute(name, output, axes, substitute(compute.body, old_axes), remaining, compute.reducer, domain)
     bindings = {axis: block.bindings[axis] for axis in compute.axes}

@@ -98,8 +98,9 @@ def _match(nest: Nest, block: Block, peak: Block) -> tuple[Expr, Expr | None, Lo
         return node
 
     pair = factors(compute.body)
-    is_sum = compute.reducer == "add" and not compute.domain and not peak.compute.domain
-    if is_sum and [axis.extent for axis in compute.reduce_axes] == [peak.compute.reduce_axes[0].extent]:
+    (depth,) = peak.compute.reduce_axes
+    same_terms = [axis.extent for axis in compute.reduce_axes] == [depth.extent]
+    if compute.reducer == "add" and same_terms:
         for factor, other in [(compute.body, None), *([pair, pair[::-1]] if pair else [])]:
             weight = rewrite(factor, expanded)
             for row in (load for load in loads(weight) if load.buffer == peak.output):

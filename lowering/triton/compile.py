@@ -19,6 +19,7 @@ from triton.runtime.jit import JITFunction
 from torch_autosched.lowering.cache import cache_folder
 from torch_autosched.lowering.errors import CompileError
 from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.lowered import Launch, Lowered
 from torch_autosched.lowering.triton.emit import HEADER
 
@@ -42,6 +43,10 @@ class Resources:
     shared_bytes: int
 
 
+def size_bits(size: Size) -> int:
+    return 32 if size.hi < 1 << 31 else 64
+
+
 def python_function(launch: Launch) -> Any:
     """The launch's function, undecorated. Triton reads source through linecache, so it is put there."""
     source = f"{HEADER}\n\n{launch.source}"
@@ -55,14 +60,15 @@ def python_function(launch: Launch) -> Any:
 def compile_launch(lowered: Lowered, launch: Launch) -> Any:
     """Triton's `CompiledKernel`, from the cache on disk if any process has built it before."""
     gpu = lowered.target.gpu
-    buffers = [lowered.buffers[position] for position in launch.arguments]
+    buffers = [lowered.buffers[position] for position in launch.arguments if position < len(lowered.buffers)]
+    types = [_POINTER_TYPES[buffer.dtype] for buffer in buffers] + [f"i{size_bits(size)}" for size in lowered.sizes]
     hints = {(n,): [["tt.divisibility", 16]] for n, buffer in enumerate(buffers) if buffer.aligned}
     # Contracting a * b + c would round a recomputed value differently from its first computation.
     options = {"num_warps": launch.num_warps, "num_stages": launch.num_stages, "enable_fp_fusion": False}
     with LANGUAGE_LOCK, triton.knobs.cache.scope():
         triton.knobs.cache.dir = str(cache_folder() / "triton")
         function = JITFunction(python_function(launch))
-        signature = {name: _POINTER_TYPES[buffer.dtype] for name, buffer in zip(function.arg_names, buffers)}
+        signature = dict(zip(function.arg_names, types, strict=True))
         try:
             kernel = triton.compile(
                 ASTSource(function, signature, {}, hints), GPUTarget("cuda", gpu.capability, WARP_SIZE), options

@@ -9,7 +9,7 @@ from math import prod
 from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Load, Op, contiguous_strides, factors, gathers, loads
-from torch_autosched.lowering.ir.index import Var, variables
+from torch_autosched.lowering.ir.index import Size, Var, variables
 from torch_autosched.lowering.ir.nest import Nest, stem
 from torch_autosched.lowering.ir.program import identity
 from torch_autosched.lowering.lowered import Launch, Lowered
@@ -38,12 +38,16 @@ def lower(nest: Nest) -> Lowered:
     scratch = workspaces(nest, (buffer for emitter in emitters for buffer in emitter.stored))
     buffers = program.inputs + program.outputs + scratch
     suffixes = [""] if len(emitters) == 1 else [f"_{number}" for number in range(len(emitters))]
-    launches = [emitter.emit(f"{program.name}_kernel{s}", buffers) for emitter, s in zip(emitters, suffixes)]
+    launches = [
+        emitter.emit(f"{program.name}_kernel{s}", buffers, program.sizes) for emitter, s in zip(emitters, suffixes)
+    ]
     sections = [
         f"\n\n# grid={launch.grid}, num_warps={launch.num_warps}, num_stages={launch.num_stages}\n{launch.source}"
         for launch in launches
     ]
-    return Lowered(nest.target, HEADER + "".join(sections), program.inputs, program.outputs, scratch, (*launches,))
+    return Lowered(
+        nest.target, HEADER + "".join(sections), program.inputs, program.outputs, scratch, program.sizes, (*launches,)
+    )
 
 
 class KernelEmitter:
@@ -85,13 +89,15 @@ class KernelEmitter:
                 needed = True
         return needed
 
-    def emit(self, name: str, buffers: Sequence[Buffer]) -> Launch:
+    def emit(self, name: str, buffers: Sequence[Buffer], sizes: Sequence[Size]) -> Launch:
         out = self._out
         arguments = tuple(position for position, buffer in enumerate(buffers) if buffer in self._accessed)
-        pointers = [out.name(buffers[position], f"{buffers[position].name}_ptr") for position in arguments]
+        parameters = [out.name(buffers[position], f"{buffers[position].name}_ptr") for position in arguments]
+        parameters += [out.name(size, size.name) for size in sizes]
+        arguments += tuple(range(len(buffers), len(buffers) + len(sizes)))
         axes, body = split_grid(self._kernel)
         out.line("@triton.jit")
-        with out.indented(f"def {name}({', '.join(pointers)}):"):
+        with out.indented(f"def {name}({', '.join(parameters)}):"):
             for axis, loops in enumerate(axes):
                 self._program_ids(axis, loops)
             self._tile_ranges()

@@ -22,7 +22,7 @@ from triton.runtime.jit import JITFunction
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.lowered import Lowered
-from torch_autosched.lowering.triton.compile import LANGUAGE_LOCK, python_function
+from torch_autosched.lowering.triton.compile import LANGUAGE_LOCK, python_function, size_bits
 
 _builder = interpreter.interpreter_builder
 _LIBDEVICE = {"tanh": np.tanh, "expm1": np.expm1, "log1p": np.log1p, "pow": np.power}
@@ -38,15 +38,17 @@ class InterpreterEntry:
         self._functions = [_rewritten(python_function(launch)) for launch in lowered.launches]
 
     def __call__(self, addresses: Sequence[int], device: object) -> None:
-        buffers = self._lowered.buffers
+        sizes = dict(zip(self._lowered.sizes, addresses[len(self._lowered.buffers) :]))
+        buffers = [buffer.at(sizes) for buffer in self._lowered.buffers]
         extents = [(start, start + b.span * b.dtype.bytes) for start, b in zip(addresses, buffers)]
         for launch, function in zip(self._lowered.launches, self._functions):
             with _interpreting(function, extents, extents[len(self._lowered.inputs) :]):
-                pointers = [_pointer(addresses[n], buffers[n].dtype) for n in launch.arguments]
+                every = [_pointer(address, buffer.dtype) for address, buffer in zip(addresses, buffers)]
+                every += [_integer(value, f"int{size_bits(size)}") for size, value in sizes.items()]
                 _builder.set_grid_dim(*launch.grid)
                 for program in product(*map(range, launch.grid)):
                     _builder.set_grid_idx(*program)
-                    function(*pointers)
+                    function(*(every[position] for position in launch.arguments))
 
 
 def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,6 +56,10 @@ def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _rewritten_helper = functools.cache(_rewritten)
+
+
+def _integer(value: int, dtype: str) -> Any:
+    return tl.tensor(interpreter.TensorHandle(np.array([value], dtype=dtype), getattr(tl, dtype)), getattr(tl, dtype))
 
 
 def _pointer(address: int, dtype: DType) -> Any:

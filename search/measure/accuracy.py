@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -13,7 +13,9 @@ from torch_autosched.lowering.build import Entry
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer
+from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.ir.program import Program
+from torch_autosched.lowering.ir.specialise import specialise
 from torch_autosched.lowering.launcher import torch_dtype
 from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.search.measure.reference import Bounded, evaluate
@@ -72,6 +74,7 @@ def place(buffer: Buffer, values: Tensor, device: str) -> Tensor:
 class Case:
     inputs: list[Tensor]
     expected: list[Bounded]
+    sizes: Mapping[Size, int]
 
     @property
     def decisive_share(self) -> float:
@@ -79,15 +82,25 @@ class Case:
         return min(float((error.isfinite() & ~value.isnan()).double().mean()) for value, error in self.expected)
 
 
-def make_cases(program: Program, device: str, given: Sequence[Tensor] | None = None) -> list[Case]:
-    """The inputs to check on. The first case is also the one to time."""
+def make_cases(
+    program: Program, device: str, given: Sequence[Tensor] | None = None, example_sizes: Sequence[int] = ()
+) -> list[Case]:
+    """The inputs to check on. The first case is also the one to time, and has the largest sizes."""
+    settings = dict.fromkeys([tuple(size.hi for size in program.sizes), *filter(None, [tuple(example_sizes)])])
+    sizes = (dict(zip(program.sizes, values)) for values in settings)
+    return [case for values in sizes for case in _fixed_cases(specialise(program, values), device, given, values)]
+
+
+def _fixed_cases(
+    program: Program, device: str, given: Sequence[Tensor] | None, sizes: Mapping[Size, int]
+) -> list[Case]:
     if not fits_reference(program):
         raise AutoschedError("a float64 reference of its intermediate results would be too large")
     rng = torch.Generator().manual_seed(0)
 
     def case(values: Sequence[Tensor]) -> Case:
         inputs = [place(buffer, value, device) for buffer, value in zip(program.inputs, values)]
-        return Case(inputs, evaluate(program, inputs))
+        return Case(inputs, evaluate(program, inputs), sizes)
 
     def drawn(draw: Draw) -> Case:
         return case([draw(b.shape, rng) if b.dtype.is_float else _integers(b, program, rng) for b in program.inputs])
@@ -116,8 +129,11 @@ def _integers(buffer: Buffer, program: Program, rng: torch.Generator) -> Tensor:
 def check(lowered: Lowered, entry: Entry, case: Case) -> str | None:
     """Run the kernel once. Returns what it did wrong, if anything."""
     device = case.inputs[0].device
-    written = [Fenced(buffer, str(device), _WRITE_FENCE) for buffer in lowered.outputs + lowered.workspaces]
-    entry([tensor.data_ptr() for tensor in (*case.inputs, *(fenced.tensor for fenced in written))], device)
+    written = [
+        Fenced(buffer.at(case.sizes), str(device), _WRITE_FENCE) for buffer in lowered.outputs + lowered.workspaces
+    ]
+    addresses = [tensor.data_ptr() for tensor in (*case.inputs, *(fenced.tensor for fenced in written))]
+    entry([*addresses, *case.sizes.values()], device)
     if not all(fenced.is_intact() for fenced in written):
         return "wrong result: it wrote outside its buffers"
     for buffer, fenced, expected in zip(lowered.outputs, written, case.expected):

@@ -28,7 +28,7 @@ class Bench:
     def __init__(self, task: Task) -> None:
         self.task = task
         self._yardstick: tuple[Call, float] | None = None
-        self.cases = make_cases(task.program, task.target.device, task.example_inputs)
+        self.cases = make_cases(task.program, task.target.device, task.example_inputs, task.example_sizes)
         inputs = self.cases[0].inputs
         weights = {n: task.program.inputs[n] for n in task.weights if task.target.kind == "cpu"}
         size = sum(buffer.span * buffer.dtype.bytes for buffer in weights.values())
@@ -80,7 +80,8 @@ class Bench:
             problem = next(filter(None, (check(kernel, entry, case) for case in self.cases)), None)
         except AutoschedError as error:
             return f"run failed: {error}"
-        return problem or Launcher.of_kernel(kernel, Signature.of(self.task.program))
+        launcher = Launcher.of_kernel(kernel, Signature.of(self.task.program))
+        return problem or partial(launcher, sizes=tuple(self.cases[0].sizes.values()))
 
 
 _benches: dict[tuple[str, str], Bench] = {}

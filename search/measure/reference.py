@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Gather, IndexValue, Load, Op, factors, nodes
-from torch_autosched.lowering.ir.index import Div, Index, Var
+from torch_autosched.lowering.ir.index import Div, Index, Scaled, Var
 from torch_autosched.lowering.ir.program import Compute, Program
 from torch_autosched.lowering.launcher import torch_dtype
 
@@ -65,6 +65,7 @@ class _Evaluator:
                 shape = [axis.extent if axis is atom else 1 for axis in self._compute.all_axes]
                 term = torch.arange(atom.extent, device=self._device).view(shape)
             else:
+                assert not isinstance(atom, Scaled)
                 operand = self._index(atom.operand)
                 term = operand // atom.divisor if isinstance(atom, Div) else operand % atom.divisor
             total = total + term * coefficient

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import prod
 
 from torch_autosched.lowering.ir.expr import TRANSCENDENTAL, Expr, Load, factors, free_vars
-from torch_autosched.lowering.ir.index import Var
+from torch_autosched.lowering.ir.index import Size, Var
 from torch_autosched.lowering.ir.nest import Block, blocks_under, kernel_of, loops_around
 from torch_autosched.lowering.ir.program import Compute
 
@@ -62,7 +62,11 @@ def is_untouched(block: Block) -> bool:
 
 def largest_load(compute: Compute) -> Load:
     """The load that touches the most memory; the store, if there is no load."""
-    return max(compute.loads, key=lambda load: prod(v.extent for v in load.offset.vars), default=compute.store)
+    return max(
+        compute.loads,
+        key=lambda load: prod(v.extent for v in load.offset.vars if not isinstance(v, Size)),
+        default=compute.store,
+    )
 
 
 def by_stride(axes: Sequence[Var], access: Load) -> list[Var]:

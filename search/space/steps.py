@@ -9,7 +9,7 @@ from math import log
 from typing import Any
 
 from torch_autosched.lowering.errors import ScheduleError
-from torch_autosched.lowering.ir.index import Var, next_power_of_two
+from torch_autosched.lowering.ir.index import Var, next_power_of_two, substitute_guards
 from torch_autosched.lowering.ir.nest import Block
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
@@ -70,6 +70,7 @@ def merge_trailing(
     node = sch.get(block)
     accesses = (node.compute.store, *(() if only_store else node.compute.loads))
     offsets = [access.substitute(node.bindings).offset for access in accesses]
+    limits = node.store.run_time_bounds + substitute_guards(node.compute.domain, node.bindings)
     start, reach = len(loops), 1
     steps: list[int | None] = []
     for var in (sch.get(loop).var for loop in reversed(loops)):
@@ -79,6 +80,8 @@ def merge_trailing(
         if var.extent > 1:
             steps, reach = steps or strides, reach * var.extent
         start -= 1
+        if any(var in guard.index.vars for guard in limits):  # it may end early, which would leave gaps
+            break
     return list(loops[:start]), sch.fuse(*loops[start:]) if loops[start + 1 :] else loops[start]
 
 

@@ -265,3 +265,15 @@ def test_an_index_out_of_range_raises_as_in_eager(untuned, bad):
         fast(table, torch.tensor([1, bad]))
     with pytest.raises(tas.PositionError):
         tas.tune(tas.extract_tasks(torch.embedding, (table, ids)), trials=0)[0].kernel(table, torch.tensor([bad, 1]))
+
+
+def test_where_the_library_keeps_a_product_the_rest_is_one_kernel(untuned, launches):
+    def function(a, b):
+        return ((a @ b).tanh() + 1) * a
+
+    args = torch.randn(8, 8).double(), torch.randn(8, 8).double()
+    fast = untuned(function, *args, library=True)
+    torch.testing.assert_close(fast(*args), function(*args))
+    choices = [(task["ops"], task["source"]) for task in fast.report.to_dict()["tasks"]]
+    assert choices == [(["mm", "tanh", "add", "mul"], "library"), (["tanh", "add", "mul"], "default")]
+    assert len(launches) == 1

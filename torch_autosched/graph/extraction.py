@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -12,7 +13,9 @@ from torch_autosched.graph.fusion import Partition, partition
 from torch_autosched.graph.group import Group
 from torch_autosched.graph.library import LibraryCall
 from torch_autosched.graph.nodes import flops, operator_name, tensors_of
+from torch_autosched.graph.sizes import Sizes
 from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.target import Target
 from torch_autosched.search.space.analysis import is_product
 from torch_autosched.search.task import Task
@@ -27,7 +30,9 @@ class Site:
     arguments: list[Node]
     outputs: dict[Node, int]
     index_ranges: dict[Node, range]  # what must be checked before the kernel runs
+    sizes: dict[Size, Any]  # the expression of each run-time size
     flops: int
+    remainder: Site | None  # all but the product, for when the library does that better
 
 
 @dataclass(frozen=True)
@@ -53,11 +58,19 @@ def _is_read_outside(node: Node, members: Collection[Node], views: Collection[No
     return any(_is_read_outside(user, members, views) if user in views else user not in members for user in node.users)
 
 
-def extract(module: GraphModule, target: Target, device: torch.device, weights: Collection[Node] = ()) -> Extraction:
+def extract(
+    module: GraphModule,
+    target: Target,
+    device: torch.device,
+    weights: Collection[Node] = (),
+    sizes: Sizes | None = None,
+) -> Extraction:
     """`device` holds the tensors that `target` is to compute. `weights` are the parameters' placeholders."""
-    parts = partition(module.graph, device)
+    parts = partition(module.graph, device, sizes or Sizes())
     sites = [site for group in parts.groups if (site := _site(group, parts, target, weights))]
-    fallbacks = [Fallback(str(n.target), reason, flops(n)) for n, reason in parts.reasons.items() if tensors_of(n)]
+    fallbacks = [
+        Fallback(str(n.target), reason, flops(n, parts.sizes)) for n, reason in parts.reasons.items() if tensors_of(n)
+    ]
     return Extraction(module, sites, parts.base_of, parts.constants, fallbacks)
 
 
@@ -68,17 +81,23 @@ def _site(group: Group, parts: Partition, target: Target, weights: Collection[No
     program = group.program(outputs, _precision(group, target))
     signature, arguments = group.signature()
     inputs = {node: program.inputs.index(buffer) for node, buffer in group.inputs.items()}
+    sizes = {size: found for found, size in group.parameters.by_expression.items()}
     task = Task(
         program,
         target,
         signature,
         ops=tuple(map(operator_name, group.nodes)),
-        library=LibraryCall.record(inputs, outputs),
+        library=LibraryCall.record(inputs, outputs, parts.sizes),
+        example_sizes=tuple(parts.sizes.example(sizes[size]) for size in program.sizes),
         weights=tuple(n for n, (argument, _) in enumerate(signature.views) if arguments[argument] in weights),
     )
     positions = {node: program.outputs.index(group.results[node]) for node in outputs}
     ranges = {node: program.index_ranges[b] for node, b in group.inputs.items() if b in program.index_ranges}
-    return Site(task, group.nodes, arguments, positions, ranges, sum(map(flops, group.nodes)))
+    rest = [node for node in group.nodes if node not in group.products]
+    has_remainder = rest and len(group.products) == 1
+    remainder = _site(Group(rest, parts.base_of, parts.sizes), parts, target, weights) if has_remainder else None
+    work = sum(flops(node, parts.sizes) for node in group.nodes)
+    return Site(task, group.nodes, arguments, positions, ranges, sizes, work, remainder)
 
 
 def _precision(group: Group, target: Target) -> str:

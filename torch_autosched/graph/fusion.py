@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -10,6 +11,7 @@ from torch.fx import Graph, Node
 from torch_autosched.graph.constants import constant_nodes
 from torch_autosched.graph.group import Group, unsupported_reason
 from torch_autosched.graph.nodes import first_argument, is_item, is_mutation, is_view, tensors_of, value_of
+from torch_autosched.graph.sizes import Sizes, expression
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.search.space.analysis import is_cheap_to_repeat, is_product
 
@@ -31,20 +33,21 @@ class _Draft:
 
 @dataclass
 class Partition:
+    sizes: Sizes
     constants: set[Node]
     groups: list[Group] = field(default_factory=list)
     base_of: dict[Node, Node] = field(default_factory=dict)  # for each view, the node that owns the memory
     reasons: dict[Node, str] = field(default_factory=dict)  # for each operator left to PyTorch, why
 
 
-def partition(graph: Graph, device: torch.device) -> Partition:
-    result = Partition(constant_nodes(graph))
+def partition(graph: Graph, device: torch.device, sizes: Sizes) -> Partition:
+    result = Partition(sizes, constant_nodes(graph))
     draft_of: dict[Node, _Draft] = {}
     order = {node: position for position, node in enumerate(graph.nodes)}
     for node in graph.nodes:
         if node.op != "call_function":
             continue
-        if is_view(node):
+        if is_view(node, sizes):
             source = first_argument(node)
             result.base_of[node] = result.base_of.get(source, source)
             continue
@@ -62,7 +65,7 @@ def partition(graph: Graph, device: torch.device) -> Partition:
                 sources.setdefault(draft, []).append(argument)
         new = _draft(node, device, result)
         for draft in sorted(sources, key=lambda draft: not draft.has_product):
-            if new and _can_fuse(draft, new, node, sources[draft], result.base_of):
+            if new and _can_fuse(draft, new, node, sources[draft], result):
                 new.nodes = sorted(draft.nodes + new.nodes, key=order.__getitem__)
                 new.has_product |= draft.has_product
                 new.has_reduction |= draft.has_reduction
@@ -75,20 +78,22 @@ def partition(graph: Graph, device: torch.device) -> Partition:
             for draft in draft_of.values():
                 draft.open = False
 
-    result.groups = [Group(draft.nodes, result.base_of) for draft in dict.fromkeys(draft_of.values())]
+    result.groups = [Group(draft.nodes, result.base_of, sizes) for draft in dict.fromkeys(draft_of.values())]
     return result
 
 
 def _draft(node: Node, device: torch.device, result: Partition) -> _Draft | None:
     """The node as a group of its own, or None with the reason recorded."""
     try:
-        if reason := unsupported_reason(node, device):
+        if reason := unsupported_reason(node, device, result.sizes):
             raise DefinitionError(reason)
-        group = Group([node], result.base_of)
+        group = Group([node], result.base_of, result.sizes)
         if not group.results:
             raise DefinitionError("nothing uses its results")
         program = group.program(list(group.results), "ieee")
     except Exception as error:  # a fault in one definition must not fail the model
+        if isinstance(error.__cause__ or error, TypeError) and "'Size'" in str(error):
+            error = DefinitionError("its definition needs a size that is known only at run time")
         result.reasons[node] = str(error) if isinstance(error, DefinitionError) else f"its definition raised {error!r}"
         return None
     reductions = [compute for compute in group.computes if compute.reducer]
@@ -96,25 +101,43 @@ def _draft(node: Node, device: torch.device, result: Partition) -> _Draft | None
     return _Draft([node], any(map(is_product, reductions)), bool(reductions), is_cheap, bool(program.index_ranges))
 
 
-def _can_fuse(producer: _Draft, consumer: _Draft, node: Node, read: list[Node], base_of: dict[Node, Node]) -> bool:
+def _can_fuse(producer: _Draft, consumer: _Draft, node: Node, read: list[Node], parts: Partition) -> bool:
     """Whether one kernel can do both, with no work repeated."""
+    numel, pairs = parts.sizes.numel, [(value_of(view), value_of(parts.base_of.get(view, view))) for view in read]
     if consumer.gathers or not producer.open or len(producer.nodes) + len(consumer.nodes) > MAX_GROUP_SIZE:
         return False
-    if any(value_of(view).numel() < value_of(base_of.get(view, view)).numel() for view in read):
-        return False  # a slice
-    size = max(tensor.numel() for other in (node, *node.all_input_nodes) for tensor in tensors_of(other))
-    is_broadcast = any(value_of(base_of.get(view, view)).numel() < size for view in read)
+    if any(numel(view) < numel(base) or not _folds(view, base, parts.sizes) for view, base in pairs):
+        return False  # a slice, or a reshape across a run-time size
+    size = max(numel(tensor) for other in (node, *node.all_input_nodes) for tensor in tensors_of(other))
+    is_broadcast = any(numel(base) < size for _, base in pairs)
     if producer.has_product and consumer.has_reduction:
-        return _continues_attention(producer, node)
+        return _continues_attention(producer, node, parts.sizes)
     if producer.has_product:
         return not is_broadcast
     if consumer.has_product:  # it has taken this node as its epilogue, or is the product itself
         return len(consumer.nodes) > 1 and not producer.has_reduction and not is_broadcast
     # A row's statistic is broadcast back along the row that it was computed from.
-    return not is_broadcast or producer.is_cheap or (producer.has_reduction and size <= _largest_tensor(producer))
+    return (
+        not is_broadcast
+        or producer.is_cheap
+        or (producer.has_reduction and size <= _largest_tensor(producer, parts.sizes))
+    )
 
 
-def _continues_attention(producer: _Draft, node: Node) -> bool:
+def _folds(view: torch.Tensor, base: torch.Tensor, sizes: Sizes) -> bool:
+    """Whether indices worked out at the largest sizes hold at all: if strides are fixed, or sizes keep theirs."""
+
+    def moving(tensor: torch.Tensor) -> list[tuple[Any, Any]]:
+        dims = ((expression(size), expression(step)) for size, step in zip(tensor.shape, tensor.stride()))
+        return [(size, step) for size, step in dims if size != 1 and step != 0]
+
+    if all(sizes.varying(step) is None for tensor in (view, base) for _, step in moving(tensor)):
+        return True
+    ours, theirs = ({dim for dim in moving(tensor) if sizes.varying(dim[0]) is not None} for tensor in (view, base))
+    return ours == theirs
+
+
+def _continues_attention(producer: _Draft, node: Node, sizes: Sizes) -> bool:
     """Whether `node` is the softmax or the second product of a matmul, softmax and matmul."""
     softmaxes = [member for member in (*producer.nodes, node) if member.target is aten._softmax.default]
     if len(softmaxes) != 1 or softmaxes[0].args[1] not in (-1, value_of(softmaxes[0]).dim() - 1):
@@ -123,11 +146,11 @@ def _continues_attention(producer: _Draft, node: Node) -> bool:
     while len(last.users) == 1 and (user := next(iter(last.users))).args[0] is last:
         if user.target in (aten.bmm.default, aten.mm.default):
             return node in (softmaxes[0], user)
-        if not is_view(user) and user.target not in (aten.clone.default, aten._to_copy.default):
+        if not is_view(user, sizes) and user.target not in (aten.clone.default, aten._to_copy.default):
             break
         last = user
     return False
 
 
-def _largest_tensor(draft: _Draft) -> int:
-    return max(t.numel() for node in draft.nodes for other in node.all_input_nodes for t in tensors_of(other))
+def _largest_tensor(draft: _Draft, sizes: Sizes) -> int:
+    return max(sizes.numel(t) for node in draft.nodes for other in node.all_input_nodes for t in tensors_of(other))

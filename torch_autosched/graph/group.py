@@ -5,38 +5,35 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_map_only
 
-from torch_autosched.graph.nodes import is_item, is_static, operator_name, tensors_of, value_of
+from torch_autosched.graph.nodes import is_item, operator_name, tensors_of, value_of
 from torch_autosched.graph.rewrites import only_needed, products_last, scaling_last
+from torch_autosched.graph.sizes import Parameters, Sizes, expression
 from torch_autosched.lowering.errors import DefinitionError
-from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.ir.program import Compute, Program
-from torch_autosched.lowering.launcher import ALIGNMENT
 from torch_autosched.lowering.names import Names
 from torch_autosched.lowering.signature import Signature
 from torch_autosched.ops.definition import DEFINITIONS, OpBuilder, Operand
+from torch_autosched.search.space.analysis import is_product
 
 _NAMED_OPERATORS = 4
-
-
-def buffer_like(name: str, tensor: torch.Tensor) -> Buffer:
-    """Strides that move nowhere are 0, so that equal layouts make equal tasks."""
-    strides = tuple(stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride()))
-    aligned = int(tensor.storage_offset()) * tensor.element_size() % ALIGNMENT == 0
-    return Buffer(name, tuple(tensor.shape), strides, DType.of(tensor.dtype), aligned)
 
 
 class Group:
     """Defines `nodes`, in graph order. `base_of` gives the node that each view node is a view of."""
 
-    def __init__(self, nodes: Sequence[Node], base_of: Mapping[Node, Node]) -> None:
+    def __init__(self, nodes: Sequence[Node], base_of: Mapping[Node, Node], sizes: Sizes) -> None:
+        self.parameters = Parameters(sizes)
+        self._sizes = sizes
         self.nodes: list[Node] = []
+        self.products: list[Node] = []
         self.computes: list[Compute] = []
         self.results: dict[Node, Buffer] = {}
         self.inputs: dict[Node, Buffer] = {}  # every node that stands for an input, some for the same one
@@ -51,7 +48,8 @@ class Group:
         parameters = [argument.name for argument in node.target._schema.arguments]
         args = [self._argument(name, value) for name, value in zip(parameters, node.args)]
         kwargs = {name: self._argument(name, value) for name, value in node.kwargs.items()}
-        op = OpBuilder(_identifier(operator_name(node)), tensors_of(node), self._names)
+        layouts = [cache(partial(self.parameters.buffer, "result", tensor)) for tensor in tensors_of(node)]
+        op = OpBuilder(_identifier(operator_name(node)), layouts, tensors_of(node)[0].device, self._names)
         DEFINITIONS[node.target](op, *args, **kwargs)
 
         if isinstance(value_of(node), torch.Tensor):
@@ -63,6 +61,7 @@ class Group:
                     raise DefinitionError(f"its result {item.args[1]} has no definition")
                 self.results[item] = defined[item.args[1]]  # type: ignore[index]
         self.nodes.append(node)
+        self.products += [node] * any(map(is_product, op.computes))
         self.computes += op.computes
 
     def _argument(self, name: str, value: Any) -> Any:
@@ -70,16 +69,14 @@ class Group:
 
     def _operand(self, name: str, node: Node) -> Operand:
         tensor, base = value_of(node), self._base_of.get(node, node)
+        offset = self._sizes.largest(tensor.storage_offset() - value_of(base).storage_offset())
+        layout = self.parameters.buffer("view", tensor)
         if base in self.results:
-            buffer = self.results[base]
-            offset = tensor.storage_offset() - value_of(base).storage_offset()
-            return Operand(buffer, tuple(tensor.shape), None if node is base else (tensor.stride(), offset))
-        layout = buffer_like("view", tensor)
-        key = (base, layout, tensor.storage_offset())
-        if key not in self._views:
-            self._views[key] = replace(layout, name=self._names.fresh(_identifier(name)))
-        self.inputs[node] = self._views[key]
-        return Operand(self._views[key], layout.shape)
+            return Operand(self.results[base], layout.extents, None if node is base else (layout.strides, offset))
+        if (base, layout, offset) not in self._views:
+            self._views[base, layout, offset] = replace(layout, name=self._names.fresh(_identifier(name)))
+        self.inputs[node] = self._views[base, layout, offset]
+        return Operand(self.inputs[node], layout.extents)
 
     def program(self, outputs: Sequence[Node], precision: str) -> Program:
         stored = tuple(dict.fromkeys(self.results[node] for node in outputs))
@@ -93,11 +90,10 @@ class Group:
     def signature(self) -> tuple[Signature, list[Node]]:
         """How the inputs are views of other nodes, and those nodes."""
         bases = list(dict.fromkeys(base for base, _, _ in self._views))
-        arguments = []
-        for position, tensor in enumerate(map(value_of, bases)):
-            arguments.append(replace(buffer_like(f"argument_{position}", tensor), strides=tensor.stride()))
-        views = [(bases.index(base), offset - value_of(base).storage_offset()) for base, _, offset in self._views]
-        return Signature(tuple(arguments), tuple(views)), bases
+        arguments = (
+            self.parameters.buffer(f"argument_{n}", value_of(b), keep_strides=True) for n, b in enumerate(bases)
+        )
+        return Signature(tuple(arguments), tuple((bases.index(base), offset) for base, _, offset in self._views)), bases
 
 
 def _identifier(name: str) -> str:
@@ -105,7 +101,7 @@ def _identifier(name: str) -> str:
     return name if name[:1].isalpha() else f"op{name}"
 
 
-def unsupported_reason(node: Node, device: torch.device) -> str | None:
+def unsupported_reason(node: Node, device: torch.device, sizes: Sizes) -> str | None:
     """Why the node cannot be defined, as far as its types and shapes tell."""
     if node.target not in DEFINITIONS:
         return "no definition"
@@ -115,13 +111,16 @@ def unsupported_reason(node: Node, device: torch.device) -> str | None:
     used = [node] if isinstance(value_of(node), torch.Tensor) else [user for user in node.users if user.users]
     results = [tensor for result in used for tensor in tensors_of(result)]
     for tensor in (*results, *(tensor for argument in node.all_input_nodes for tensor in tensors_of(argument))):
-        if not is_static(tensor):
+        if not sizes.knows(tensor):
             return "a tensor is sparse, or has a size that depends on data"
         if tensor.device != device:
             return f"a tensor is on {tensor.device}, and the target runs on {device}"
-        if tensor.numel() == 0:
+        if sizes.numel(tensor) < 1:
             return "a tensor is empty"
     for tensor in results:
-        if buffer_like("result", tensor).span != tensor.numel() or tensor.storage_offset():
+        if (
+            Parameters(sizes).buffer("result", tensor).span != sizes.numel(tensor)
+            or expression(tensor.storage_offset()) != 0
+        ):
             return "its result is not dense"
     return None

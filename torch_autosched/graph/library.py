@@ -12,6 +12,8 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_map_only
 
+from torch_autosched.graph.sizes import Sizes
+
 
 @dataclass(frozen=True)
 class _Value:
@@ -27,11 +29,13 @@ class LibraryCall:
     outputs: tuple[int, ...]
 
     @staticmethod
-    def record(inputs: Mapping[Node, int], outputs: Sequence[Node]) -> LibraryCall:
+    def record(inputs: Mapping[Node, int], outputs: Sequence[Node], sizes: Sizes) -> LibraryCall:
         positions, first = dict(inputs), max(inputs.values()) + 1
         steps: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = []
 
         def visit(node: Node) -> Any:
+            if isinstance(number := node.meta.get("val"), torch.SymInt):
+                return sizes.largest(number)
             if node not in positions:
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), visit)
                 positions[node] = first + len(steps)

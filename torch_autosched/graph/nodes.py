@@ -11,6 +11,8 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from torch_autosched.graph.sizes import Sizes
+
 aten = torch.ops.aten
 _UNMARKED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor)
 
@@ -45,20 +47,21 @@ def is_item(node: Node) -> bool:
     return node.op == "call_function" and node.target is operator.getitem
 
 
-def is_view(node: Node) -> bool:
+def is_view(node: Node, sizes: Sizes) -> bool:
     """Whether the node only re-indexes the elements of its first argument, so that strides describe it."""
     if is_item(node):
-        return isinstance(node.args[0], Node) and is_view(node.args[0])
+        return isinstance(node.args[0], Node) and is_view(node.args[0], sizes)
     target = node.target
     if not isinstance(target, torch._ops.OpOverload) or not (target.is_view or target in _UNMARKED_VIEWS):
         return False
     # as_strided may reach elements that its argument does not have.
-    if target is aten.as_strided.default or node.all_input_nodes != list(node.args[:1]):
+    if target is aten.as_strided.default or [n for n in node.all_input_nodes if tensors_of(n)] != list(node.args[:1]):
         return False
     source = value_of(first_argument(node))
     return isinstance(source, torch.Tensor) and all(
-        is_static(view)
-        and is_static(source)
+        sizes.knows(view)
+        and sizes.knows(source)
+        and sizes.varying(view.storage_offset() - source.storage_offset()) is None
         and view.untyped_storage()._cdata == source.untyped_storage()._cdata
         and (view.dtype, view.is_neg(), view.is_conj()) == (source.dtype, source.is_neg(), source.is_conj())
         for view in tensors_of(node)
@@ -72,15 +75,15 @@ def operator_name(node: Node) -> str:
     return "attention" if name.startswith("scaled_dot_product_") else name.partition("_legit")[0]
 
 
-def flops(node: Node) -> int:
+def flops(node: Node, sizes: Sizes) -> int:
     """Two for each multiply-add of a product; for other operators, one for each element of the result."""
     touched = [tensor for other in (node, *node.all_input_nodes) for tensor in tensors_of(other)]
-    if not isinstance(node.target, torch._ops.OpOverload) or not all(map(is_static, touched)):
+    if not isinstance(node.target, torch._ops.OpOverload) or not all(map(sizes.knows, touched)):
         return 0
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
     if node.target.overloadpacket in flop_registry:
-        return flop_registry[node.target.overloadpacket](*args, **kwargs, out_val=value_of(node))
+        return sizes.largest(flop_registry[node.target.overloadpacket](*args, **kwargs, out_val=value_of(node)))
     if node.target is aten._scaled_dot_product_flash_attention_for_cpu.default:
         query, key, value = map(value_of, node.args[:3])  # type: ignore[arg-type]
-        return 2 * prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
-    return sum(tensor.numel() for tensor in tensors_of(node)[:1])
+        return sizes.largest(2 * prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1]))
+    return sum(map(sizes.numel, tensors_of(node)[:1]))

@@ -37,9 +37,11 @@ def scaling_last(computes: Sequence[Compute], names: Names) -> Iterator[Compute]
         match pair and _definition_of(pair[0], elementwise):
             case Op("mul", (weight, scale)) if pair and free_vars(scale).isdisjoint(compute.reduce_axes):
                 name = names.fresh(f"{compute.name}_unscaled")
-                output = Buffer.dense(name, compute.output.shape, compute.body.dtype)
+                output = Buffer.dense(name, compute.output.extents, compute.body.dtype)
                 yield (unscaled := replace(compute, output=output, body=weight * pair[1]))
-                yield Compute(names.fresh(f"{compute.name}_scale"), compute.output, compute.axes, unscaled.store * scale)
+                yield Compute(
+                    names.fresh(f"{compute.name}_scale"), compute.output, compute.axes, unscaled.store * scale
+                )
             case _:
                 yield compute
 

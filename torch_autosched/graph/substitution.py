@@ -12,13 +12,14 @@ from torch.fx import Graph, GraphModule, Node
 
 from torch_autosched.graph.extraction import Extraction, Site
 from torch_autosched.graph.nodes import first_argument, is_item, is_mutation
+from torch_autosched.graph.sizes import Symbols, evaluator
 from torch_autosched.lowering.kernel import Kernel
 from torch_autosched.lowering.launcher import Call, Launcher, check_positions
 
 _LONGEST_RUN = 256  # a run holds on to all its arguments until it ends
 
 
-def substitute(extraction: Extraction, kernels: Mapping[Site, Kernel]) -> Callable[..., Any]:
+def substitute(extraction: Extraction, kernels: Mapping[Site, Kernel], symbols: Symbols) -> Callable[..., Any]:
     """A function of the graph's inputs. Sites that have no kernel keep their operators."""
     builder = _GraphBuilder(extraction, kernels)
     replaced = {node: site for site in kernels for node in site.nodes}
@@ -30,7 +31,18 @@ def substitute(extraction: Extraction, kernels: Mapping[Site, Kernel]) -> Callab
                 builder.add_site(site)
         elif node not in extraction.base_of and not (is_item(node) and first_argument(node) in replaced):
             builder.add_node(node)
-    return partial(GraphModule(torch.nn.Module(), builder.graph).forward, builder.held)
+    forward, held = GraphModule(torch.nn.Module(), builder.graph).forward, builder.held
+    if not builder.limits:
+        return partial(forward, held, ())
+    evaluate, limits = evaluator(symbols.all, list(builder.limits)), list(builder.limits.values())
+
+    def run(*args: Any) -> Any:
+        sizes = evaluate(*symbols.read(args).values())
+        if all(0 < size <= limit for size, limit in zip(sizes, limits)):
+            return forward(held, sizes, *args)
+        return extraction.module.forward(*args)  # a tensor is empty, or shrinks as a symbol grows
+
+    return run
 
 
 class _GraphBuilder:
@@ -39,7 +51,8 @@ class _GraphBuilder:
     def __init__(self, extraction: Extraction, kernels: Mapping[Site, Kernel]) -> None:
         self.graph = Graph()
         self.held: list[Any] = []  # launchers and constants, which the graph takes as its first argument
-        self._held = self.graph.placeholder("held")
+        self.limits: dict[Any, int] = {}  # of each run-time size, in the order of the graph's second argument
+        self._held, self._sizes = self.graph.placeholder("held"), self.graph.placeholder("run_time_sizes")
         self._extraction = extraction
         self._kernels = kernels
         self._copies: dict[Node, Node] = {}
@@ -91,18 +104,21 @@ class _GraphBuilder:
     def _launch_waiting(self) -> None:
         sites, produced, self._waiting, self._unwritten = self._waiting, self._unwritten, [], set()
         members = {node for site in sites for node in site.nodes}
-        read = (pair for site in sites for pair in zip(site.arguments, site.task.signature.arguments))
-        arguments = {node: buffer for node, buffer in read if node not in produced}
+        self.limits |= {found: size.hi for site in sites for size, found in site.sizes.items()}
+        order = {found: position for position, found in enumerate(self.limits)}
+        where = {site: {size: order[found] for size, found in site.sizes.items()} for site in sites}
+        read = ((site, *pair) for site in sites for pair in zip(site.arguments, site.task.signature.arguments))
+        arguments = {node: (buffer, where[site]) for site, node, buffer in read if node not in produced}
 
         values, count, calls = {node: number for number, node in enumerate(arguments)}, len(arguments), []
         for site in sites:
             kernel, views = self._kernels[site], site.task.signature.views
-            calls.append(Call(kernel.lowered, [(values[site.arguments[n]], start) for n, start in views]))
+            calls.append(Call(kernel.lowered, [(values[site.arguments[n]], start) for n, start in views], where[site]))
             values |= {node: count + position for node, position in site.outputs.items()}
             count += len(kernel.lowered.outputs)
         results = [node for node in values if node in produced and self._extraction.is_read_outside(node, members)]
 
         launcher = self._hold(Launcher(list(arguments.values()), calls, [values[node] for node in results]))
-        returned = self.graph.call_method("__call__", (launcher, *map(self._copy, arguments)))
+        returned = self.graph.call_method("__call__", (launcher, *map(self._copy, arguments)), {"sizes": self._sizes})
         for position, node in enumerate(results):
             self._copies[node] = self.graph.call_function(getitem, (returned, position))

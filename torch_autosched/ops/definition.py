@@ -11,7 +11,7 @@ import torch
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer, Expr, Gather, Load, Number, contiguous_strides
-from torch_autosched.lowering.ir.index import ZERO, Index, as_index, weighted_sum, within
+from torch_autosched.lowering.ir.index import ZERO, Extent, Index, Size, as_index, largest, weighted_sum, within
 from torch_autosched.lowering.ir.program import Compute, define
 from torch_autosched.lowering.names import Names
 from torch_autosched.ops.conditions import guarded
@@ -42,8 +42,8 @@ def define_op(*operators: Any) -> Callable[[Definition], Definition]:
     return register
 
 
-def _dimension_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
-    return sorted(range(len(shape)), key=lambda dim: (shape[dim] > 1, -strides[dim]))
+def _dimension_order(shape: Sequence[Extent], strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(shape)), key=lambda dim: (shape[dim] != 1, -strides[dim]))
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Operand:
     """
 
     buffer: Buffer
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]  # ints, or run-time sizes, which allow no arithmetic
     view: tuple[tuple[int, ...], int] | None = None
 
     @property
@@ -71,7 +71,7 @@ class Operand:
         if any(isinstance(index, Expr) for index in indices):
             raise DefinitionError(f"to read {self.buffer.name} at another tensor's element, use .gather([...])")
         for index, size in zip(indices, self.shape):
-            if within(as_index(index), size):
+            if isinstance(size, int) and within(as_index(index), size):
                 raise DefinitionError(f"{self.buffer.name} is read at {index}, which is not within 0..{size - 1}")
         return self.anywhere(indices)
 
@@ -83,6 +83,8 @@ class Operand:
     def gather(self, indices: Sequence[Index | int | Expr], wraps: bool = False) -> Expr:
         """The element at `indices`, of which some are elements of other inputs. If it `wraps`, they may be negative."""
         positions = {dim: index for dim, index in enumerate(indices) if isinstance(index, Expr)}
+        if any(isinstance(n[dim], Size) for n in (self.buffer.extents, self.buffer.steps) for dim in positions):
+            raise DefinitionError("it gathers along a run-time size")
         table = self[[ZERO if isinstance(index, Expr) else index for index in indices]]
         return Gather(table, tuple(positions), tuple(positions.values()), wraps)
 
@@ -94,58 +96,55 @@ class Operand:
             raise DefinitionError(f"{self.buffer.name} has {len(self.shape)} dimensions, not {len(indices)}")
         strides, start = self.view
         steps = zip(indices, strides, self.shape)
-        offset = weighted_sum(tuple((as_index(index), step) for index, step, size in steps if size > 1)) + start
+        offset = weighted_sum(tuple((as_index(index), step) for index, step, size in steps if size != 1)) + start
         dims = zip(self.buffer.shape, self.buffer.strides)
         return self.buffer[tuple(offset // stride % size if size > 1 else ZERO for size, stride in dims)]
 
     def broadcast(self, indices: Sequence[Index]) -> Expr:
         """The element that broadcasting pairs with `indices` of a larger tensor."""
         trailing = indices[len(indices) - len(self.shape) :]
-        return self[[index if size > 1 else ZERO for index, size in zip(trailing, self.shape)]]
+        return self[[index if size != 1 else ZERO for index, size in zip(trailing, self.shape)]]
 
 
 class OpBuilder:
-    """Collects the computations of one operator call. `examples` are tensors like its results."""
+    """Collects the computations of one operator call. `layouts` give a buffer like each result."""
 
-    def __init__(self, name: str, examples: Sequence[torch.Tensor], names: Names) -> None:
+    def __init__(self, name: str, layouts: Sequence[Callable[[], Buffer]], device: torch.device, names: Names) -> None:
         self.name = names.fresh(name)
         self.computes: list[Compute] = []
         self.results: list[Buffer] = []
-        self._examples = examples
+        self.device = device
+        self._layouts = layouts
         self._names = names
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> tuple[Any, ...]:
         """The shape of the next result."""
-        return tuple(self._next.shape)
+        return self._next.extents
 
     @property
     def dtype(self) -> DType:
         """The type of the next result."""
-        return DType.of(self._next.dtype)
+        return self._next.dtype
 
     @property
     def dimension_order(self) -> list[int]:
         """The next result's dimensions, from the outermost in memory."""
-        return _dimension_order(self.shape, self._next.stride())
+        return _dimension_order(self.shape, self._next.strides)
 
     @property
-    def device(self) -> torch.device:
-        return self._next.device
-
-    @property
-    def _next(self) -> torch.Tensor:
-        if len(self.results) == len(self._examples):
-            raise DefinitionError(f"{self.name} has only {len(self._examples)} results")
-        return self._examples[len(self.results)]
+    def _next(self) -> Buffer:
+        if len(self.results) == len(self._layouts):
+            raise DefinitionError(f"{self.name} has only {len(self._layouts)} results")
+        return self._layouts[len(self.results)]()
 
     def stage(
         self,
         suffix: str,
-        shape: Sequence[int],
+        shape: Sequence[Extent],
         body: Callable[..., Expr],
         *,
-        over: Sequence[int] = (),
+        over: Sequence[Extent] = (),
         reducer: str | None = None,
         order: Sequence[int] | None = None,
         dtype: DType | None = None,
@@ -156,17 +155,17 @@ class OpBuilder:
         with "add" (the default), "max" or "min". `order` lists its dimensions, from the outermost in memory.
         """
         order = order or range(len(shape))
-        steps = dict(zip(order, contiguous_strides(tuple(shape[dim] for dim in order))))
+        steps = dict(zip(order, contiguous_strides(tuple(largest(shape[dim]) for dim in order))))
         name, strides = self._block_name(suffix), [steps[dim] for dim in range(len(shape))]
         self.computes.append(define(name, shape, body, over=over, reducer=reducer, dtype=dtype, strides=strides))
         return Operand(self.computes[-1].output, tuple(shape))
 
     def result(
-        self, body: Callable[..., Expr], *, over: Sequence[int] = (), reducer: str | None = None, suffix: str = ""
+        self, body: Callable[..., Expr], *, over: Sequence[Extent] = (), reducer: str | None = None, suffix: str = ""
     ) -> Operand:
         """The operator's next result, converted to its type and laid out as PyTorch would."""
         shape, name = self.shape, self._block_name(suffix)
-        compute = define(name, shape, body, over=over, reducer=reducer, dtype=self.dtype, strides=self._next.stride())
+        compute = define(name, shape, body, over=over, reducer=reducer, dtype=self.dtype, strides=self._next.steps)
         self.computes.append(compute)
         self.results.append(compute.output)
         return Operand(compute.output, shape)

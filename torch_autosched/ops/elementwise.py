@@ -77,7 +77,7 @@ elementwise(aten.pow.Tensor_Tensor, aten.pow.Scalar, operands=2)(named("pow"))
 def _scaling(name: str) -> Callable[..., None]:
     def definition(op: OpBuilder, x: Operand | Number, factor: Operand | Number) -> None:
         # PyTorch's CPU kernels do not round a one-element factor to a half type, where it might overflow.
-        is_scalar = isinstance(factor, Operand) and math.prod(factor.shape) == 1 and op.device.type == "cpu"
+        is_scalar = isinstance(factor, Operand) and set(factor.shape) <= {1} and op.device.type == "cpu"
         dtype = op.dtype.arithmetic if is_scalar else op.dtype
         op.result(lambda *at: apply(name, element(x, op.dtype, at), element(factor, dtype, at)))
 
@@ -122,7 +122,7 @@ def _hardtanh(op: OpBuilder, x: Operand, min_val: Number = -1, max_val: Number =
 def _comparison(name: str, swap: bool) -> Callable[..., None]:
     def definition(op: OpBuilder, a: Operand, b: Operand | Number) -> None:
         stand_ins: list[Any] = [
-            torch.empty(v.shape, dtype=torch_dtype(v.dtype), device="meta") if isinstance(v, Operand) else v
+            torch.empty([1] * len(v.shape), dtype=torch_dtype(v.dtype), device="meta") if isinstance(v, Operand) else v
             for v in (a, b)
         ]
         dtype = DType.of(torch.result_type(*stand_ins))

@@ -9,7 +9,7 @@ import torch
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Expr, Number, const
-from torch_autosched.lowering.ir.index import Index, less_than
+from torch_autosched.lowering.ir.index import ZERO, Index, as_index, less_than
 from torch_autosched.ops.conditions import guarded
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
 
@@ -61,13 +61,13 @@ def index(op: OpBuilder, x: Operand, indices: Sequence[Operand | None]) -> None:
 def cat(op: OpBuilder, tensors: Sequence[Operand], dim: int = 0) -> None:
     if len(tensors) > _MOST_PARTS:
         raise DefinitionError(f"it joins more than {_MOST_PARTS} tensors")
-    starts = list(accumulate((part.shape[dim] for part in tensors), initial=0))
+    starts = list(accumulate((as_index(part.shape[dim]) for part in tensors), initial=ZERO))
 
     def body(*at: Index) -> Expr:
         parts = [x.anywhere(_replaced(at, dim, at[dim] - start)).to(op.dtype) for x, start in zip(tensors, starts)]
         value = parts.pop()
         while parts:
-            value = guarded(less_than(at[dim], starts[len(parts)]), parts.pop(), value)
+            value = guarded(less_than(at[dim] - starts[len(parts)], 0), parts.pop(), value)
         return value
 
     op.result(body)

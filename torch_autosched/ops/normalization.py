@@ -43,7 +43,7 @@ def layer_norm(
 ) -> None:
     rows = Rows(x.shape, range(-len(shape), 0))
     mean, squares = mean_and_squares(op, x, rows)
-    rstd = op.stage("rstd", rows.shape, lambda *row: 1 / apply("sqrt", squares[row] / rows.length + eps))
+    rstd = op.stage("rstd", rows.shape, lambda *row: 1 / apply("sqrt", rows.mean(squares[row]) + eps))
 
     def normalised(*at: Index) -> Expr:
         value = (x[at] - mean[rows.of(at)]) * rstd[rows.of(at)]
@@ -89,7 +89,7 @@ def group_norm(op: OpBuilder, x: Operand, weight: Operand | None, bias: Operand 
         Rows(shape, range(2, len(shape))),
     )
     mean, squares = mean_and_squares(op, grouped, rows)
-    rstd = op.stage("rstd", rows.shape, lambda *row: 1 / apply("sqrt", squares[row] / rows.length + eps))
+    rstd = op.stage("rstd", rows.shape, lambda *row: 1 / apply("sqrt", rows.mean(squares[row]) + eps))
     rest = [0] * len(rows.dims)
 
     def normalised(n: Index, c: Index, *at: Index) -> Expr:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 from math import prod
 from typing import Any
 
 import torch
 
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Expr, apply, contiguous_strides
-from torch_autosched.lowering.ir.index import ZERO, Index, weighted_sum
+from torch_autosched.lowering.ir.expr import Expr, apply, const, contiguous_strides
+from torch_autosched.lowering.ir.index import ZERO, Extent, Index, Size, weighted_sum
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
-from torch_autosched.ops.functions import equal, not_equal, position, sqrt, where
+from torch_autosched.ops.functions import equal, maximum, not_equal, position, sqrt, where
 
 aten = torch.ops.aten
 Dims = Sequence[int] | None
@@ -21,12 +23,18 @@ Dims = Sequence[int] | None
 class Rows:
     """A tensor's shape, seen as rows that run along `dims`: all of them, if none are given."""
 
-    def __init__(self, shape: Sequence[int], dims: Dims) -> None:
+    def __init__(self, shape: Sequence[Extent], dims: Dims) -> None:
         self.rank = len(shape)
         self.dims = sorted({dim % self.rank for dim in dims or range(self.rank)}) if self.rank else []
         self.over = [shape[dim] for dim in self.dims]
-        self.length = prod(self.over)
         self.shape = [1 if dim in self.dims else size for dim, size in enumerate(shape)]
+
+    def length(self, dtype: DType) -> Expr:
+        varying = (position(size.index).to(dtype) for size in self.over if isinstance(size, Size))
+        return reduce(operator.mul, varying, const(prod(size for size in self.over if isinstance(size, int)), dtype))
+
+    def mean(self, total: Expr) -> Expr:
+        return total / self.length(total.dtype)
 
     def term(self, element: Callable[..., Expr], keepdim: bool = True) -> Callable[..., Expr]:
         """From a function of an element's indices, the body of its reduction along the rows."""
@@ -60,7 +68,7 @@ def sum_(op: OpBuilder, x: Operand, dim: Dims = None, keepdim: bool = False, dty
 def mean(op: OpBuilder, x: Operand, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> None:
     rows = Rows(x.shape, dim)
     total = op.stage("sum", op.shape, rows.term(lambda *at: x[at].to(op.dtype.arithmetic), keepdim), over=rows.over)
-    op.result(lambda *at: total[at] / rows.length)
+    op.result(lambda *at: rows.mean(total[at]))
 
 
 def _extremum(reducer: str) -> Callable[..., None]:
@@ -106,10 +114,12 @@ def _position_of_extremum(reducer: str, with_value: bool) -> Callable[..., None]
         else:
             best = op.stage("value", op.shape, term, over=rows.over, reducer=reducer)
 
+        later: Sequence[Any] = rows.over[1:]  # must be fixed
+
         def candidate(*at: Index) -> Expr:
-            flat = weighted_sum(tuple(zip(at[rank:], contiguous_strides(tuple(rows.over)))))
+            flat = weighted_sum(tuple(zip(at[rank:], contiguous_strides((1, *map(operator.index, later))))))
             value = term(*at)
-            return where(is_extreme(value, best[at[:rank]].to(value.dtype)), position(flat), rows.length)
+            return where(is_extreme(value, best[at[:rank]].to(value.dtype)), position(flat), rows.length(DType.int64))
 
         op.result(candidate, over=rows.over, reducer="min")
 
@@ -127,7 +137,7 @@ def mean_and_squares(op: OpBuilder, x: Operand, rows: Rows) -> tuple[Operand, Op
     Two passes: the mean of squares minus the squared mean cancels when the mean is large.
     """
     total = op.stage("sum", rows.shape, rows.term(lambda *at: x[at]), over=rows.over)
-    centre = op.stage("mean", rows.shape, lambda *row: total[row] / rows.length)
+    centre = op.stage("mean", rows.shape, lambda *row: rows.mean(total[row]))
 
     def square(*at: Index) -> Expr:
         deviation = x[at] - centre[rows.of(at)]
@@ -142,7 +152,7 @@ def _variance(finish: Callable[[Expr], Expr], with_mean: bool) -> Callable[..., 
     ) -> None:
         rows = Rows(x.shape, dim)
         centre, squares = mean_and_squares(op, x, rows)
-        freedom = max(0, rows.length - (1 if correction is None else correction))
+        freedom = maximum(rows.length(squares.dtype) - (1 if correction is None else correction), 0)
         op.result(lambda *at: finish(squares[at if keepdim else rows.kept(at)] / freedom))
         if with_mean:
             op.result(lambda *at: centre[at if keepdim else rows.kept(at)], suffix="saved_mean")

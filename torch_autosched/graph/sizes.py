@@ -1,0 +1,116 @@
+"""A graph's run-time sizes. One set of kernels serves a range: each symbol up to the next power of two."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph
+from torch.utils._sympy.printers import PythonPrinter
+
+from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.ir.expr import Buffer
+from torch_autosched.lowering.ir.index import Extent, Size, next_power_of_two
+from torch_autosched.lowering.launcher import ALIGNMENT
+
+_SMALLEST_RANGE = 8
+Number = int | torch.SymInt
+
+
+def expression(number: Number) -> Any:
+    """An int, or a SymPy expression. Unlike a `SymInt`, it can be compared without adding a guard."""
+    found = number.node.expr if isinstance(number, torch.SymInt) else number
+    return found if getattr(found, "free_symbols", None) else int(found)
+
+
+class Symbols:
+    """Where a graph's inputs give the value of each of its symbols."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._places: dict[sympy.Symbol, tuple[int, str | None, int]] = {}
+        for position, value in enumerate(node.meta.get("val") for node in graph.find_nodes(op="placeholder")):
+            if isinstance(value, torch.SymInt):
+                self._note(value, (position, None, 0))
+            elif isinstance(value, torch.Tensor) and value.layout == torch.strided:
+                for method in ("size", "stride"):
+                    for dim, number in enumerate(getattr(value, method)()):
+                        self._note(number, (position, method, dim))
+
+    def _note(self, number: Number, place: tuple[int, str | None, int]) -> None:
+        symbol = expression(number)
+        if isinstance(symbol, sympy.Symbol) and symbol.name.startswith("s"):  # the others depend on data
+            self._places.setdefault(symbol, place)
+
+    @property
+    def all(self) -> list[sympy.Symbol]:
+        return list(self._places)
+
+    def read(self, args: Sequence[Any]) -> dict[sympy.Symbol, int]:
+        places = self._places.items()
+        return {s: args[n] if method is None else getattr(args[n], method)(dim) for s, (n, method, dim) in places}
+
+
+class Sizes:
+    """The range around one call's `values`. If `exact`, those values alone, as though they were constants."""
+
+    def __init__(self, values: Mapping[sympy.Symbol, int] | None = None, exact: bool = False) -> None:
+        self._example, self._exact = dict(values or {}), exact
+        self._largest = dict(zip(self._example, Sizes.limits(self._example, exact)))
+        self._evaluated: dict[Any, int] = {}
+
+    @staticmethod
+    def limits(values: Mapping[sympy.Symbol, int], exact: bool) -> tuple[int, ...]:
+        return tuple(n if exact else max(_SMALLEST_RANGE, next_power_of_two(n)) for n in values.values())
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        numbers = (*tensor.shape, *tensor.stride(), tensor.storage_offset()) if tensor.layout == torch.strided else None
+        return numbers is not None and all(map(self.can_evaluate, numbers))
+
+    def can_evaluate(self, number: Number) -> bool:
+        return isinstance(found := expression(number), int) or found.free_symbols <= self._largest.keys()
+
+    def varying(self, number: Number) -> Any:
+        """The expression of a number that is not the same throughout the range, else None."""
+        return None if self._exact or isinstance(found := expression(number), int) else found
+
+    def largest(self, number: Number) -> int:
+        if not isinstance(found := expression(number), int) and found not in self._evaluated:
+            self._evaluated[found] = int(found.subs(self._largest))
+        return found if isinstance(found, int) else self._evaluated[found]
+
+    def example(self, found: Any) -> int:
+        return int(found.subs(self._example))
+
+    def numel(self, tensor: torch.Tensor) -> int:
+        return self.largest(tensor.numel())
+
+
+class Parameters:
+    """One task's run-time sizes: a `Size` for each distinct expression in its shapes and strides."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
+        self.by_expression: dict[Any, Size] = {}
+
+    def extent(self, number: Number) -> Extent:
+        if (found := self._sizes.varying(number)) is None:
+            return self._sizes.largest(number)
+        size = Size(f"size_{len(self.by_expression)}", self._sizes.largest(number) + 1)
+        return self.by_expression.setdefault(found, size)
+
+    def buffer(self, name: str, tensor: torch.Tensor, keep_strides: bool = False) -> Buffer:
+        """Unless they are kept, strides that move nowhere are 0, so that equal layouts make equal tasks."""
+        shape = [self.extent(size) for size in tensor.shape]
+        strides = [self.extent(step) if keep_strides or size != 1 else 0 for size, step in zip(shape, tensor.stride())]
+        offset = expression(tensor.storage_offset())
+        aligned = isinstance(offset, int) and offset * tensor.element_size() % ALIGNMENT == 0
+        return Buffer.of(name, shape, strides, DType.of(tensor.dtype), aligned)
+
+
+def evaluator(symbols: Sequence[sympy.Symbol], expressions: Sequence[Any]) -> Callable[..., tuple[int, ...]]:
+    """A function from the symbols' values to the expressions', as PyTorch prints them for its own guards."""
+    results = "".join(f"{PythonPrinter().doprint(found)}, " for found in expressions)
+    return eval(f"lambda {', '.join(map(str, symbols))}: ({results})", {"math": math, "torch": torch})
