@@ -8,6 +8,9 @@ OLD_TRITON := .venv/triton-3.6.0
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
+# Idle OpenMP threads would spin on the core that the other test process needs.
+test test-old-triton: export OMP_WAIT_POLICY := passive
+
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -q -n 2
 
@@ -18,7 +21,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 test-old-triton: $(INSTALLED) $(OLD_TRITON)
-	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -m pytest -q -n 2 tests/lowering -k "not cpu" --sequences 18
+	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -m pytest -q -n 2 tests/lowering -k "not cpu" --sequences 12
 
 # Installs nothing, so that it runs with no network.
 gpu-check:

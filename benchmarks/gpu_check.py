@@ -43,7 +43,9 @@ def workloads(device, size):
     yield "residual_norm", residual_norm, (randn(size, size), randn(size, size), randn(size)), OPERATOR_S
 
     hidden = size * 3 // 16
-    config = BertConfig(hidden_size=hidden, intermediate_size=4 * hidden, num_attention_heads=12, num_hidden_layers=12)
+    config = BertConfig(
+        hidden_size=hidden, intermediate_size=4 * hidden, num_attention_heads=12, num_hidden_layers=min(12, size // 128)
+    )
     ids = torch.randint(config.vocab_size, (8, 128), device=device)
     yield "bert", BertModel(config).eval().to(device, dtype), (ids,), MODEL_S
 

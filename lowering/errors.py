@@ -21,5 +21,9 @@ class PositionError(AutoschedError, IndexError):
     """A tensor of indices points outside the tensor that it indexes."""
 
 
+class DivisorError(AutoschedError, RuntimeError):
+    """A tensor of integer divisors holds a zero."""
+
+
 class CompileError(AutoschedError):
     """A compiler is missing, or rejected generated source."""

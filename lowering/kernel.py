@@ -9,7 +9,8 @@ import torch
 
 from torch_autosched.lowering.build import lower
 from torch_autosched.lowering.errors import AutoschedError
-from torch_autosched.lowering.launcher import Launcher, check_arguments, check_positions, input_views
+from torch_autosched.lowering.launcher import Launcher, check_arguments, input_views
+from torch_autosched.lowering.preconditions import check_values
 from torch_autosched.lowering.schedule.schedule import Schedule
 
 if TYPE_CHECKING:
@@ -38,10 +39,10 @@ class Kernel:
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
         check_arguments(self.name, self._signature, tensors, self.target.device)
-        if ranges := self._nest.program.index_ranges:
+        if limits := self._nest.program.allowed_values:
             views = dict(zip(self.lowered.inputs, input_views(self.lowered.inputs, self._signature, tensors)))
-            for buffer, allowed in ranges.items():
-                check_positions(views[buffer], allowed.start, allowed.stop)
+            for buffer, allowed in limits.items():
+                check_values(views[buffer], *allowed)
         outputs = self._launch(*tensors)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 

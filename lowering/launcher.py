@@ -10,7 +10,7 @@ import torch
 
 from torch_autosched.lowering.arena import Lifetime, plan_arena
 from torch_autosched.lowering.build import load_run
-from torch_autosched.lowering.errors import AutoschedError, PositionError
+from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.ir.index import Size
@@ -45,17 +45,6 @@ def check_arguments(name: str, signature: Signature, tensors: Sequence[object], 
     if device_type and (len(devices) > 1 or next(iter(devices)).type != device_type):
         found = " and ".join(sorted(map(str, devices)))
         raise AutoschedError(f"the inputs of {name} must be on one {device_type} device, not on {found}")
-
-
-def check_positions(positions: torch.Tensor, start: int, stop: int) -> None:
-    """Fail as PyTorch's own kernels do: at once on the CPU, and on a GPU without waiting for it."""
-    lowest, highest = torch.aminmax(positions)
-    if positions.is_cuda:
-        torch._assert_async((lowest >= start) & (highest < stop))
-    elif int(lowest) < start or int(highest) >= stop:
-        raise PositionError(
-            f"index out of range: found {int(lowest)} to {int(highest)}, expected {start} to {stop - 1}"
-        )
 
 
 def input_views(inputs: Sequence[Buffer], signature: Signature, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

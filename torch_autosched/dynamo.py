@@ -18,6 +18,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
 from torch.fx import GraphModule
 
+from torch_autosched.graph.repetition import merge_duplicates
 from torch_autosched.graph.sizes import Sizes, Symbols
 from torch_autosched.ops.decompositions import decompositions
 from torch_autosched.search.scheduler import Budget
@@ -39,6 +40,7 @@ class Frame:
 
     def compile(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         def capture(graph: GraphModule, _: object) -> CapturedGraph:
+            merge_duplicates(graph)
             self.graphs.append(CapturedGraph(graph, self))
             return self.graphs[-1]
 

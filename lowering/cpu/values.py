@@ -17,7 +17,7 @@ from torch_autosched.lowering.ir.expr import Const, Expr, Gather, IndexValue, Lo
 from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, as_index, within
 from torch_autosched.lowering.writer import Writer, bare
 
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "/", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _LONGEST_INLINE = 50
 

@@ -32,7 +32,7 @@ TRANSCENDENTAL = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "
 COMPARISONS = ("eq", "ne", "lt", "le")
 BITWISE = ("and", "or", "xor", "not")
 _FLOAT_ONLY = (*TRANSCENDENTAL, "div", "sqrt", "floor", "ceil")
-_BINARY = (*COMPARISONS, "add", "sub", "mul", "div", "pow", "max", "min", "maxnum", "and", "or", "xor")
+_BINARY = (*COMPARISONS, "add", "sub", "mul", "div", "pow", "max", "min", "maxnum", "quotient", "and", "or", "xor")
 ARITY = dict.fromkeys((*_FLOAT_ONLY, "neg", "abs", "not"), 1) | dict.fromkeys(_BINARY, 2) | {"where": 3}
 
 
@@ -266,7 +266,8 @@ def const(value: Number, dtype: DType) -> Expr:
 def apply(name: str, *args: Expr | Number) -> Expr:
     """The operation `name`. Operands must share a type; half types are widened, and numbers follow.
 
-    `max` and `min` return NaN if either operand is NaN. `maxnum` may return either operand then.
+    `max` and `min` return NaN if either operand is NaN. `maxnum` may return either operand then. The `quotient`
+    of integers rounds toward zero, and its divisor must be neither 0 nor -1.
     """
     if ARITY.get(name) != len(args):
         raise DefinitionError(f"there is no operation {name!r} of {len(args)} operands")
@@ -279,7 +280,7 @@ def apply(name: str, *args: Expr | Number) -> Expr:
         found = ", ".join(sorted(map(str, types))) or "only numbers"
         raise DefinitionError(f"{name} needs operands of one type, but got {found}; convert with .to(dtype)")
     dtype = types.pop()
-    if name in (BITWISE if dtype.is_float else _FLOAT_ONLY):
+    if name in ((*BITWISE, "quotient") if dtype.is_float else _FLOAT_ONLY):
         raise DefinitionError(f"{name} is not defined on {dtype}; convert with .to(dtype)")
     if not dtype.is_float and any(isinstance(value, float) for value in values):
         raise DefinitionError(f"{name} mixes {dtype} with a float; convert with .to(dtype)")

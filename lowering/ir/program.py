@@ -6,17 +6,26 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
+from math import inf, prod
+from typing import NamedTuple
 
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Buffer, Expr, Load, Op, const, free_vars, gathers, loads, nodes
+from torch_autosched.lowering.ir.expr import Buffer, Expr, Gather, Load, Op, const, free_vars, gathers, loads, nodes
 from torch_autosched.lowering.ir.index import Extent, Guard, Size, Var, largest, variables, within
 from torch_autosched.lowering.ir.interning import DEFINING
 
 REDUCERS = ("add", "max", "min", "maxnum")
 PRECISIONS = ("ieee", "tf32")
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
+
+
+class Allowed(NamedTuple):
+    """The integers in `range(start, stop)`, with or without zero."""
+
+    start: int
+    stop: int
+    zero: bool
 
 
 def identity(reducer: str, dtype: DType) -> Expr:
@@ -148,15 +157,23 @@ class Program:
         return tuple(sorted((size for size in found if isinstance(size, Size)), key=lambda size: size.name))
 
     @cached_property
-    def index_ranges(self) -> dict[Buffer, range]:
-        """For each input that holds positions to gather at, the values that it may hold."""
-        ranges: dict[Buffer, range] = {}
-        for gather in (gather for compute in self.computes for gather in gathers(compute.body)):
-            for position, size, _ in gather.lookups:
-                assert isinstance(position, Load)
-                known = ranges.get(position.buffer, range(-size, size))
-                ranges[position.buffer] = range(max(known.start, -size * gather.wraps), min(known.stop, size))
-        return ranges
+    def allowed_values(self) -> dict[Buffer, Allowed]:
+        """For each input that holds positions to gather at, or integer divisors, the values that it may hold."""
+        found: dict[Buffer, Allowed] = {}
+
+        def limit(operand: Expr, start: float = -inf, stop: float = inf, zero: bool = True) -> None:
+            for buffer in (load.buffer for load in loads(operand)):
+                low, high = map(int, buffer.dtype.limits)
+                known = found.get(buffer, Allowed(low, high + 1, True))
+                found[buffer] = Allowed(int(max(known.start, start)), int(min(known.stop, stop)), known.zero and zero)
+
+        for node in (node for compute in self.computes for node in nodes(compute.body)):
+            if isinstance(node, Gather):
+                for position, size, _ in node.lookups:
+                    limit(position, -size if node.wraps else 0, size)
+            elif isinstance(node, Op) and node.name == "quotient":
+                limit(node.args[1], zero=False)
+        return found
 
     @property
     def flops(self) -> int:

@@ -13,7 +13,7 @@ from torch_autosched.lowering.ir.index import Guard, Index, Var, variables
 from torch_autosched.lowering.writer import Writer, bare
 
 _INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "//", "and": "&", "or": "|", "xor": "^",
     "eq": "==", "ne": "!=", "lt": "<", "le": "<=",
 }  # fmt: skip
 _CALLS = {

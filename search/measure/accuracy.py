@@ -120,10 +120,13 @@ def _fixed_cases(
 
 
 def _integers(buffer: Buffer, program: Program, rng: torch.Generator) -> Tensor:
-    if allowed := program.index_ranges.get(buffer):
-        return torch.randint(allowed.start, allowed.stop, buffer.shape, generator=rng)
     low, high = {DType.bool: (0, 2), DType.uint8: (0, 17)}.get(buffer.dtype, (-8, 9))
-    return torch.randint(low, high, buffer.shape, generator=rng)
+    if (allowed := program.allowed_values.get(buffer)) and allowed.zero:  # positions, which should reach a whole table
+        low, high = allowed.start, allowed.stop
+    elif allowed:
+        low, high = max(low, allowed.start), min(high, allowed.stop)
+    values = torch.randint(low, high, buffer.shape, generator=rng)
+    return values.masked_fill(values == 0, 1) if allowed and not allowed.zero else values
 
 
 def check(lowered: Lowered, entry: Entry, case: Case) -> str | None:

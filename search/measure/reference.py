@@ -7,6 +7,7 @@ types allow, and any order of summation, so it depends on no schedule and on no 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ _EXACT: dict[str, Callable[..., Tensor]] = {
     "add": torch.add, "sub": torch.sub, "mul": torch.mul, "neg": torch.neg, "abs": torch.abs,
     "max": torch.maximum, "maxnum": torch.maximum, "min": torch.minimum,
     "and": torch.bitwise_and, "or": torch.bitwise_or, "xor": torch.bitwise_xor, "not": torch.bitwise_not,
+    "quotient": partial(torch.div, rounding_mode="trunc"),
     "eq": torch.eq, "ne": torch.ne, "lt": torch.lt, "le": torch.le,
 }  # fmt: skip
 

@@ -123,6 +123,7 @@ EXACT = {
     "nan is the extremum": (lambda a: (a.argmax(), a.argmin(), a.isnan().any()), T([1.0, nan, 9.0, nan])),
     "gathers": (lambda a, i: (a[i], a[:, i], a[i, i.flip(0)], a.index_select(1, i.abs())), R(5, 37), T([-1, 3, 0])),
     "cat and pad": (lambda a, b: (torch.cat([a, -b, a], 1), F.pad(a, (3, -2, 1, 0), value=7)), R(3, 21), R(3, 18)),
+    "division floors": (lambda a, b: (a // b, a % b, a // 3), T([-9, 9, -9, 8, 7]), T([4, -4, -4, -1, 7])),
     "a constant mask": (lambda a: a * (torch.arange(5, device=a.device) > 2), T([1.0, 2, 3, 4, 5])),
 }
 

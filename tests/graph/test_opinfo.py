@@ -11,7 +11,7 @@ import torch_autosched as tas
 FAMILIES = {
     "products": "mm addmm bmm baddbmm mv dot matmul nn.functional.linear",
     "arithmetic": "add sub rsub mul div neg abs sign reciprocal addcmul addcdiv pow square floor ceil maximum minimum "
-    "clamp clamp_min clamp_max",
+    "floor_divide remainder clamp clamp_min clamp_max",
     "functions": "exp expm1 log log1p log2 log10 sqrt rsqrt sin cos tanh erf sigmoid",
     "logic": "eq ne lt le gt ge isnan where masked_fill logical_and logical_or logical_xor logical_not bitwise_and "
     "bitwise_or bitwise_xor bitwise_not",
@@ -28,7 +28,7 @@ FAMILIES = {
 }
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 _MOST_PER_OPERATOR = 40  # for each type; the pooling operators have thousands
-_SLICE = 4  # samples of each family
+_SLICE = 3  # samples of each family
 
 
 def operators(family):

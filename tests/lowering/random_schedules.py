@@ -120,6 +120,14 @@ def _random_step(rng, sch):
             for name in sch.get(place).annotations:
                 return sch.unannotate(place, name)
 
+    def roll():
+        maxima = [b.name for b in sch.state.blocks if b.compute.reducer == "maxnum"]
+        sums = [b.name for b in sch.state.blocks if b.compute.reducer == "add"]
+        if maxima and sums:
+            sch.rolling_update(
+                sch.get_block(rng.choice(sums)), rng.choice(sch.get_loops(sch.get_block(maxima[0]))[-2:])
+            )
+
     def vectorize_tail():
         for inner in filter(None, loops[-rng.randint(1, 3) :]):
             sch.vectorize(inner)
@@ -144,6 +152,7 @@ def _random_step(rng, sch):
         *[lambda: sch.reverse_compute_inline(block)] * 3,
         *[lambda: sch.decompose_reduction(block, loop)] * 2,
         *[lambda: sch.rfactor(rng.choice(loops[-2:]), rng.choice([0, -1]))] * 3,
+        *[roll] * 2,
         *[annotate] * 2,
         *[unannotate] * 2,
         lambda: rng.choice([sch.enter_postproc, lambda: sch.get_child_blocks(loop)])(),

@@ -16,6 +16,7 @@ from torch_autosched.graph.nodes import flops, operator_name, tensors_of
 from torch_autosched.graph.sizes import Sizes
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.index import Size
+from torch_autosched.lowering.ir.program import Allowed
 from torch_autosched.lowering.target import Target
 from torch_autosched.search.space.analysis import is_product
 from torch_autosched.search.task import Task
@@ -29,7 +30,7 @@ class Site:
     nodes: list[Node]
     arguments: list[Node]
     outputs: dict[Node, int]
-    index_ranges: dict[Node, range]  # what must be checked before the kernel runs
+    allowed_values: dict[Node, Allowed]  # what must be checked before the kernel runs
     sizes: dict[Size, Any]  # the expression of each run-time size
     flops: int
     remainder: Site | None  # all but the product, for when the library does that better
@@ -92,12 +93,12 @@ def _site(group: Group, parts: Partition, target: Target, weights: Collection[No
         weights=tuple(n for n, (argument, _) in enumerate(signature.views) if arguments[argument] in weights),
     )
     positions = {node: program.outputs.index(group.results[node]) for node in outputs}
-    ranges = {node: program.index_ranges[b] for node, b in group.inputs.items() if b in program.index_ranges}
+    allowed = {node: program.allowed_values[b] for node, b in group.inputs.items() if b in program.allowed_values}
     rest = [node for node in group.nodes if node not in group.products]
     has_remainder = rest and len(group.products) == 1
     remainder = _site(Group(rest, parts.base_of, parts.sizes), parts, target, weights) if has_remainder else None
     work = sum(flops(node, parts.sizes) for node in group.nodes)
-    return Site(task, group.nodes, arguments, positions, ranges, sizes, work, remainder)
+    return Site(task, group.nodes, arguments, positions, allowed, sizes, work, remainder)
 
 
 def _precision(group: Group, target: Target) -> str:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from torch_autosched.graph.constants import constant_nodes
 from torch_autosched.graph.group import Group, unsupported_reason
 from torch_autosched.graph.nodes import first_argument, is_item, is_mutation, is_view, tensors_of, value_of
+from torch_autosched.graph.repetition import constant_nodes
 from torch_autosched.graph.sizes import Sizes, expression
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.search.space.analysis import is_cheap_to_repeat, is_product
@@ -27,7 +27,7 @@ class _Draft:
     has_product: bool
     has_reduction: bool
     is_cheap: bool
-    gathers: bool  # from inputs alone, so it takes no producer
+    checks_inputs: bool  # such as positions to gather at, so it takes no producer
     open: bool = True
 
 
@@ -98,13 +98,13 @@ def _draft(node: Node, device: torch.device, result: Partition) -> _Draft | None
         return None
     reductions = [compute for compute in group.computes if compute.reducer]
     is_cheap = not reductions and all(map(is_cheap_to_repeat, group.computes))
-    return _Draft([node], any(map(is_product, reductions)), bool(reductions), is_cheap, bool(program.index_ranges))
+    return _Draft([node], any(map(is_product, reductions)), bool(reductions), is_cheap, bool(program.allowed_values))
 
 
 def _can_fuse(producer: _Draft, consumer: _Draft, node: Node, read: list[Node], parts: Partition) -> bool:
     """Whether one kernel can do both, with no work repeated."""
     numel, pairs = parts.sizes.numel, [(value_of(view), value_of(parts.base_of.get(view, view))) for view in read]
-    if consumer.gathers or not producer.open or len(producer.nodes) + len(consumer.nodes) > MAX_GROUP_SIZE:
+    if consumer.checks_inputs or not producer.open or len(producer.nodes) + len(consumer.nodes) > MAX_GROUP_SIZE:
         return False
     if any(numel(view) < numel(base) or not _folds(view, base, parts.sizes) for view, base in pairs):
         return False  # a slice, or a reshape across a run-time size

@@ -14,7 +14,8 @@ from torch_autosched.graph.extraction import Extraction, Site
 from torch_autosched.graph.nodes import first_argument, is_item, is_mutation
 from torch_autosched.graph.sizes import Symbols, evaluator
 from torch_autosched.lowering.kernel import Kernel
-from torch_autosched.lowering.launcher import Call, Launcher, check_positions
+from torch_autosched.lowering.launcher import Call, Launcher
+from torch_autosched.lowering.preconditions import check_values
 
 _LONGEST_RUN = 256  # a run holds on to all its arguments until it ends
 
@@ -61,9 +62,9 @@ class _GraphBuilder:
         self._constants: dict[Node, Any] = {}
 
     def add_site(self, site: Site) -> None:
-        for node, allowed in site.index_ranges.items():
+        for node, allowed in site.allowed_values.items():
             self._wait_for([node])
-            self.graph.call_function(check_positions, (self._copy(node), allowed.start, allowed.stop))
+            self.graph.call_function(check_values, (self._copy(node), *allowed))
         self._waiting.append(site)
         self._unwritten.update(site.outputs)
         if len(self._waiting) == _LONGEST_RUN:

@@ -10,11 +10,11 @@ import torch
 
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Expr, Number, apply, const
+from torch_autosched.lowering.ir.expr import Const, Expr, Number, apply, const
 from torch_autosched.lowering.ir.index import Index
 from torch_autosched.lowering.launcher import torch_dtype
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
-from torch_autosched.ops.functions import named, where
+from torch_autosched.ops.functions import equal, named, not_equal, where
 
 aten = torch.ops.aten
 Formula = Callable[..., Expr]
@@ -86,6 +86,21 @@ def _scaling(name: str) -> Callable[..., None]:
 
 define_op(aten.mul.Tensor, aten.mul.Scalar)(_scaling("mul"))
 define_op(aten.div.Tensor, aten.div.Scalar)(_scaling("div"))
+
+
+def _floored(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """The quotient of integers, rounded down, and the remainder, which takes the divisor's sign."""
+    if a.dtype.is_float or (isinstance(b, Const) and not b.value):
+        raise DefinitionError("it is defined for integers, and divisors other than zero")
+    by_minus_one = equal(b, -1) & (b < 0)  # the processor traps on the smallest integer over -1
+    quotient = where(by_minus_one, -a, apply("quotient", a, where(by_minus_one | equal(b, 0), 1, b)))
+    rest = a - quotient * b
+    overshot = not_equal(rest, 0) & apply("xor", rest < 0, b < 0)
+    return where(overshot, quotient - 1, quotient), where(overshot, rest + b, rest)
+
+
+elementwise(aten.floor_divide.default, operands=2)(lambda a, b: _floored(a, b)[0])
+elementwise(aten.remainder.Tensor, aten.remainder.Scalar, operands=2)(lambda a, b: _floored(a, b)[1])
 
 
 @elementwise(aten.pow.Tensor_Scalar)

@@ -1,9 +1,9 @@
-"""Parts of a graph that depend on none of its inputs, such as positions and masks, and so are computed once."""
+"""Work that a graph need not repeat: within one call, or from call to call."""
 
 from __future__ import annotations
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from torch_autosched.graph.nodes import is_item, is_mutation, is_static, tensors_of
 
@@ -20,6 +20,33 @@ def constant_nodes(graph: Graph) -> set[Node]:
     return constants
 
 
+def merge_duplicates(module: GraphModule) -> None:
+    """Compute once what several layers compute alike, such as an attention mask. Views cost nothing, and stay."""
+    if any(map(is_mutation, module.graph.nodes)):
+        return
+    first: dict[str, Node] = {}
+    for node in list(module.graph.nodes):
+        if (
+            _is_deterministic(node)
+            and not _may_escape(node)
+            and not any(_shares_memory(node, n) for n in node.all_input_nodes)
+        ):
+            twin = first.setdefault(repr((node.target, node.args, node.kwargs)), node)
+            if twin is not node and not any(map(is_item, node.users)) and not _has_views(node):
+                node.replace_all_uses_with(twin)
+                module.graph.erase_node(node)
+    module.recompile()
+
+
+def _has_views(node: Node) -> bool:
+    """Their recorded values would point into the memory of a node that is gone."""
+    return any(_shares_memory(user, node) for user in node.users)
+
+
+def _is_deterministic(node: Node) -> bool:
+    return _is_builtin(node) and torch.Tag.nondeterministic_seeded not in node.target.tags  # type: ignore[union-attr]
+
+
 def _is_builtin(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten"
 
@@ -28,7 +55,7 @@ def _is_repeatable(node: Node) -> bool:
     tensors = tensors_of(node)
     if not tensors or not all(is_static(tensor) and tensor.numel() <= _MOST_ELEMENTS for tensor in tensors):
         return False
-    return _is_builtin(node) and torch.Tag.nondeterministic_seeded not in node.target.tags  # type: ignore[union-attr]
+    return _is_deterministic(node)
 
 
 def _may_escape(node: Node) -> bool:
