@@ -28,6 +28,7 @@ WORKLOADS = [
     (lambda a: (a + 1).mean(), "mk"),
     (lambda a: (a * 0.5).softmax(-1), "mk"),
     (lambda a: a.log_softmax(1), "bkm"),
+    (lambda a: (a * 3).softmax(0).sum(1), "km"),
     (lambda a, w: F.layer_norm(a + 1, a.shape[-1:], w, eps=0.1), "mk k"),
     (lambda a: (a > 0).sum(0) * 3, "km"),
     (lambda a, w: F.conv1d(a, w, padding=w.shape[-1] // 2, stride=2).relu(), "1bm nbb"),
@@ -76,7 +77,8 @@ def random_schedule(rng, task):
             _random_step(rng, trial)
         except tas.ScheduleError as error:
             assert "the nest is broken" not in str(error), f"{trial.trace}\n{error}"
-            assert str(trial.mod) == before, f"{trial.trace}\n{error}"
+            partly_done = any(not step.kind.pure for step in trial.trace.instructions[len(sch.trace) :])
+            assert partly_done or str(trial.mod) == before, f"{trial.trace}\n{error}"
             continue
         if _can_run(trial):
             sch = best = trial
@@ -121,12 +123,11 @@ def _random_step(rng, sch):
                 return sch.unannotate(place, name)
 
     def roll():
-        maxima = [b.name for b in sch.state.blocks if b.compute.reducer == "maxnum"]
-        sums = [b.name for b in sch.state.blocks if b.compute.reducer == "add"]
+        maxima, sums = ([b for b in sch.state.blocks if b.compute.reducer == kind] for kind in ("maxnum", "add"))
         if maxima and sums:
-            sch.rolling_update(
-                sch.get_block(rng.choice(sums)), rng.choice(sch.get_loops(sch.get_block(maxima[0]))[-2:])
-            )
+            around = sch.get_loops(sch.get_block(maxima[0].name))
+            reducing = [inner for inner in around if sch.get(inner).var in maxima[0].reduce_vars]
+            sch.rolling_update(sch.get_block(rng.choice(sums).name), (reducing or [None])[0])
 
     def vectorize_tail():
         for inner in filter(None, loops[-rng.randint(1, 3) :]):
@@ -152,7 +153,7 @@ def _random_step(rng, sch):
         *[lambda: sch.reverse_compute_inline(block)] * 3,
         *[lambda: sch.decompose_reduction(block, loop)] * 2,
         *[lambda: sch.rfactor(rng.choice(loops[-2:]), rng.choice([0, -1]))] * 3,
-        *[roll] * 2,
+        *[roll] * 5,
         *[annotate] * 2,
         *[unannotate] * 2,
         lambda: rng.choice([sch.enter_postproc, lambda: sch.get_child_blocks(loop)])(),
