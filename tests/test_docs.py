@@ -5,6 +5,7 @@ from helpers import ROOT
 
 import torch_autosched as tas
 from torch_autosched.lowering.schedule.instruction import KINDS
+from torch_autosched.ops.catalogue import table
 
 
 def test_the_primitives_page_is_true_and_complete():
@@ -19,3 +20,7 @@ def test_the_primitives_page_is_true_and_complete():
 def test_the_documented_trace_loads():
     (text,) = re.findall(r"```json\n(.*?)```", (ROOT / "docs" / "files.md").read_text(), re.DOTALL)
     assert tas.Trace.from_json(text).as_python().endswith("sch.split(l1, [None, v4])")
+
+
+def test_the_table_of_operators_is_the_registrys():
+    assert table() in (ROOT / "docs" / "models.md").read_text()

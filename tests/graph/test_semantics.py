@@ -97,3 +97,15 @@ def test_repeated_work_is_done_once_but_results_stay_apart(untuned):
     *_, first, second = fast(R(5), R(3))
     assert first.data_ptr() != second.data_ptr()
     assert {task["name"]: task["count"] for task in fast.report.to_dict()["tasks"]} == {"exp_5": 1, "mul_3": 2}
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("target", ["cpu"])
+def test_the_gradient_of_cross_entropy(untuned, reduction):
+    def loss(x, labels, weight):
+        return F.cross_entropy(x, labels, weight, ignore_index=2, reduction=reduction)
+
+    args = R(4, 6).requires_grad_(), torch.tensor([5, 2, 0, 5]), torch.rand(6)
+    fast = untuned(loss, *args)
+    torch.testing.assert_close(*(torch.autograd.grad(f(*args).square().sum(), args[0]) for f in (fast, loss)))
+    assert all("constant" in fallback["reason"] for fallback in fast.report.to_dict()["fallbacks"])

@@ -15,6 +15,7 @@ from torch_autosched.ops.definition import DEFINITIONS
 
 aten = torch.ops.aten
 _MOST_SCORES = 1 << 24
+_MEAN = 1  # ATen's code for that reduction
 
 _FROM_PYTORCH = [
     "_native_batch_norm_legit",
@@ -62,6 +63,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return table | {
         aten.cat.default: _cat_without_empty_parts,
         aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+        aten.nll_loss_backward.default: _nll_loss_backward,
         aten.select_backward.default: _select_backward,
         aten.convolution_backward.default: _convolution_backward,
         aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
@@ -85,6 +87,16 @@ def _cat_without_empty_parts(tensors: Sequence[Tensor], dim: int = 0) -> Any:
 def _select_backward(grad: Tensor, sizes: Sequence[int], dim: int, index: int) -> Tensor:
     start = index % sizes[dim]
     return aten.slice_backward.default(grad.unsqueeze(dim), sizes, dim, start, start + 1, 1)
+
+
+def _nll_loss_backward(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int, total: Tensor
+) -> Tensor:
+    """A comparison with each class, where PyTorch's decomposition would scatter."""
+    target = target.reshape(*x.shape[:-1], 1)
+    is_label = (torch.arange(x.shape[-1], device=x.device) == target) & (target != ignore_index)
+    grad = grad / total if reduction == _MEAN else grad.reshape(-1, 1) if x.dim() > 1 else grad
+    return torch.where(is_label, -grad if weight is None else -grad * weight, 0)
 
 
 def _convolution_backward(
