@@ -222,7 +222,7 @@ def _template(helper: str, vector: Vector) -> str:
     dtype = vector.dtype
     if template := _TYPED_HELPERS.get((helper, dtype)) or _HELPERS.get(helper):
         return template
-    if dtype is DType.float32 and vector.lanes > 1 and helper in FLOAT32_FUNCTIONS:
+    if dtype is DType.float32 and helper in FLOAT32_FUNCTIONS:  # for one lane too: a value must not depend on its tile
         return FLOAT32_FUNCTIONS[helper]
     if helper.startswith("fold_"):
         return _fold(helper.removeprefix("fold_"), vector.lanes)

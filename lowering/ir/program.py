@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf, prod
 from typing import NamedTuple
@@ -116,7 +116,8 @@ def define(
 class Program:
     """Computations in an order where each reads only inputs and earlier results.
 
-    `precision` says whether float32 products may be rounded to TF32 on tensor cores.
+    `precision` says whether float32 products may be rounded to TF32 on tensor cores. `trusted_positions`
+    names the inputs that the library would use unchecked as indices, each with the size that it indexes.
     """
 
     name: str
@@ -124,6 +125,7 @@ class Program:
     computes: tuple[Compute, ...]
     outputs: tuple[Buffer, ...]
     precision: str = "ieee"
+    trusted_positions: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         buffers = [*self.inputs, *(compute.output for compute in self.computes)]

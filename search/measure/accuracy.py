@@ -121,7 +121,10 @@ def _fixed_cases(
 
 def _integers(buffer: Buffer, program: Program, rng: torch.Generator) -> Tensor:
     low, high = {DType.bool: (0, 2), DType.uint8: (0, 17)}.get(buffer.dtype, (-8, 9))
-    if (allowed := program.allowed_values.get(buffer)) and allowed.zero:  # positions, which should reach a whole table
+    allowed = program.allowed_values.get(buffer)
+    if buffer.name in program.trusted_positions:
+        low, high = 0, program.trusted_positions[buffer.name]
+    elif allowed and allowed.zero:  # positions, which should reach a whole table
         low, high = allowed.start, allowed.stop
     elif allowed:
         low, high = max(low, allowed.start), min(high, allowed.stop)

@@ -204,6 +204,8 @@ def _apply(node: Op, operands: Sequence[Bounded]) -> Bounded:
         return Bounded(_EXACT[name](*(x.value for x in operands)), torch.maximum(a.error, b.error))
     if node.dtype is DType.bool or not dtype.is_float:
         value, doubt = _EXACT[name](*(x.value for x in operands)), a.error + b.error
+        if name in ("add", "sub") and dtype is DType.int64:  # such as a position among near ties
+            return Bounded(value, doubt)
         is_close = (a.value - b.value).abs() <= doubt if dtype.is_float else torch.ones_like(value, dtype=torch.bool)
         worst = 1.0 if node.dtype is DType.bool else torch.inf
         return Bounded(value, torch.zeros_like(value, dtype=torch.float64).masked_fill(is_close & (doubt > 0), worst))

@@ -79,3 +79,9 @@ def test_a_missing_compiler_is_named(monkeypatch, database):
         tas.optimize(torch.sin, (torch.randn(4),), target="cpu", database=database)
     with pytest.warns(UserWarning, match="Using Triton's interpreter"):
         assert tas.extract_tasks(torch.sin, (torch.randn(4),))[0].target.kind == "interpreter"
+
+
+def test_a_function_has_the_same_bits_in_any_tile():
+    x = torch.rand(4096) * 9
+    task = only_task(lambda a: (a.exp().log() - 4).tanh().erf(), x)
+    assert torch.equal(tas.build(tas.Schedule(task))(x), tas.build(default_schedule(task))(x))

@@ -65,3 +65,12 @@ def test_real_inputs_measure_what_random_ones_cannot(database):
     assert (blind.source, blind.time_us, blind.trials) == ("default", None, 0)
     (result,) = tas.tune(task.with_inputs(x), trials=1, library=False, database=database)
     assert result.time_us > 0 and result.source == "default"
+
+
+def test_indices_that_the_library_trusts_are_drawn_in_range():
+    def gradient(grad, x, indices):
+        return torch.ops.aten.max_pool2d_with_indices_backward(grad, x, [2, 2], [2, 2], [0, 0], [1, 1], False, indices)
+
+    task = only_task(gradient, torch.randn(9, 1, 1), torch.randn(9, 2, 2), torch.zeros(9, 1, 1, dtype=torch.long))
+    (indices,) = (tensor for tensor in make_cases(task.program, "cpu")[0].inputs if tensor.dtype == torch.long)
+    assert 0 <= indices.min() < indices.max() < 4

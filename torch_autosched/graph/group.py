@@ -39,6 +39,7 @@ class Group:
         self.inputs: dict[Node, Buffer] = {}  # every node that stands for an input, some for the same one
         self._base_of = base_of
         self._names = Names()
+        self._trusted_positions: dict[str, int] = {}
         self._views: dict[tuple[Any, ...], Buffer] = {}
         for node in nodes:
             self.add(node)
@@ -62,6 +63,7 @@ class Group:
                 self.results[item] = defined[item.args[1]]  # type: ignore[index]
         self.nodes.append(node)
         self.products += [node] * any(map(is_product, op.computes))
+        self._trusted_positions |= op.trusted_positions
         self.computes += op.computes
 
     def _argument(self, name: str, value: Any) -> Any:
@@ -85,7 +87,8 @@ class Group:
         sizes = "x".join(str(axis.extent) for axis in heaviest.all_axes if axis.extent > 1) or "1"
         names = list(dict.fromkeys(_identifier(operator_name(node)) for node in self.nodes))
         name = "_".join([*names[:_NAMED_OPERATORS], sizes])
-        return Program(name, tuple(self._views.values()), tuple(products_last(live)), stored, precision)
+        inputs = tuple(self._views.values())
+        return Program(name, inputs, tuple(products_last(live)), stored, precision, self._trusted_positions)
 
     def signature(self) -> tuple[Signature, list[Node]]:
         """How the inputs are views of other nodes, and those nodes."""

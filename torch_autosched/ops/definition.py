@@ -113,6 +113,7 @@ class OpBuilder:
         self.name = names.fresh(name)
         self.computes: list[Compute] = []
         self.results: list[Buffer] = []
+        self.trusted_positions: dict[str, int] = {}
         self.device = device
         self._layouts = layouts
         self._names = names

@@ -61,6 +61,7 @@ def max_pool_backward(
     indices: Operand,
 ) -> None:
     windows = Windows(2, kernel_size, stride or kernel_size, padding, dilation)
+    op.trusted_positions[indices.buffer.name] = x.shape[-2] * x.shape[-1]
     grads, winners = windows.spread(op, grad, x.shape[-2:], 0), windows.spread(op, indices, x.shape[-2:], -1)
 
     def term(*at: Index) -> Expr:
