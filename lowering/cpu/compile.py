@@ -15,7 +15,10 @@ from torch_autosched.lowering.target import processor
 
 # No -ffast-math, which breaks NaN and infinity. No contraction, which would round a recomputed value
 # differently from its first computation: kernels ask for fused multiply-adds where they want them.
-_FLAGS = "-std=c11 -O2 -shared -fPIC -fopenmp -fwrapv -fno-math-errno -ffp-contract=off -Wno-psabi -pipe"
+# No vectorising of loops that do not ask for it, either: GCC 12 gets some strided ones wrong.
+_FLAGS = (
+    "-std=c11 -O2 -shared -fPIC -fopenmp -fwrapv -fno-math-errno -ffp-contract=off -fno-tree-vectorize -Wno-psabi -pipe"
+)
 
 
 def require_compiler() -> tuple[str, ...]:

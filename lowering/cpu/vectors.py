@@ -235,6 +235,7 @@ def _template(helper: str, vector: Vector) -> str:
         return f"""
             $V $F($V a, $V b, $V c) {{
             #ifdef __FP_FAST_FMA
+                _Pragma("omp simd")
                 for (int lane = 0; lane < $N; lane++) c[lane] = __builtin_fma{suffix}(a[lane], b[lane], c[lane]);
                 return c;
             #else
@@ -244,6 +245,7 @@ def _template(helper: str, vector: Vector) -> str:
     parameters, operands = ("$V x, $V y", "x[lane], y[lane]") if helper == "pow" else ("$V x", "x[lane]")
     return f"""
         $V $F({parameters}) {{
+            _Pragma("omp simd")
             for (int lane = 0; lane < $N; lane++) x[lane] = __builtin_{helper}{suffix}({operands});
             return x;
         }}"""

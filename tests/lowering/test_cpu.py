@@ -85,3 +85,21 @@ def test_a_function_has_the_same_bits_in_any_tile():
     x = torch.rand(4096) * 9
     task = only_task(lambda a: (a.exp().log() - 4).tanh().erf(), x)
     assert torch.equal(tas.build(tas.Schedule(task))(x), tas.build(default_schedule(task))(x))
+
+
+def test_strided_panels_that_gcc_12_would_vectorise_wrongly():
+    def function(a):
+        return a.tanh() * 3 - 1
+
+    x = torch.randn(3, 13, 13)
+    sch = tas.Schedule(only_task(function, x))
+    mul, sub = sch.get_block("mul"), sch.get_block("sub")
+    b, i, _ = sch.get_loops(sch.get_block("tanh"))
+    sch.reverse_compute_at(mul, i)
+    sch.vectorize(i)
+    outer, _ = sch.split(i, [2, None])
+    sch.reverse_compute_at(sub, b)
+    sch.unroll(outer)
+    sch.annotate(b, "unroll_factor", 1)
+    sch.storage_align(mul, 0, 1, 8, 0)
+    assert_matches(tas.build(sch)(x), function, x)
