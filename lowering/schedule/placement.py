@@ -7,7 +7,7 @@ work as well as rectangular ones.
 from collections.abc import Sequence
 
 from torch_autosched.lowering.ir.expr import Load
-from torch_autosched.lowering.ir.index import Guard, Index, Var, substitute_guards, variables, within
+from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, substitute_guards, variables, within
 from torch_autosched.lowering.ir.nest import (
     Block,
     Loop,
@@ -110,7 +110,7 @@ def reverse_compute_at(nest: Nest, block: Block, loop: Loop) -> None:
         *reduce_loops,
     ]
     last = [child for child in loop.children if set(blocks_under(child)) & set(producers)][-1]
-    guards = substitute_guards(anchor.spatial_guards, renamed)
+    guards = cloned_guards(anchor, loops_around(anchor)[len(shared) :], renamed)
     _move(block, loop, loop.children.index(last) + 1, loops, bindings, guards)
 
 
@@ -118,6 +118,11 @@ def clone_loops(nest: Nest, templates: Sequence[Loop]) -> tuple[list[Loop], dict
     """New loops of the same extents, and the renaming onto them. Tiles stay tiles."""
     loops = [nest.new_loop(t.name, t.extent, "vector" if t.kind == "vector" else "serial") for t in templates]
     return loops, {template.var: loop.var.index for template, loop in zip(templates, loops)}
+
+
+def cloned_guards(block: Block, inner: Sequence[Loop], renamed: dict[Var, Index]) -> tuple[Guard, ...]:
+    """Its spatial guards, over clones of some `inner` loops. Any other that they name stands for an axis of size 1."""
+    return substitute_guards(block.spatial_guards, dict.fromkeys((loop.var for loop in inner), ZERO) | renamed)
 
 
 def require_whole(block: Block) -> None:

@@ -17,7 +17,7 @@ from torch_autosched.lowering.ir.program import Compute, identity
 from torch_autosched.lowering.names import Names
 from torch_autosched.lowering.schedule.caches import require_unfused
 from torch_autosched.lowering.schedule.instruction import Refusal, primitive
-from torch_autosched.lowering.schedule.placement import clone_loops, require_whole
+from torch_autosched.lowering.schedule.placement import clone_loops, cloned_guards, require_whole
 
 
 @primitive(inputs={"block": Block, "loop": Loop})
@@ -47,7 +47,7 @@ def decompose_reduction(nest: Nest, block: Block, loop: Loop) -> Block:
     init = Block(
         Compute(nest.names.fresh(f"{block.name}_init"), compute.output, compute.axes, value),
         {axis: block.bindings[axis].substitute(renamed) for axis in compute.axes},
-        substitute_guards(block.spatial_guards, renamed),
+        cloned_guards(block, around[depth:], renamed),
         role="init",
     )
     attach(*place_of(loop), chain(loops, [init]))

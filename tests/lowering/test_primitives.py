@@ -365,3 +365,13 @@ def test_rolling_update(target):
     assert "softmax_max_repair" in case.source()
     with case.refuses("in order"):
         case.sch.vectorize(outer)
+
+
+def test_a_guard_on_an_axis_of_size_one_survives_decomposition():
+    case = Case("cpu", lambda x: x.sin().sum(1), (3, 1))
+    i, j = case.loops("sin")
+    case.sch.split(j, [None, 4])
+    total = case.sch.get_block("sum")
+    case.sch.reverse_compute_at(total, i)
+    case.sch.decompose_reduction(total, case.sch.get_loops(total)[1])
+    assert "sum_init" in str(case.sch.mod) and case.source()
