@@ -35,7 +35,8 @@ class FormulaRunner:
     def run(self, task, kernels):
         sizes = [[int(n) for n in re.findall(r"\b[ijk]_2 < (\d+)", kernel.source)] for kernel in kernels]
         return [
-            tas.Measurement(formula(found) if "omp parallel" not in k.source else 99.0, 0.0) for found, k in zip(sizes, kernels)
+            tas.Measurement(formula(found) if "omp parallel" not in k.source else 99.0, 0.0)
+            for found, k in zip(sizes, kernels)
         ]
 
 
