@@ -10,7 +10,7 @@ from torch_autosched.lowering.triton.interpret import InterpreterEntry
 
 def pytest_addoption(parser):
     parser.addoption("--sequences", type=int, default=36, help="random schedules to run on each target")
-    parser.addoption("--all-samples", action="store_true", help="run every OpInfo sample, not a seeded slice")
+    parser.addoption("--all-samples", action="store_true", help="run the OpInfo samples of every operator")
 
 
 def pytest_runtest_setup(item):

@@ -1,4 +1,4 @@
-"""PyTorch's own samples for each operator that is claimed. `--all-samples -s` runs them all."""
+"""PyTorch's own samples for each operator that is claimed. `--all-samples -s` is the long run."""
 
 import random
 
