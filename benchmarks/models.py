@@ -47,7 +47,7 @@ def run(name, compiler):
     line = f"{name:13}{compiler:10} ready in {ready_s:5.1f} s, {times['eager'] / times['compiled']:.2f}x eager, "
     line += f"relative error {(got - wanted).norm() / wanted.norm():.1e}"
     if compiler == "autosched":
-        left = [f["op"] for f in fast.report.to_dict()["fallbacks"] if "constant" not in f["reason"]]
+        left = [f["op"] for f in fast.report.to_dict()["fallbacks"]]
         line += f", left to PyTorch: {left}"
     if compiler == "autosched" and model.can_generate() and dtype is torch.float32:
         prompt = {"input_ids": inputs["input_ids"][:1, :8], "max_new_tokens": 20, "do_sample": False}

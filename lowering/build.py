@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch_autosched.lowering.cpu import compile as cpu_compile
 from torch_autosched.lowering.cpu import emit as cpu_emit
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.lowered import Lowered, Places
+from torch_autosched.lowering.stages import Stage, stages
 from torch_autosched.lowering.triton import emit as triton_emit
 
 # Runs kernels on a list of addresses, which are on the given torch device.
@@ -17,11 +19,20 @@ Entry = Callable[[Sequence[int], Any], None]
 
 def lower(nest: Nest) -> Lowered:
     """Generate source. Raises LoweringError if the target cannot run this nest."""
-    return triton_emit.lower(nest) if nest.target.is_triton else cpu_emit.lower(nest)
+    emit = triton_emit.lower if nest.target.is_triton else cpu_emit.lower
+    early, late = stages(nest)
+    available = nest.program.inputs + (early.outputs if early else ())
+
+    def emitted(stage: Stage, preparation: Lowered | None = None) -> Lowered:
+        return replace(emit(nest, stage), preparation=preparation, positions=tuple(map(available.index, stage.inputs)))
+
+    return emitted(late, emitted(early) if early else None)
 
 
 def compile_to_cache(lowered: Lowered) -> None:
     """Do the slow part of `load`, so that it is quick in any process that shares the cache folder."""
+    if lowered.preparation:
+        compile_to_cache(lowered.preparation)
     if lowered.target.kind == "cpu":
         cpu_compile.shared_library(lowered.source, lowered.target.cpu.compiler_flags)
     elif lowered.target.kind == "cuda":
@@ -32,7 +43,7 @@ def compile_to_cache(lowered: Lowered) -> None:
 
 
 def load(lowered: Lowered) -> Entry:
-    """One kernel, as a function of the addresses of its buffers, followed by its sizes."""
+    """One kernel without its preparation, as a function of the addresses of its buffers, followed by its sizes."""
     return load_run([(lowered, [(position, 0) for position in range(len(lowered.buffers + lowered.sizes))])])
 
 

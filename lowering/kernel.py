@@ -39,8 +39,9 @@ class Kernel:
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
         check_arguments(self.name, self._signature, tensors, self.target.device)
-        if limits := self._nest.program.allowed_values:
-            views = dict(zip(self.lowered.inputs, input_views(self.lowered.inputs, self._signature, tensors)))
+        if limits := self._nest.program.allowed_values():
+            inputs = self._nest.program.inputs
+            views = dict(zip(inputs, input_views(inputs, self._signature, tensors)))
             for buffer, allowed in limits.items():
                 check_values(views[buffer], *allowed)
         outputs = self._launch(*tensors)
@@ -49,7 +50,7 @@ class Kernel:
     @property
     def source(self) -> str:
         """Triton or C."""
-        return self.lowered.source
+        return self.lowered.whole_source
 
     def stage(self, name: str) -> str:
         """The text at one stage: "nest", "source", and for Triton "ttir", "ttgir", "llir" or "ptx"."""
@@ -73,7 +74,7 @@ class Kernel:
     def _compiled(self) -> list[Any]:
         from torch_autosched.lowering.triton.compile import compile_launch
 
-        return [compile_launch(self.lowered, launch) for launch in self.lowered.launches]
+        return [compile_launch(part, launch) for part in self.lowered.parts for launch in part.launches]
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name} for {self.target.kind}>"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -120,9 +121,20 @@ class Launcher:
 
     @staticmethod
     def of_kernel(lowered: Lowered, signature: Signature) -> Launcher:
-        first, where = len(signature.arguments), {size: position for position, size in enumerate(lowered.sizes)}
-        arguments = [(buffer, where) for buffer in signature.arguments]
-        return Launcher(arguments, [Call(lowered, signature.views, where)], range(first, first + len(lowered.outputs)))
+        """The whole of a kernel, preparation included."""
+        count, where = len(signature.arguments), {size: position for position, size in enumerate(lowered.sizes)}
+        values, calls = list(signature.views), []
+        for part in lowered.parts:
+            calls.append(Call(part, part.select(values), where))
+            results = range(count, count := count + len(part.outputs))
+            values += [(value, 0) for value in results]
+        return Launcher([(buffer, where) for buffer in signature.arguments], calls, results)
+
+    @staticmethod
+    def of_part(part: Lowered) -> Launcher:
+        """A preparation, or a kernel without its preparation, as a function of its own inputs."""
+        alone = replace(part, preparation=None, positions=tuple(range(len(part.inputs))))
+        return Launcher.of_kernel(alone, Signature.of(part.inputs))
 
     def __call__(self, *tensors: torch.Tensor, sizes: tuple[int, ...] = ()) -> list[torch.Tensor]:
         device, (expected, created) = tensors[0].device, self._layouts(sizes)

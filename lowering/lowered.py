@@ -1,7 +1,10 @@
 """Generated source, with all that a process needs to compile and launch it."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.ir.index import Size
@@ -9,6 +12,7 @@ from torch_autosched.lowering.target import Target
 
 # Each of a kernel's buffers and then sizes, as the position of a number in a list, and what to add to it.
 Places = Sequence[tuple[int, int]]
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,10 @@ class Launch:
 
 @dataclass(frozen=True)
 class Lowered:
-    """Two schedules that lower to equal values of this class are the same kernel."""
+    """Two schedules that lower to equal values of this class are the same kernel.
+
+    A `preparation` computes some of the inputs from frozen ones, so its results may be kept between calls.
+    """
 
     target: Target
     source: str
@@ -34,6 +41,20 @@ class Lowered:
     workspaces: tuple[Buffer, ...]
     sizes: tuple[Size, ...]
     launches: tuple[Launch, ...] = ()  # C source has one entry point instead
+    preparation: Lowered | None = None
+    positions: tuple[int, ...] = ()  # of the inputs, among the program's and then the preparation's outputs
+
+    @property
+    def parts(self) -> tuple[Lowered, ...]:
+        return (self.preparation, self) if self.preparation else (self,)
+
+    @property
+    def whole_source(self) -> str:
+        return "\n".join(part.source for part in self.parts)
+
+    def select(self, values: Sequence[Value]) -> list[Value]:
+        """Its inputs, from a value for each input of the program and then each output of the preparation."""
+        return [values[position] for position in self.positions]
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:

@@ -6,7 +6,7 @@ and become each statement's `tile`.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,10 +83,6 @@ def statements_in(steps: Sequence[Step]) -> Iterator[Statement]:
 
 def shared_loops(statements: Sequence[Statement]) -> tuple[For, ...]:
     return tuple(loops[0] for loops in zip(*(s.loops for s in statements)) if len(set(loops)) == 1)
-
-
-def workspaces(nest: Nest, stored: Iterable[Buffer]) -> tuple[Buffer, ...]:
-    return tuple(buffer for buffer in dict.fromkeys(stored) if buffer not in nest.program.outputs)
 
 
 def padded_stride(stride: int, dim: int, alignment: Sequence[tuple[int, int, int]]) -> int:

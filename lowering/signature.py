@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from torch_autosched.lowering.ir.expr import Buffer
-from torch_autosched.lowering.ir.program import Program
 
 
 @dataclass(frozen=True)
@@ -19,5 +18,5 @@ class Signature:
     views: tuple[tuple[int, int], ...]  # for each input of the program: (argument, offset)
 
     @staticmethod
-    def of(program: Program) -> Signature:
-        return Signature(program.inputs, tuple((position, 0) for position in range(len(program.inputs))))
+    def of(inputs: tuple[Buffer, ...]) -> Signature:
+        return Signature(inputs, tuple((position, 0) for position in range(len(inputs))))

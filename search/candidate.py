@@ -30,5 +30,5 @@ class Candidate:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for candidates whose generated code is."""
-        text = self.lowering.source if isinstance(self.lowering, Lowered) else self.trace.as_python()
+        text = self.lowering.whole_source if isinstance(self.lowering, Lowered) else self.trace.as_python()
         return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -80,7 +80,7 @@ def define_task(
         raise AutoschedError(f"the definition must call op.result once for each of the {len(outputs)} outputs")
     program = Program(name, buffers, tuple(op.computes), tuple(op.results))
     resolved = Options.parse({"target": target, "arch": arch}).target_for(inputs[0].device)
-    return Task(program, resolved, Signature.of(program), ops=(name,))
+    return Task(program, resolved, Signature.of(buffers), ops=(name,))
 
 
 def tune(tasks: Task | TuneContext | Iterable[Task | TuneContext], **options: Any) -> list[TuneResult]:

@@ -16,8 +16,10 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
+from torch._guards import TracingContext
 from torch.fx import GraphModule
 
+from torch_autosched.graph.extraction import Weights
 from torch_autosched.graph.repetition import merge_duplicates
 from torch_autosched.graph.sizes import Sizes, Symbols
 from torch_autosched.ops.decompositions import decompositions
@@ -56,6 +58,9 @@ class CapturedGraph:
         self._frame = frame
         self._is_forward = not frame.graphs
         self._symbols = Symbols(module.graph)
+        traced: Any = TracingContext.get().fw_metadata if self._is_forward else None
+        self._static = set(traced.static_input_indices if traced else ())  # parameters and buffers
+        self._mutated = {n for n, info in enumerate(traced.input_info if traced else ()) if info.mutates_data}
 
     def __call__(self, args: list[Any]) -> Any:
         frame = self._frame
@@ -80,12 +85,13 @@ class CapturedGraph:
 
     def _add(self, session: Session, values: Mapping[Any, int], args: Sequence[Any]) -> Compiled:
         with session.lock:
-            inputs = zip(self._module.graph.find_nodes(op="placeholder"), args)
-            weights = {node for node, arg in inputs if isinstance(arg, torch.nn.Parameter)}
+            parameters = frozenset(n for n, arg in enumerate(args) if isinstance(arg, torch.nn.Parameter))
+            freezes = session.options.freeze and len(self._frame.graphs) == 1
+            weights = Weights(parameters, (parameters | self._static) - self._mutated if freezes else frozenset())
             for graph in self._with_backward(values):
                 if (key := graph._key(session, values)) not in session.graphs:
                     sizes = Sizes({s: values[s] for s in graph._symbols.all}, exact=not session.runs_kernels)
-                    session.add(key, graph._module, weights, sizes)
+                    session.add(key, graph._module, weights if graph is self else Weights(), sizes)
             if not session.is_capturing:
                 allowance, self._frame.allowance = self._frame.allowance, None
                 session.settle(allowance() if allowance else None)

@@ -6,17 +6,18 @@ import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from torch_autosched.graph.extraction import Extraction, Site, extract
+from torch_autosched.graph.extraction import Extraction, Site, Weights, extract
 from torch_autosched.graph.nodes import tensors_of
+from torch_autosched.graph.passes import rewritten
 from torch_autosched.graph.sizes import Sizes, Symbols
 from torch_autosched.graph.substitution import substitute
 from torch_autosched.lowering.errors import CompileError
@@ -69,7 +70,7 @@ class Session:
     def database(self) -> SqliteDatabase:
         return SqliteDatabase(self.options.database)
 
-    def add(self, key: Hashable, module: GraphModule, weights: Collection[Node], sizes: Sizes) -> Compiled:
+    def add(self, key: Hashable, module: GraphModule, weights: Weights, sizes: Sizes) -> Compiled:
         devices = Counter(tensor.device for node in module.graph.nodes for tensor in tensors_of(node))
         device = max(devices, key=lambda d: (d.type == "cuda", devices[d]), default=torch.device("cpu"))
         if device not in self._targets:
@@ -79,7 +80,8 @@ class Session:
             self.foreign_device, device = device, torch.device(target.device)
         if self.report.target != "cuda":
             self.report.target = target.kind
-        self.graphs[key] = compiled = Compiled(extract(module, target, device, weights, sizes), module.forward)
+        extraction = extract(rewritten(module, weights), target, device, weights, sizes)
+        self.graphs[key] = compiled = Compiled(extraction, module.forward)
         self._pending.append(compiled)
         return compiled
 
@@ -102,8 +104,8 @@ class Session:
             results = [self._without_measuring(task) for task in new]
         self._build(results)
         pending = ((site, max(1, graph.calls)) for graph in self._pending for site in graph.extraction.sites)
-        split = ((site.remainder, calls) for site, calls in pending if not self._kernel(site))
-        remainders = deduplicate(replace(site.task, count=calls) for site, calls in split if site)
+        split = ((rest, calls) for site, calls in pending if not self._kernel(site) for rest in site.remainders)
+        remainders = deduplicate(replace(site.task, count=calls) for site, calls in split)
         self._build([self._without_measuring(task) for task in remainders if task.identity not in self._results])
 
         for task in deduplicate([*tasks, *remainders]):
@@ -135,10 +137,9 @@ class Session:
         extraction, calls, kernels = graph.extraction, max(1, graph.calls), {}
         left = Counter((fallback.op, fallback.reason) for fallback in extraction.fallbacks)
         for site in extraction.sites:
-            if kernel := self._kernel(site):
-                kernels[site] = kernel
-            elif site.remainder and (kernel := self._kernel(site.remainder)):
-                kernels[site.remainder] = kernel
+            for part in [site] if self._kernel(site) else site.remainders:
+                if kernel := self._kernel(part):
+                    kernels[part] = kernel
             if error := self._results[site.task.identity].error:
                 left.update((str(node.target), f"no generated kernel works: {error}") for node in site.nodes)
         graph.run = substitute(extraction, kernels, Symbols(extraction.module.graph))

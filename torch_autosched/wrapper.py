@@ -82,7 +82,9 @@ class Wrapper:
             "__module__": type(model).__module__,
             "_autosched_original": property(lambda _: model),
         }
-        subclass = types.new_class(type(model).__name__, (type(model),), exec_body=lambda body: body.update(members))
+        subclass = types.new_class(type(model).__name__, (type(model),))
+        for name, member in members.items():  # only now, or an __init_subclass__ would take them for methods to wrap
+            setattr(subclass, name, member)
         twin: Any = object.__new__(subclass)
         object.__setattr__(twin, "__dict__", model.__dict__)
         return twin

@@ -17,7 +17,8 @@ from torch_autosched.lowering.ir.index import ZERO, Guard, Size, Var, substitute
 from torch_autosched.lowering.ir.nest import Loop, Nest, walk
 from torch_autosched.lowering.ir.program import identity
 from torch_autosched.lowering.lowered import Lowered
-from torch_autosched.lowering.plan import For, KernelPlan, Statement, Step, plan, statements_in, workspaces
+from torch_autosched.lowering.plan import For, KernelPlan, Statement, Step, statements_in
+from torch_autosched.lowering.stages import Stage
 from torch_autosched.lowering.target import Cpu
 from torch_autosched.lowering.writer import Writer, bare
 
@@ -29,28 +30,26 @@ _RESERVED = f"""{ENTRY_POINT} kernel threads at_most at_least inside INLINE SHUF
 _ANNOTATED_KINDS = {"thread_schedule": "parallel", "unroll_factor": "serial", "prefetch": "serial"}
 
 
-def lower(nest: Nest) -> Lowered:
+def lower(nest: Nest, stage: Stage) -> Lowered:
     _check_annotations(nest)
-    program, kernels = nest.program, plan(nest)
+    kernels = stage.kernels
     stored = (s.store.buffer for kernel in kernels for s in kernel.statements if s.store.buffer not in kernel.private)
-    scratch = workspaces(nest, stored)
+    scratch = stage.workspaces(stored)
     out, library = Writer(_RESERVED), Library()
     parameters = [
-        "const " * (buffer in program.inputs)
+        "const " * (buffer in stage.inputs)
         + f"{C_TYPES[buffer.dtype]} *restrict {out.name(buffer, f'{buffer.name}_ptr')}"
-        for buffer in program.inputs + program.outputs + scratch
+        for buffer in stage.inputs + stage.outputs + scratch
     ]
     arguments = [f"buffers[{position}]" for position in range(len(parameters))]
-    arguments += [f"(long)buffers[{position}]" for position, _ in enumerate(program.sizes, len(parameters))]
-    parameters += [f"long {identifier(out, size)}" for size in program.sizes]
-    out.line(f"// {program.name}")
+    arguments += [f"(long)buffers[{position}]" for position, _ in enumerate(stage.sizes, len(parameters))]
+    parameters += [f"long {identifier(out, size)}" for size in stage.sizes]
+    out.line(f"// {stage.name}")
     with out.indented(f"static void kernel({', '.join(parameters)}, int threads) {{", "}"):
         for kernel in kernels:
             KernelEmitter(kernel, nest.target.cpu, out, library).emit()
     out.line(f"\nvoid {ENTRY_POINT}(void *const *buffers, int threads) {{ kernel({', '.join(arguments)}, threads); }}")
-    return Lowered(
-        nest.target, library.text() + "\n" + out.text(), program.inputs, program.outputs, scratch, program.sizes
-    )
+    return Lowered(nest.target, library.text() + "\n" + out.text(), stage.inputs, stage.outputs, scratch, stage.sizes)
 
 
 def _check_annotations(nest: Nest) -> None:

@@ -95,7 +95,10 @@ class VectorWriter:
     def _gather(self, node: Gather, texts: Mapping[Expr, str]) -> str:
         varies = any(self._lane in free_vars(position) for position in node.args)
         lane = identifier(self._out, self._lane) if varies else "0"
-        shift = "".join(f" + inside({texts[at]}[{lane}], {size}) * {step}" for at, size, step in node.lookups)
+        shift = ""
+        for position, *extents in node.lookups:
+            size, step = (format_index(self._out, as_index(extent)) for extent in extents)
+            shift += f" + inside({texts[position]}[{lane}], {size}) * {step}"
         return self.load(node.table, shift, varies)
 
     def _as_vector(self, node: Expr, texts: Mapping[Expr, str]) -> str:

@@ -240,10 +240,10 @@ class Gather(Expr):
         self.dtype = self.table.dtype
 
     @property
-    def lookups(self) -> list[tuple[Expr, int, int]]:
+    def lookups(self) -> list[tuple[Expr, Extent, Extent]]:
         """Each position, with the size and the stride of its dimension."""
         buffer = self.table.buffer
-        return [(arg, buffer.shape[dim], buffer.strides[dim]) for arg, dim in zip(self.args, self.dims)]
+        return [(arg, buffer.extents[dim], buffer.steps[dim]) for arg, dim in zip(self.args, self.dims)]
 
 
 def operands(expr: Expr) -> tuple[Expr, ...]:

@@ -118,6 +118,7 @@ class Program:
 
     `precision` says whether float32 products may be rounded to TF32 on tensor cores. `trusted_positions`
     names the inputs that the library would use unchecked as indices, each with the size that it indexes.
+    `frozen` names the inputs that are the same at every call.
     """
 
     name: str
@@ -126,6 +127,7 @@ class Program:
     outputs: tuple[Buffer, ...]
     precision: str = "ieee"
     trusted_positions: Mapping[str, int] = field(default_factory=dict)
+    frozen: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         buffers = [*self.inputs, *(compute.output for compute in self.computes)]
@@ -159,8 +161,17 @@ class Program:
         return tuple(sorted((size for size in found if isinstance(size, Size)), key=lambda size: size.name))
 
     @cached_property
-    def allowed_values(self) -> dict[Buffer, Allowed]:
-        """For each input that holds positions to gather at, or integer divisors, the values that it may hold."""
+    def _uses_of_values(self) -> list[Gather | Op]:
+        every = (node for compute in self.computes for node in nodes(compute.body))
+        return [
+            node for node in every if isinstance(node, Gather) or (isinstance(node, Op) and node.name == "quotient")
+        ]
+
+    def allowed_values(self, sizes: Mapping[Size, int] | None = None) -> dict[Buffer, Allowed]:
+        """For each input that holds positions to gather at, or integer divisors, the values that it may hold.
+
+        They are for these run-time `sizes`, or else for the largest.
+        """
         found: dict[Buffer, Allowed] = {}
 
         def limit(operand: Expr, start: float = -inf, stop: float = inf, zero: bool = True) -> None:
@@ -169,11 +180,12 @@ class Program:
                 known = found.get(buffer, Allowed(low, high + 1, True))
                 found[buffer] = Allowed(int(max(known.start, start)), int(min(known.stop, stop)), known.zero and zero)
 
-        for node in (node for compute in self.computes for node in nodes(compute.body)):
+        for node in self._uses_of_values:
             if isinstance(node, Gather):
-                for position, size, _ in node.lookups:
+                for position, extent, _ in node.lookups:
+                    size = sizes[extent] if sizes and isinstance(extent, Size) else largest(extent)
                     limit(position, -size if node.wraps else 0, size)
-            elif isinstance(node, Op) and node.name == "quotient":
+            else:
                 limit(node.args[1], zero=False)
         return found
 

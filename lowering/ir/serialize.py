@@ -16,6 +16,7 @@ def program_to_json(program: Program) -> dict[str, Any]:
         "inputs": [_buffer_to_json(buffer) for buffer in program.inputs],
         "computes": [_compute_to_json(compute) for compute in program.computes],
         "outputs": [buffer.name for buffer in program.outputs],
+        **({"frozen": sorted(program.frozen)} if program.frozen else {}),
     }
 
 
@@ -28,7 +29,9 @@ def program_from_json(data: dict[str, Any]) -> Program:
         computes.append(compute := _compute_from_json(entry, buffers, sizes))
         buffers[compute.output.name] = compute.output
     outputs = tuple(buffers[name] for name in data["outputs"])
-    return Program(data["name"], inputs, tuple(computes), outputs, data["precision"])
+    return Program(
+        data["name"], inputs, tuple(computes), outputs, data["precision"], frozen=frozenset(data.get("frozen", ()))
+    )
 
 
 def _buffer_to_json(buffer: Buffer) -> dict[str, Any]:

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from torch_autosched.lowering.ir.expr import Buffer, Load, contiguous_strides, rewrite
-from torch_autosched.lowering.ir.nest import Block, Nest, kernel_of, place_of
+from torch_autosched.lowering.ir.expr import Buffer, Expr, Load, contiguous_strides, rewrite, substitute
+from torch_autosched.lowering.ir.index import Var, ceil_div
+from torch_autosched.lowering.ir.nest import Block, Nest, blocks_under, detach, kernel_of, place_of
 from torch_autosched.lowering.ir.program import Compute
+from torch_autosched.lowering.names import Names
 from torch_autosched.lowering.schedule.instruction import Refusal, primitive
-from torch_autosched.lowering.schedule.placement import require_whole
+from torch_autosched.lowering.schedule.placement import require_movable, require_whole
 
 SCOPES = ("local", "global")
 
@@ -85,6 +87,31 @@ def storage_align(nest: Nest, block: Block, buffer_index: int, axis: int, factor
     block.alignment = (*others, (axis % rank, factor, offset))
 
 
+@primitive(inputs={"block": Block, "axis": int, "factor": int})
+def pack_layout(nest: Nest, block: Block, axis: int, factor: int) -> None:
+    """Store the result of `block` in strips of `factor` along `axis`, with a strip's elements innermost.
+
+    for j, k: t[j, k] = w[j, k]     ->   for j, k, j_1: t[j, k, j_1] = w[j * 16 + j_1, k]
+    ... t[j, k] ...                      ... t[j // 16, k, j % 16] ...
+    """
+    _require_workspace(nest, block, 0)
+    require_movable(nest, block)
+    old, rank = block.compute, len(block.output.shape)
+    if old.reducer or old.output.run_time or block.alignment:
+        raise Refusal(f"{block} must be a plain copy of fixed size; cache_read its result and pack that", block)
+    if blocks_under(kernel_of(block)) != [block]:
+        raise Refusal(f"{block} shares its kernel; pack it before placing it", block)
+    if not 0 <= axis < rank or factor < 1:
+        raise Refusal(f"give an axis below {rank}, the rank of {block.output.name}, and a positive factor", block)
+    consumers, position = nest.consumers(block), place_of(kernel_of(block))[1]
+    block.compute = _in_strips(old, axis, factor)
+    for consumer in consumers:
+        consumer.compute = _reading_strips(consumer.compute, old.output, block.output, axis)
+    detach(block)
+    block.guards = ()
+    nest.add_kernel(position, block)
+
+
 def require_unfused(nest: Nest, block: Block) -> None:
     """A block that gains a successor in a later kernel must not be needed before then."""
     require_whole(block)
@@ -126,3 +153,27 @@ def _with_read_copy(compute: Compute, load: Load, name: str, order: tuple[int, .
 def _with_write_copy(compute: Compute, name: str) -> tuple[Compute, Compute]:
     cached = replace(compute, output=Buffer.dense(name, compute.output.extents, compute.body.dtype))
     return cached, Compute(name, compute.output, compute.axes, cached.store)
+
+
+@lru_cache(maxsize=1 << 10)
+def _in_strips(compute: Compute, dim: int, factor: int) -> Compute:
+    """The last strip is filled whole, with arbitrary values past the end."""
+    old, axis = compute.output, compute.axes[dim]
+    strip = Var(axis.name, ceil_div(axis.extent, factor))
+    lane = Var(Names(other.name for other in compute.axes).fresh(axis.name), factor)
+    axes = (*compute.axes[:dim], strip, *compute.axes[dim + 1 :], lane)
+    order = [*sorted(range(len(old.shape)), key=lambda n: -old.strides[n]), len(old.shape)]
+    strides = dict(zip(order, contiguous_strides(tuple(axes[n].extent for n in order))))
+    output = Buffer(old.name, tuple(a.extent for a in axes), tuple(strides[n] for n in range(len(axes))), old.dtype)
+    return Compute(compute.name, output, axes, substitute(compute.body, {axis: strip.index * factor + lane.index}))
+
+
+@lru_cache(maxsize=1 << 10)
+def _reading_strips(compute: Compute, old: Buffer, new: Buffer, dim: int) -> Compute:
+    def leaf(node: Expr) -> Expr:
+        if not isinstance(node, Load) or node.buffer != old:
+            return node
+        at, factor = node.indices, new.shape[-1]
+        return Load(new, (*at[:dim], at[dim] // factor, *at[dim + 1 :], at[dim] % factor))
+
+    return replace(compute, body=rewrite(compute.body, leaf))

@@ -13,7 +13,8 @@ from torch_autosched.lowering.ir.index import Size, Var, variables
 from torch_autosched.lowering.ir.nest import Nest, stem
 from torch_autosched.lowering.ir.program import identity
 from torch_autosched.lowering.lowered import Launch, Lowered
-from torch_autosched.lowering.plan import For, KernelPlan, Statement, Step, plan, statements_in, workspaces
+from torch_autosched.lowering.plan import For, KernelPlan, Statement, Step, statements_in
+from torch_autosched.lowering.stages import Stage
 from torch_autosched.lowering.triton.tiles import (
     Tile,
     TileWriter,
@@ -32,21 +33,18 @@ MIN_DOT_DEPTH = 16
 _RESERVED = (*keyword.kwlist, "triton", "tl", "libdevice", "range", "float", "interpreter_semantic")
 
 
-def lower(nest: Nest) -> Lowered:
-    program = nest.program
-    emitters = [KernelEmitter(kernel, program.precision) for kernel in plan(nest)]
-    scratch = workspaces(nest, (buffer for emitter in emitters for buffer in emitter.stored))
-    buffers = program.inputs + program.outputs + scratch
+def lower(nest: Nest, stage: Stage) -> Lowered:
+    emitters = [KernelEmitter(kernel, nest.program.precision) for kernel in stage.kernels]
+    scratch = stage.workspaces(buffer for emitter in emitters for buffer in emitter.stored)
+    buffers = stage.inputs + stage.outputs + scratch
     suffixes = [""] if len(emitters) == 1 else [f"_{number}" for number in range(len(emitters))]
-    launches = [
-        emitter.emit(f"{program.name}_kernel{s}", buffers, program.sizes) for emitter, s in zip(emitters, suffixes)
-    ]
+    launches = [emitter.emit(f"{stage.name}_kernel{s}", buffers, stage.sizes) for emitter, s in zip(emitters, suffixes)]
     sections = [
         f"\n\n# grid={launch.grid}, num_warps={launch.num_warps}, num_stages={launch.num_stages}\n{launch.source}"
         for launch in launches
     ]
     return Lowered(
-        nest.target, HEADER + "".join(sections), program.inputs, program.outputs, scratch, program.sizes, (*launches,)
+        nest.target, HEADER + "".join(sections), stage.inputs, stage.outputs, scratch, stage.sizes, (*launches,)
     )
 
 

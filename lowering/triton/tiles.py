@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Gather, IndexValue, Load, Op, nodes
-from torch_autosched.lowering.ir.index import Guard, Index, Var, variables
+from torch_autosched.lowering.ir.index import Extent, Guard, Index, Var, as_index, variables
 from torch_autosched.lowering.writer import Writer, bare
 
 _INFIX = {
@@ -148,7 +148,7 @@ class TileWriter:
             elif isinstance(node, IndexValue):
                 texts[node] = f"tl.cast({self.index(node.index, frame)}, {type_name(node.dtype)})"
             elif isinstance(node, Gather):
-                shift = "".join(f" + {self._inside(texts[at], size)} * {step}" for at, size, step in node.lookups)
+                shift = "".join(f" + {self._looked_up(texts[at], size, step)}" for at, size, step in node.lookups)
                 texts[node] = self._load(node.table, frame, shift)
             elif isinstance(node, Const):
                 texts[node] = _typed_constant(node)
@@ -159,9 +159,12 @@ class TileWriter:
                 texts[node] = self.assign("t", text) if needs_name else text
         return texts[expr]
 
-    def _inside(self, position: str, size: int) -> str:
+    def _looked_up(self, position: str, extent: Extent, stride: Extent) -> str:
+        """The offset of a position, which is kept inside its dimension."""
+        size, last, step = (self.index(n, ()) for n in (as_index(extent), as_index(extent) - 1, as_index(stride)))
         wrapped = f"tl.where({position} < 0, {position} + {size}, {position})"
-        return self.assign("position", f"tl.minimum(tl.maximum({wrapped}, 0), {size - 1}).to(tl.int64)")
+        inside = self.assign("position", f"tl.minimum(tl.maximum({wrapped}, 0), {last}).to(tl.int64)")
+        return f"{inside} * {step}"
 
     def _load(self, load: Load, frame: Sequence[Var], shift: str = "") -> str:
         options = f", mask={self.mask(load.bounds, frame)}, other=0" if load.bounds else ""

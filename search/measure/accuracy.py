@@ -9,7 +9,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from torch_autosched.lowering.build import Entry
+from torch_autosched.lowering.build import Entry, load
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer
@@ -121,7 +121,7 @@ def _fixed_cases(
 
 def _integers(buffer: Buffer, program: Program, rng: torch.Generator) -> Tensor:
     low, high = {DType.bool: (0, 2), DType.uint8: (0, 17)}.get(buffer.dtype, (-8, 9))
-    allowed = program.allowed_values.get(buffer)
+    allowed = program.allowed_values().get(buffer)
     if buffer.name in program.trusted_positions:
         low, high = 0, program.trusted_positions[buffer.name]
     elif allowed and allowed.zero:  # positions, which should reach a whole table
@@ -133,15 +133,17 @@ def _integers(buffer: Buffer, program: Program, rng: torch.Generator) -> Tensor:
 
 
 def check(lowered: Lowered, entry: Entry, case: Case) -> str | None:
-    """Run the kernel once. Returns what it did wrong, if anything."""
-    device = case.inputs[0].device
-    written = [
-        Fenced(buffer.at(case.sizes), str(device), _WRITE_FENCE) for buffer in lowered.outputs + lowered.workspaces
-    ]
-    addresses = [tensor.data_ptr() for tensor in (*case.inputs, *(fenced.tensor for fenced in written))]
-    entry([*addresses, *case.sizes.values()], device)
-    if not all(fenced.is_intact() for fenced in written):
-        return "wrong result: it wrote outside its buffers"
+    """Run the kernel once, after its preparation. Returns what it did wrong, if anything."""
+    device, values = case.inputs[0].device, list(case.inputs)
+    for part in lowered.parts:
+        written = [
+            Fenced(buffer.at(case.sizes), str(device), _WRITE_FENCE) for buffer in part.outputs + part.workspaces
+        ]
+        addresses = [tensor.data_ptr() for tensor in (*part.select(values), *(fenced.tensor for fenced in written))]
+        (entry if part is lowered else load(part))([*addresses, *(case.sizes[size] for size in part.sizes)], device)
+        if not all(fenced.is_intact() for fenced in written):
+            return "wrong result: it wrote outside its buffers"
+        values += [fenced.tensor for fenced in written[: len(part.outputs)]]
     for buffer, fenced, expected in zip(lowered.outputs, written, case.expected):
         if problem := compare(fenced.tensor, expected):
             return f"wrong result in {buffer.name}: {problem}"

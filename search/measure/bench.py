@@ -13,7 +13,6 @@ from torch_autosched.lowering.build import load
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.launcher import Launcher, allocate
 from torch_autosched.lowering.lowered import Lowered
-from torch_autosched.lowering.signature import Signature
 from torch_autosched.search.measure.accuracy import check, make_cases
 from torch_autosched.search.measure.timing import Call, time_calls, wall_seconds
 from torch_autosched.search.task import Task
@@ -42,12 +41,13 @@ class Bench:
 
         # Each run takes other copies of the weights, as each layer of a model does.
         others = ([clone(n) if n in weights else tensor for n, tensor in enumerate(inputs)] for _ in range(copies))
-        self._rotation = cycle([inputs, *others])
+        self._copies = [inputs, *others]
+        self._turns = cycle(range(len(self._copies)))
 
     def measure(self, kernels: Sequence[Lowered | None]) -> list[float | str]:
         target = self.task.target
         calls = [self._checked(kernel) for kernel in kernels]
-        passed = [partial(self._call, call) for call in calls if not isinstance(call, str)]
+        passed = [call for call in calls if not isinstance(call, str)]
         if target.kind == "interpreter":  # too slow to repeat, and the check has warmed it up
             times = iter([wall_seconds(call) * 1e6 for call in passed])
         elif len(kernels) == 1:
@@ -69,19 +69,26 @@ class Bench:
             self._yardstick = call, time_us
         return time_us
 
-    def _call(self, function: Callable[..., Any]) -> None:
-        function(*next(self._rotation))
+    def _rotating(self, function: Callable[..., Any], copies: Sequence[Sequence[torch.Tensor]]) -> Call:
+        return lambda: function(*copies[next(self._turns)])
 
-    def _checked(self, kernel: Lowered | None) -> Callable[..., Any] | str:
+    def _checked(self, kernel: Lowered | None) -> Call | str:
         if kernel is None:
-            return self.task.library or "the task has no library call"
+            library = self.task.library
+            return self._rotating(library, self._copies) if library else "the task has no library call"
         try:
             entry = load(kernel)
             problem = next(filter(None, (check(kernel, entry, case) for case in self.cases)), None)
         except AutoschedError as error:
             return f"run failed: {error}"
-        launcher = Launcher.of_kernel(kernel, Signature.of(self.task.program))
-        return problem or partial(launcher, sizes=tuple(self.cases[0].sizes.values()))
+        if problem:
+            return problem
+        copies = self._copies
+        if early := kernel.preparation:  # a model runs it once, so it is not timed
+            prepare = Launcher.of_part(early)
+            copies = [inputs + prepare(*early.select(inputs)) for inputs in copies]
+        launcher = partial(Launcher.of_part(kernel), sizes=tuple(self.cases[0].sizes.values()))
+        return self._rotating(launcher, list(map(kernel.select, copies)))
 
 
 _benches: dict[tuple[str, str], Bench] = {}

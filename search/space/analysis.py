@@ -8,7 +8,7 @@ from math import prod
 
 from torch_autosched.lowering.ir.expr import TRANSCENDENTAL, Expr, Load, factors, free_vars
 from torch_autosched.lowering.ir.index import Size, Var
-from torch_autosched.lowering.ir.nest import Block, blocks_under, kernel_of, loops_around
+from torch_autosched.lowering.ir.nest import Block, Nest, blocks_under, kernel_of, loops_around
 from torch_autosched.lowering.ir.program import Compute
 
 _CHEAP_OPERATIONS = 4
@@ -48,6 +48,14 @@ def is_costly(compute: Compute) -> bool:
 
 def is_cheap_to_repeat(compute: Compute) -> bool:
     return not is_costly(compute) and len(compute.operations) <= _CHEAP_OPERATIONS
+
+
+def is_frozen(nest: Nest, block: Block) -> bool:
+    """Whether the block's result follows from frozen inputs alone."""
+    inputs = [buffer for buffer in block.compute.reads if buffer in nest.program.inputs]
+    if not nest.program.frozen or not all(buffer.name in nest.program.frozen for buffer in inputs):
+        return False
+    return bool(block.compute.reads) and all(is_frozen(nest, producer) for producer in nest.producers(block))
 
 
 def is_untouched(block: Block) -> bool:

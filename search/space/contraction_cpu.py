@@ -10,10 +10,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from math import prod
+from typing import Literal
 
 from torch_autosched.lowering.ir.index import ceil_div
+from torch_autosched.lowering.ir.nest import Block
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.search.space.analysis import is_frozen, is_untouched
 from torch_autosched.search.space.steps import (
     THREADED_WORK,
     MatmulLoops,
@@ -34,7 +37,7 @@ class _Form:
     lanes: LoopRV
     rows: LoopRV
     rows_outer: bool  # a block's rows are the outer loop, and its whole lane factor is packed at once
-    packed: bool
+    packing: Literal["panel", "once", "none"]  # of the factor along the lanes; once is for frozen weights
     epilogue_per_tile: bool  # needs the whole of K in one pass
 
 
@@ -42,12 +45,14 @@ def cpu_spaces(sch: Schedule, loops: MatmulLoops) -> list[Schedule]:
     forms = []
     for lanes, rows in sorted([(loops.n, loops.m), (loops.m, loops.n)], key=lambda pair: _cost(sch, loops, *pair)):
         # The factor that is larger goes in the outer loop, so that it is read from memory once.
-        form = _Form(lanes, rows, extent(sch, rows) > extent(sch, lanes), packed=True, epilogue_per_tile=False)
+        form = _Form(lanes, rows, extent(sch, rows) > extent(sch, lanes), "panel", epilogue_per_tile=False)
+        if _can_pack_once(sch, loops.block, lanes):
+            form = replace(form, packing="once", rows_outer=False)
         forms += [form, replace(form, rows_outer=not form.rows_outer)]
         if _stores_along(sch, loops.block, lanes) and not loops.outer_depth:
             forms.append(replace(form, epilogue_per_tile=True))
         if not any(_is_scattered(sch, loops.block, lanes)):
-            forms.append(replace(form, packed=False))
+            forms.append(replace(form, packing="none"))
     return [_build(sch.copy(), loops, form) for form in forms]
 
 
@@ -60,6 +65,19 @@ def _is_scattered(sch: Schedule, block: BlockRV, loop: LoopRV) -> list[bool]:
     return [step not in (0, 1) for step in _steps(sch, block, loop)]
 
 
+def _along(sch: Schedule, block: BlockRV, loop: LoopRV) -> list[int]:
+    """The positions of the block's loads that move with the loop."""
+    node, var = sch.get(block), sch.get(loop).var
+    return [n for n, load in enumerate(node.compute.loads) if var in load.substitute(node.bindings).vars]
+
+
+def _can_pack_once(sch: Schedule, block: BlockRV, lanes: LoopRV) -> bool:
+    node, var = sch.get(block), sch.get(lanes).var
+    reads = [node.compute.loads[position].buffer for position in _along(sch, block, lanes)]
+    is_one_axis = any(index.as_var is var for index in node.bindings.values())
+    return is_one_axis and all(buffer.name in sch.state.program.frozen for buffer in reads)
+
+
 def _stores_along(sch: Schedule, block: BlockRV, loop: LoopRV) -> bool:
     return sch.get(block).store.offset.stride(sch.get(loop).var) == 1
 
@@ -70,6 +88,7 @@ def _cost(sch: Schedule, loops: MatmulLoops, lanes: LoopRV, rows: LoopRV) -> flo
     depth, width = prod(extent(sch, loop) for loop in (loops.k, *loops.inner_depth)), sch.state.target.cpu.lanes
     # An element that is fetched on its own costs several that are transposed in registers.
     transposed = length * depth * max({0: 0, 1: 0, None: 8}.get(step, 1) for step in _steps(sch, loops.block, lanes))
+    transposed *= not _can_pack_once(sch, loops.block, lanes)
     transposed += length * height * (not _stores_along(sch, loops.block, lanes))
     return ceil_div(length, width) * width * height * depth + 16 * transposed
 
@@ -90,12 +109,10 @@ def _register_tile(sch: Schedule, block: BlockRV, length: int, height: int) -> t
     return widths, heights, *min(fitting, key=cycles)
 
 
-def _split_in_three(
-    sch: Schedule, loop: LoopRV, tiles: list[int], tile: int, parts: int
-) -> tuple[LoopRV, LoopRV, LoopRV]:
+def _split_in_three(sch: Schedule, loop: LoopRV, tile: object, guess: int, parts: int) -> tuple[LoopRV, LoopRV, LoopRV]:
     """Into equal blocks, the register tiles of a block, and one register tile."""
-    most = ceil_div(extent(sch, loop), tile)
-    outer, inner = sch.split(loop, [None, choose(sch, tiles, tile)])
+    most = ceil_div(extent(sch, loop), guess)
+    outer, inner = sch.split(loop, [None, tile])
     counts = sorted({parts, *(count for count in _PARTS if count <= most and parts <= 16 * count <= 256 * parts)})
     return *sch.split(outer, [choose(sch, counts, parts), None]), inner
 
@@ -105,8 +122,7 @@ def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
     compute = sch.get(block).compute
     length, height, depth = (extent(sch, loop) for loop in (form.lanes, form.rows, loops.k))
     scattered, direct = _is_scattered(sch, block, form.lanes), _stores_along(sch, block, form.lanes)
-    lane_var = sch.get(form.lanes).var
-    along_lanes = [lane_var in load.substitute(sch.get(block).bindings).vars for load in compute.loads]
+    along_lanes = _along(sch, block, form.lanes)
     widths, heights, width, rows = _register_tile(sch, block, length, height)
 
     taps = prod(extent(sch, loop) for loop in loops.inner_depth)
@@ -122,8 +138,11 @@ def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
         else:
             row_parts += 1
 
-    lane_block, lane_tiles, lanes = _split_in_three(sch, form.lanes, widths, width, lane_parts)
-    row_block, row_tiles, unrolled = _split_in_three(sch, form.rows, heights, rows, row_parts)
+    lane_count = choose(sch, widths, width)
+    for position in along_lanes if form.packing == "once" else ():
+        _pack_once(sch, loops, position, form.lanes, lane_count)
+    lane_block, lane_tiles, lanes = _split_in_three(sch, form.lanes, lane_count, width, lane_parts)
+    row_block, row_tiles, unrolled = _split_in_three(sch, form.rows, choose(sch, heights, rows), rows, row_parts)
     grid, tiles = [*loops.batch, lane_block, row_block], [lane_tiles, row_tiles][:: -1 if form.rows_outer else 1]
     if form.epilogue_per_tile:
         k, pack_at, epilogue_at = loops.k, row_block if form.rows_outer else lane_tiles, tiles[-1]
@@ -140,9 +159,8 @@ def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
         sch.cache_write(block, 0, "local")
     for epilogue in attach_epilogue(sch, block, epilogue_at):
         _vectorize_epilogue(sch, loops_below(sch, epilogue, epilogue_at), form, direct)
-    for position in (n for n, used in enumerate(along_lanes) if used and form.packed):
-        panel = sch.cache_read(block, position, "local")
-        sch.compute_at(panel, pack_at)
+    for position in along_lanes if form.packing == "panel" else ():
+        panel = _panel(sch, block, position, pack_at)
         *outer, along = loops_below(sch, panel, pack_at)
         sch.vectorize(along)
         if scattered[position] and outer:
@@ -157,6 +175,42 @@ def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
         for loop in (lane_block, row_block):
             sch.annotate(loop, "thread_schedule", "dynamic")
     return sch
+
+
+def _pack_once(sch: Schedule, loops: MatmulLoops, position: int, lanes: LoopRV, width: object) -> None:
+    """Copy a frozen factor into strips as wide as the register tile, in the order in which they are read."""
+    node = sch.get(loops.block)
+    axes = [axis for axis in node.compute.all_axes if axis in node.compute.loads[position].vars]
+    around = [sch.get(loop).var for loop in sch.get_loops(loops.block)]
+
+    def place(dim: int) -> int:
+        return max((around.index(var) for var in node.bindings[axes[dim]].vars), default=-1)
+
+    copy = sch.cache_read(loops.block, position, "global", sorted(range(len(axes)), key=place))
+    sch.pack_layout(copy, [node.bindings[axis].as_var for axis in axes].index(sch.get(lanes).var), width)
+
+
+def _prologue(sch: Schedule, block: BlockRV, position: int) -> Block | None:
+    """The elementwise block behind a load, unless the load's windows overlap, which would repeat its work."""
+    node, nest = sch.get(block), sch.state
+    load = node.compute.loads[position]
+    for producer in nest.producers(node):
+        is_private = nest.consumers(producer) == [node] and producer.output not in nest.program.outputs
+        is_plain = is_untouched(producer) and not producer.compute.reducer and not is_frozen(nest, producer)
+        reads = prod(axis.extent for axis in node.compute.all_axes if axis in load.vars)
+        if producer.output == load.buffer and is_private and is_plain and reads <= producer.compute.points:
+            return producer
+    return None
+
+
+def _panel(sch: Schedule, block: BlockRV, position: int, loop: LoopRV) -> BlockRV:
+    """A local copy of one factor under `loop`, which computes the factor's prologue on the way."""
+    prologue = _prologue(sch, block, position)
+    panel = sch.cache_read(block, position, "local")
+    if prologue:
+        sch.compute_inline(sch.get_block(prologue.name))
+    sch.compute_at(panel, loop)
+    return panel
 
 
 def _vectorize_epilogue(sch: Schedule, loops: list[LoopRV], form: _Form, direct: bool) -> None:

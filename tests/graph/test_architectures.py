@@ -31,7 +31,7 @@ def build(name):
 
 def left_to_pytorch(fast):
     fallbacks = fast.report.to_dict()["fallbacks"]
-    return {f["op"] for f in fallbacks if "constant" not in f["reason"]}
+    return {f["op"] for f in fallbacks}
 
 
 @pytest.mark.parametrize("target", ["cpu", "interpreter"])

@@ -41,6 +41,21 @@ def test_spelt_out_attention_is_one_kernel_and_keeps_nan_for_a_masked_row(target
 
 
 @pytest.mark.parametrize("target", ["cpu", "interpreter"])
+def test_spelt_out_attention_in_a_half_type_is_one_kernel(target):
+    def function(q, k, v):
+        return (q @ k.mT / 4).softmax(-1, dtype=torch.float32).to(q.dtype) @ v
+
+    args = [torch.randn(2, rows, 16).bfloat16() for rows in (20, 2100, 2100)]
+    result, eager, exact = (
+        one_kernel(only_task(function, *args, target=target))(*args),
+        function(*args),
+        args[2].double(),
+    )
+    exact = (args[0] @ args[1].mT / 4).double().softmax(-1) @ exact
+    assert (result - exact).norm() < 1.5 * (eager - exact).norm()
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpreter"])
 def test_eight_thousand_tokens_never_allocate_their_scores(target):
     args = [torch.randn(1, 1, 8192, 16) for _ in range(3)]
     for function, given in (

@@ -20,6 +20,12 @@ CASES = {
     "transposed copy": (lambda a: (a * 2).transpose(0, 1).reshape(-1).tanh(), lambda n: (R(n, 5, n),)),
     "cache": (lambda old, new: torch.cat([old, new * 2], 1).exp(), lambda n: (R(2, n, 6), R(2, 1, 6))),
     "last row": (lambda a: (a + 1)[:, -1] * 2, lambda n: (R(3, n, 5),)),
+    "convolution": (
+        lambda x, w: F.avg_pool2d(F.max_pool2d(F.conv2d(x, w, stride=(1, 2), padding=1), 3, 1, 1), 2, 1, 1),
+        lambda n: (R(1, 2, 4, n), R(3, 2, 3, 3)),
+    ),
+    "gather": (lambda a, at: a[at, :, at - 1] * 2, lambda n: (R(n, 3, n), torch.tensor([n - 1, 0, -2]))),
+    "a size as a number": (lambda a: F.group_norm(a / a.shape[2], 2), lambda n: (R(2, 4, n) * 20,)),
     "attention": (
         lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True),
         lambda n: (R(1, 2, n, 16), R(1, 2, n * 9, 16)),
@@ -69,3 +75,9 @@ def test_gradients_with_run_time_sizes(database, launches):
         got = torch.autograd.grad(loss, parameters)
         torch.testing.assert_close(got, torch.autograd.grad(model(x).square().mean(), parameters))
         assert launches
+
+
+def test_a_position_past_the_run_time_size_raises(database):
+    fast = tas.optimize(lambda a, at: a[at], (R(12), torch.tensor([1, 2])), dynamic=True, trials=0, database=database)
+    with pytest.raises(tas.PositionError):
+        fast(R(10), torch.tensor([1, 10]))

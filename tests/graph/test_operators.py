@@ -21,7 +21,7 @@ def generated(target, launches, database):
         args = on_target(target, args)
         fast = tas.optimize(function, args, target=target, trials=0, library=False, database=database)
         report, results = fast.report.to_dict(), fast(*args)
-        assert all("constant" in fallback["reason"] for fallback in report["fallbacks"]), report["fallbacks"]
+        assert not report["fallbacks"]
         assert launches and all(task["source"] == "default" for task in report["tasks"])
         assert tasks in (None, len(report["tasks"]))
         for got, wanted in zip(tree_leaves(results), tree_leaves(function(*args)), strict=True):

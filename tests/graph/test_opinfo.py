@@ -1,6 +1,7 @@
 """PyTorch's own samples for each operator that is claimed. `--all-samples -s` is the long run."""
 
 import random
+from collections import Counter
 
 import pytest
 import torch
@@ -59,7 +60,7 @@ def assert_as_accurate_as_eager(got, eager, exact):
 
 
 def check(info, sample, target, database, launches):
-    """Returns whether generated kernels did all the work."""
+    """Returns why generated kernels did not do all the work, or None if they did."""
 
     def copies(convert=torch.clone):
         return tree_map_only(torch.Tensor, convert, ((sample.input, *sample.args), sample.kwargs))
@@ -80,7 +81,9 @@ def check(info, sample, target, database, launches):
     exact = call(function, *copies(lambda t: t.double() if t.is_floating_point() else t.clone()))
     for results in zip(call(fast, *copies()), call(function, *copies()), exact, strict=True):
         assert_as_accurate_as_eager(*results)
-    return bool(launches) and all("constant" in f["reason"] for f in fast.report.to_dict()["fallbacks"])
+    if fast.report.fallbacks or launches:
+        return next((reason for _, reason in fast.report.fallbacks), None)
+    return "there is nothing to compute"
 
 
 @pytest.mark.parametrize("target", ["cpu", "interpreter"])
@@ -98,12 +101,13 @@ def test_samples_match_eager(family, target, database, launches, request):
         )
         chosen = [cases[0] for cases in usable if cases]
 
-    generated, failures = 0, []
+    outcomes, failures = Counter(), []
     for info, sample in chosen:
         try:
-            generated += check(info, sample, target, database, launches)
+            outcomes[check(info, sample, target, database, launches)] += 1
         except Exception as error:
             failures.append(f"{info.full_name} {sample.summary()}: {' '.join(str(error).split())[:300]}")
-    print(f"\n{family} on {target}: {len(chosen)} samples, {len(chosen) - generated} not wholly in generated kernels")
+    generated = outcomes.pop(None, 0)
+    print(f"\n{family} on {target}: {len(chosen)} samples, {generated} wholly in generated kernels; {dict(outcomes)}")
     assert not failures, "\n".join(failures)
     assert generated

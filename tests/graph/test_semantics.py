@@ -108,4 +108,4 @@ def test_the_gradient_of_cross_entropy(untuned, reduction):
     args = R(4, 6).requires_grad_(), torch.tensor([5, 2, 0, 5]), torch.rand(6)
     fast = untuned(loss, *args)
     torch.testing.assert_close(*(torch.autograd.grad(f(*args).square().sum(), args[0]) for f in (fast, loss)))
-    assert all("constant" in fallback["reason"] for fallback in fast.report.to_dict()["fallbacks"])
+    assert not fast.report.fallbacks

@@ -145,6 +145,7 @@ def _random_step(rng, sch):
         lambda: sch.unroll(loop),
         *[lambda: sch.cache_read(block, rng.choice([0, 0, 1]), scope)] * 2,
         lambda: sch.cache_write(block, 0, scope),
+        lambda: sch.pack_layout(block, rng.randrange(2), rng.choice([1, 2, 4, 5])),
         lambda: sch.set_scope(block, 0, scope),
         lambda: sch.storage_align(block, 0, rng.randrange(2), rng.choice([2, 8]), rng.randrange(2)),
         *[lambda: place(sch.compute_at, sch.get_consumers)] * 4,

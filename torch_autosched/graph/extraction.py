@@ -15,11 +15,19 @@ from torch_autosched.graph.library import LibraryCall
 from torch_autosched.graph.nodes import flops, operator_name, tensors_of
 from torch_autosched.graph.sizes import Sizes
 from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.ir.index import Size
-from torch_autosched.lowering.ir.program import Allowed
 from torch_autosched.lowering.target import Target
 from torch_autosched.search.space.analysis import is_product
 from torch_autosched.search.task import Task
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Positions among a graph's inputs."""
+
+    parameters: frozenset[int] = frozenset()
+    frozen: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,10 +38,10 @@ class Site:
     nodes: list[Node]
     arguments: list[Node]
     outputs: dict[Node, int]
-    allowed_values: dict[Node, Allowed]  # what must be checked before the kernel runs
+    checked: dict[Node, Buffer]  # the inputs whose values must be checked before the kernel runs
     sizes: dict[Size, Any]  # the expression of each run-time size
     flops: int
-    remainder: Site | None  # all but the product, for when the library does that better
+    remainders: list[Site]  # the prologue and the epilogue of a product, for when the library does that better
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,7 @@ class Extraction:
     sites: list[Site]
     base_of: Mapping[Node, Node]  # for each view, the node that owns the memory
     constants: Collection[Node]
+    frozen: Collection[Node]
     fallbacks: list[Fallback]
 
     def is_read_outside(self, node: Node, members: Collection[Node]) -> bool:
@@ -63,23 +72,25 @@ def extract(
     module: GraphModule,
     target: Target,
     device: torch.device,
-    weights: Collection[Node] = (),
+    weights: Weights | None = None,
     sizes: Sizes | None = None,
 ) -> Extraction:
-    """`device` holds the tensors that `target` is to compute. `weights` are the parameters' placeholders."""
-    parts = partition(module.graph, device, sizes or Sizes())
-    sites = [site for group in parts.groups if (site := _site(group, parts, target, weights))]
+    """`device` holds the tensors that `target` is to compute."""
+    inputs, weights = module.graph.find_nodes(op="placeholder"), weights or Weights()
+    parts = partition(module.graph, device, sizes or Sizes(), [inputs[n] for n in weights.frozen])
+    cold = {inputs[n] for n in weights.parameters} | parts.frozen
+    sites = [site for group in parts.groups if (site := _site(group, parts, target, cold))]
     fallbacks = [
         Fallback(str(n.target), reason, flops(n, parts.sizes)) for n, reason in parts.reasons.items() if tensors_of(n)
     ]
-    return Extraction(module, sites, parts.base_of, parts.constants, fallbacks)
+    return Extraction(module, sites, parts.base_of, parts.constants, parts.frozen, fallbacks)
 
 
 def _site(group: Group, parts: Partition, target: Target, weights: Collection[Node]) -> Site | None:
     outputs = [node for node in group.results if _is_read_outside(node, group.nodes, parts.base_of)]
     if not outputs:
         return None
-    program = group.program(outputs, _precision(group, target))
+    program = group.program(outputs, _precision(group, target), parts.frozen)
     signature, arguments = group.signature()
     inputs = {node: program.inputs.index(buffer) for node, buffer in group.inputs.items()}
     sizes = {size: found for found, size in group.parameters.by_expression.items()}
@@ -93,12 +104,22 @@ def _site(group: Group, parts: Partition, target: Target, weights: Collection[No
         weights=tuple(n for n, (argument, _) in enumerate(signature.views) if arguments[argument] in weights),
     )
     positions = {node: program.outputs.index(group.results[node]) for node in outputs}
-    allowed = {node: program.allowed_values[b] for node, b in group.inputs.items() if b in program.allowed_values}
-    rest = [node for node in group.nodes if node not in group.products]
-    has_remainder = rest and len(group.products) == 1
-    remainder = _site(Group(rest, parts.base_of, parts.sizes), parts, target, weights) if has_remainder else None
+    checked = {node: buffer for node, buffer in group.inputs.items() if buffer in program.allowed_values()}
+    rest = [_site(Group(nodes, parts.base_of, parts.sizes), parts, target, weights) for nodes in _around(group, parts)]
     work = sum(flops(node, parts.sizes) for node in group.nodes)
-    return Site(task, group.nodes, arguments, positions, allowed, sizes, work, remainder)
+    return Site(task, group.nodes, arguments, positions, checked, sizes, work, list(filter(None, rest)))
+
+
+def _around(group: Group, parts: Partition) -> list[list[Node]]:
+    """The operators that a lone product needs, and the others."""
+    if len(group.products) != 1:
+        return []
+    needed = set(group.products)
+    for node in reversed(group.nodes):
+        if any(reader in needed for reader, _ in parts.readers(node)):
+            needed.add(node)
+    before = [node for node in group.nodes if node in needed and node not in group.products]
+    return list(filter(None, [before, [node for node in group.nodes if node not in needed]]))
 
 
 def _precision(group: Group, target: Target) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,10 +10,19 @@ import torch
 from torch.fx import Graph, Node
 
 from torch_autosched.graph.group import Group, unsupported_reason
-from torch_autosched.graph.nodes import first_argument, is_item, is_mutation, is_view, tensors_of, value_of
-from torch_autosched.graph.repetition import constant_nodes
+from torch_autosched.graph.nodes import (
+    first_argument,
+    is_item,
+    is_mutation,
+    is_view,
+    operator_name,
+    tensors_of,
+    value_of,
+)
+from torch_autosched.graph.repetition import constant_nodes, frozen_nodes
 from torch_autosched.graph.sizes import Sizes, expression
 from torch_autosched.lowering.errors import DefinitionError
+from torch_autosched.lowering.ir.expr import Load
 from torch_autosched.search.space.analysis import is_cheap_to_repeat, is_product
 
 aten = torch.ops.aten
@@ -27,6 +37,7 @@ class _Draft:
     has_product: bool
     has_reduction: bool
     is_cheap: bool
+    is_copy: bool
     checks_inputs: bool  # such as positions to gather at, so it takes no producer
     open: bool = True
 
@@ -35,13 +46,22 @@ class _Draft:
 class Partition:
     sizes: Sizes
     constants: set[Node]
+    frozen: set[Node]
+    products: set[Node] = field(default_factory=set)
     groups: list[Group] = field(default_factory=list)
     base_of: dict[Node, Node] = field(default_factory=dict)  # for each view, the node that owns the memory
     reasons: dict[Node, str] = field(default_factory=dict)  # for each operator left to PyTorch, why
 
+    def readers(self, node: Node) -> list[tuple[Node, Node]]:
+        """Each node that reads this one's memory, with the view of it that it reads."""
+        return [
+            pair for user in node.users for pair in (self.readers(user) if user in self.base_of else [(user, node)])
+        ]
 
-def partition(graph: Graph, device: torch.device, sizes: Sizes) -> Partition:
-    result = Partition(sizes, constant_nodes(graph))
+
+def partition(graph: Graph, device: torch.device, sizes: Sizes, frozen_weights: Collection[Node]) -> Partition:
+    constants = constant_nodes(graph)
+    result = Partition(sizes, constants, frozen_nodes(graph, frozen_weights, constants))
     draft_of: dict[Node, _Draft] = {}
     order = {node: position for position, node in enumerate(graph.nodes)}
     for node in graph.nodes:
@@ -56,8 +76,7 @@ def partition(graph: Graph, device: torch.device, sizes: Sizes) -> Partition:
                 draft_of[node] = draft_of[first_argument(node)]
             continue
 
-        if node in result.constants:
-            result.reasons[node] = "a constant, computed once"
+        if node in result.constants or node in result.frozen:
             continue
         sources: dict[_Draft, list[Node]] = {}
         for argument in node.all_input_nodes:
@@ -69,7 +88,7 @@ def partition(graph: Graph, device: torch.device, sizes: Sizes) -> Partition:
                 new.nodes = sorted(draft.nodes + new.nodes, key=order.__getitem__)
                 new.has_product |= draft.has_product
                 new.has_reduction |= draft.has_reduction
-                new.is_cheap = False
+                new.is_cheap, new.is_copy = False, new.is_copy and draft.is_copy
             draft.open = False
         if new:
             for member in new.nodes:
@@ -78,6 +97,9 @@ def partition(graph: Graph, device: torch.device, sizes: Sizes) -> Partition:
             for draft in draft_of.values():
                 draft.open = False
 
+    for draft in dict.fromkeys(draft_of.values()) if not any(map(is_mutation, graph.nodes)) else ():
+        if draft.has_product:
+            _hand_on_tail(draft, draft_of, result, order)
     result.groups = [Group(draft.nodes, result.base_of, sizes) for draft in dict.fromkeys(draft_of.values())]
     return result
 
@@ -98,7 +120,27 @@ def _draft(node: Node, device: torch.device, result: Partition) -> _Draft | None
         return None
     reductions = [compute for compute in group.computes if compute.reducer]
     is_cheap = not reductions and all(map(is_cheap_to_repeat, group.computes))
-    return _Draft([node], any(map(is_product, reductions)), bool(reductions), is_cheap, bool(program.allowed_values))
+    is_copy = not reductions and all(isinstance(compute.body, Load) for compute in group.computes)
+    has_product, checks_inputs = any(map(is_product, reductions)), bool(program.allowed_values())
+    result.products.update(group.products)
+    return _Draft([node], has_product, bool(reductions), is_cheap, is_copy, checks_inputs)
+
+
+def _hand_on_tail(draft: _Draft, draft_of: dict[Node, _Draft], parts: Partition, order: dict[Node, int]) -> None:
+    """A step on a result that is stored anyway goes with its reader, which saves storing a second one."""
+    while len(draft.nodes) > 1 and torch.Tag.pointwise in (last := draft.nodes[-1]).target.tags:  # type: ignore[union-attr]
+        sources = (parts.base_of.get(source, source) for source in last.all_input_nodes)
+        inside = [source for source in sources if draft_of.get(source) is draft]
+        readers = parts.readers(last)
+        heirs = {draft_of.get(reader) for reader, _ in readers}
+        if len(heirs) != 1 or (heir := heirs.pop()) is None or heir.has_product or not inside:
+            return
+        if not all(any(draft_of.get(reader) is not draft for reader, _ in parts.readers(n)) for n in inside):
+            return
+        alone = _Draft([last], False, False, False, False, False)
+        if not all(_can_fuse(alone, heir, reader, [view], parts) for reader, view in readers):
+            return
+        heir.nodes, draft_of[last] = sorted([draft.nodes.pop(), *heir.nodes], key=order.__getitem__), heir
 
 
 def _can_fuse(producer: _Draft, consumer: _Draft, node: Node, read: list[Node], parts: Partition) -> bool:
@@ -114,14 +156,27 @@ def _can_fuse(producer: _Draft, consumer: _Draft, node: Node, read: list[Node], 
         return _continues_attention(producer, node, parts.sizes)
     if producer.has_product:
         return not is_broadcast
-    if consumer.has_product:  # it has taken this node as its epilogue, or is the product itself
-        return len(consumer.nodes) > 1 and not producer.has_reduction and not is_broadcast
+    if consumer.has_product and node not in parts.products:  # it has become an epilogue
+        return not producer.has_reduction and not is_broadcast
+    if consumer.has_product:
+        return _is_prologue(producer, node, parts)
     # A row's statistic is broadcast back along the row that it was computed from.
     return (
         not is_broadcast
         or producer.is_cheap
         or (producer.has_reduction and size <= _largest_tensor(producer, parts.sizes))
     )
+
+
+def _is_prologue(producer: _Draft, node: Node, parts: Partition) -> bool:
+    """Whether the product can compute an operand as it loads it, so that the operand is never stored."""
+    if (
+        producer.has_reduction
+        or producer.checks_inputs
+        or (operator_name(node) == "attention" and not producer.is_copy)
+    ):
+        return False
+    return all(reader is node or reader in producer.nodes for n in producer.nodes for reader, _ in parts.readers(n))
 
 
 def _folds(view: torch.Tensor, base: torch.Tensor, sizes: Sizes) -> bool:

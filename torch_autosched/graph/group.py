@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -17,6 +17,7 @@ from torch_autosched.graph.rewrites import only_needed, products_last, scaling_l
 from torch_autosched.graph.sizes import Parameters, Sizes, expression
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.expr import Buffer
+from torch_autosched.lowering.ir.index import Extent
 from torch_autosched.lowering.ir.program import Compute, Program
 from torch_autosched.lowering.names import Names
 from torch_autosched.lowering.signature import Signature
@@ -69,8 +70,10 @@ class Group:
     def _argument(self, name: str, value: Any) -> Any:
         return tree_map_only(Node, lambda node: self._operand("input" if name == "self" else name, node), value)
 
-    def _operand(self, name: str, node: Node) -> Operand:
+    def _operand(self, name: str, node: Node) -> Operand | Extent:
         tensor, base = value_of(node), self._base_of.get(node, node)
+        if not isinstance(tensor, torch.Tensor):
+            return self.parameters.extent(tensor)
         offset = self._sizes.largest(tensor.storage_offset() - value_of(base).storage_offset())
         layout = self.parameters.buffer("view", tensor)
         if base in self.results:
@@ -80,7 +83,7 @@ class Group:
         self.inputs[node] = self._views[base, layout, offset]
         return Operand(self.inputs[node], layout.extents)
 
-    def program(self, outputs: Sequence[Node], precision: str) -> Program:
+    def program(self, outputs: Sequence[Node], precision: str, frozen: Collection[Node] = ()) -> Program:
         stored = tuple(dict.fromkeys(self.results[node] for node in outputs))
         live = only_needed(list(scaling_last(self.computes, self._names.copy())), stored)
         heaviest = max(live, key=lambda compute: compute.points)
@@ -88,7 +91,8 @@ class Group:
         names = list(dict.fromkeys(_identifier(operator_name(node)) for node in self.nodes))
         name = "_".join([*names[:_NAMED_OPERATORS], sizes])
         inputs = tuple(self._views.values())
-        return Program(name, inputs, tuple(products_last(live)), stored, precision, self._trusted_positions)
+        fixed = frozenset(buffer.name for (base, _, _), buffer in self._views.items() if base in frozen)
+        return Program(name, inputs, tuple(products_last(live)), stored, precision, self._trusted_positions, fixed)
 
     def signature(self) -> tuple[Signature, list[Node]]:
         """How the inputs are views of other nodes, and those nodes."""
@@ -108,7 +112,8 @@ def unsupported_reason(node: Node, device: torch.device, sizes: Sizes) -> str | 
     """Why the node cannot be defined, as far as its types and shapes tell."""
     if node.target not in DEFINITIONS:
         return "no definition"
-    if not all(isinstance(value_of(argument), torch.Tensor) for argument in node.all_input_nodes):
+    values = map(value_of, node.all_input_nodes)
+    if not all(isinstance(value, torch.Tensor) or sizes.is_extent(value) for value in values):
         return "an argument is known only at run time"
     # Operators return empty tensors in the place of results that nobody asked for.
     used = [node] if isinstance(value_of(node), torch.Tensor) else [user for user in node.users if user.users]

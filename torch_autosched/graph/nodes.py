@@ -36,6 +36,11 @@ def is_mutation(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
+def shares_memory(a: Node, b: Node) -> bool:
+    storages = [{t.untyped_storage()._cdata for t in tensors_of(node) if t.layout == torch.strided} for node in (a, b)]
+    return bool(storages[0] & storages[1])
+
+
 def first_argument(node: Node) -> Node:
     argument = node.args[0]
     assert isinstance(argument, Node)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from torch_autosched.graph.nodes import is_item, is_mutation, is_static, tensors_of
+from torch_autosched.graph.nodes import is_item, is_mutation, is_static, shares_memory, tensors_of
 
 _MOST_ELEMENTS = 1 << 16  # a constant stays in memory for as long as the model does
 
@@ -20,6 +22,20 @@ def constant_nodes(graph: Graph) -> set[Node]:
     return constants
 
 
+def frozen_nodes(graph: Graph, weights: Collection[Node], constants: Collection[Node]) -> set[Node]:
+    """The frozen `weights`, and what is computed from them and from constants without taking much more memory."""
+    frozen = set() if any(map(is_mutation, graph.nodes)) else {w for w in weights if all(map(is_static, tensors_of(w)))}
+    for node in graph.nodes if frozen else ():
+        sources = node.all_input_nodes
+        if frozen.isdisjoint(sources) or not all(source in frozen or source in constants for source in sources):
+            continue
+        room = max(_MOST_ELEMENTS, sum(tensor.numel() for source in sources for tensor in tensors_of(source)))
+        is_free = is_item(node) or (_is_builtin(node) and shares_memory(node, sources[0]))
+        if (is_free or _is_repeatable(node, room)) and not _may_escape(node) and all(map(is_static, tensors_of(node))):
+            frozen.add(node)
+    return frozen
+
+
 def merge_duplicates(module: GraphModule) -> None:
     """Compute once what several layers compute alike, such as an attention mask. Views cost nothing, and stay."""
     if any(map(is_mutation, module.graph.nodes)):
@@ -29,7 +45,7 @@ def merge_duplicates(module: GraphModule) -> None:
         if (
             _is_deterministic(node)
             and not _may_escape(node)
-            and not any(_shares_memory(node, n) for n in node.all_input_nodes)
+            and not any(shares_memory(node, n) for n in node.all_input_nodes)
         ):
             twin = first.setdefault(repr((node.target, node.args, node.kwargs)), node)
             if twin is not node and not any(map(is_item, node.users)) and not _has_views(node):
@@ -40,7 +56,7 @@ def merge_duplicates(module: GraphModule) -> None:
 
 def _has_views(node: Node) -> bool:
     """Their recorded values would point into the memory of a node that is gone."""
-    return any(_shares_memory(user, node) for user in node.users)
+    return any(shares_memory(user, node) for user in node.users)
 
 
 def _is_deterministic(node: Node) -> bool:
@@ -51,9 +67,9 @@ def _is_builtin(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten"
 
 
-def _is_repeatable(node: Node) -> bool:
+def _is_repeatable(node: Node, room: int = _MOST_ELEMENTS) -> bool:
     tensors = tensors_of(node)
-    if not tensors or not all(is_static(tensor) and tensor.numel() <= _MOST_ELEMENTS for tensor in tensors):
+    if not tensors or not all(is_static(tensor) and tensor.numel() <= room for tensor in tensors):
         return False
     return _is_deterministic(node)
 
@@ -61,11 +77,6 @@ def _is_repeatable(node: Node) -> bool:
 def _may_escape(node: Node) -> bool:
     """Whether its memory may reach the caller, or any other code that is free to write to it."""
     return not all(
-        (is_item(user) or _is_builtin(user)) and not (_shares_memory(user, node) and _may_escape(user))
+        (is_item(user) or _is_builtin(user)) and not (shares_memory(user, node) and _may_escape(user))
         for user in node.users
     )
-
-
-def _shares_memory(a: Node, b: Node) -> bool:
-    storages = [{t.untyped_storage()._cdata for t in tensors_of(node) if t.layout == torch.strided} for node in (a, b)]
-    return bool(storages[0] & storages[1])

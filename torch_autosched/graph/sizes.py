@@ -72,6 +72,12 @@ class Sizes:
     def can_evaluate(self, number: Number) -> bool:
         return isinstance(found := expression(number), int) or found.free_symbols <= self._largest.keys()
 
+    def is_extent(self, value: object) -> bool:
+        """Whether it is a number that a kernel can take as it takes a size."""
+        if not isinstance(value, torch.SymInt) or not self.can_evaluate(value):
+            return False
+        return (found := self.varying(value)) is None or 0 < self.example(found) <= self.largest(value)
+
     def varying(self, number: Number) -> Any:
         """The expression of a number that is not the same throughout the range, else None."""
         return None if self._exact or isinstance(found := expression(number), int) else found

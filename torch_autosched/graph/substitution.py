@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from operator import getitem
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from torch_autosched.graph.extraction import Extraction, Site
+from torch_autosched.graph.frozen import FrozenValues, Recipe, Weight
 from torch_autosched.graph.nodes import first_argument, is_item, is_mutation
 from torch_autosched.graph.sizes import Symbols, evaluator
+from torch_autosched.lowering.ir.expr import Buffer
+from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.kernel import Kernel
 from torch_autosched.lowering.launcher import Call, Launcher
-from torch_autosched.lowering.preconditions import check_values
+from torch_autosched.lowering.preconditions import ValueCheck
+from torch_autosched.lowering.signature import Signature
 
 _LONGEST_RUN = 256  # a run holds on to all its arguments until it ends
 
@@ -25,7 +30,7 @@ def substitute(extraction: Extraction, kernels: Mapping[Site, Kernel], symbols: 
     builder = _GraphBuilder(extraction, kernels)
     replaced = {node: site for site in kernels for node in site.nodes}
     for node in extraction.module.graph.nodes:
-        if node in extraction.constants:
+        if node in extraction.constants or (node in extraction.frozen and node.op != "placeholder"):
             continue
         if site := replaced.get(node):
             if node is site.nodes[-1]:
@@ -33,14 +38,17 @@ def substitute(extraction: Extraction, kernels: Mapping[Site, Kernel], symbols: 
         elif node not in extraction.base_of and not (is_item(node) and first_argument(node) in replaced):
             builder.add_node(node)
     forward, held = GraphModule(torch.nn.Module(), builder.graph).forward, builder.held
+    frozen = builder.frozen
     if not builder.limits:
-        return partial(forward, held, ())
+        return (
+            (lambda *args: forward(held, (), frozen(args), *args)) if frozen.recipes else partial(forward, held, (), ())
+        )
     evaluate, limits = evaluator(symbols.all, list(builder.limits)), list(builder.limits.values())
 
     def run(*args: Any) -> Any:
         sizes = evaluate(*symbols.read(args).values())
         if all(0 < size <= limit for size, limit in zip(sizes, limits)):
-            return forward(held, sizes, *args)
+            return forward(held, sizes, frozen(args), *args)
         return extraction.module.forward(*args)  # a tensor is empty, or shrinks as a symbol grows
 
     return run
@@ -54,6 +62,8 @@ class _GraphBuilder:
         self.held: list[Any] = []  # launchers and constants, which the graph takes as its first argument
         self.limits: dict[Any, int] = {}  # of each run-time size, in the order of the graph's second argument
         self._held, self._sizes = self.graph.placeholder("held"), self.graph.placeholder("run_time_sizes")
+        self.frozen, self._frozen_values = FrozenValues(), self.graph.placeholder("frozen_values")
+        self._recipes: dict[Node, Recipe | Weight] = {}
         self._extraction = extraction
         self._kernels = kernels
         self._copies: dict[Node, Node] = {}
@@ -62,9 +72,11 @@ class _GraphBuilder:
         self._constants: dict[Node, Any] = {}
 
     def add_site(self, site: Site) -> None:
-        for node, allowed in site.allowed_values.items():
+        self.limits |= {found: size.hi for size, found in site.sizes.items()}
+        for node, buffer in site.checked.items():
             self._wait_for([node])
-            self.graph.call_function(check_values, (self._copy(node), *allowed))
+            check = self._hold(ValueCheck(site.task.program, buffer, self._size_positions(site)))
+            self.graph.call_method("__call__", (check, self._copy(node), self._sizes))
         self._waiting.append(site)
         self._unwritten.update(site.outputs)
         if len(self._waiting) == _LONGEST_RUN:
@@ -87,16 +99,46 @@ class _GraphBuilder:
         """Views are copied only on demand, since kernels read through them."""
         if node not in self._copies and node in self._extraction.constants:
             self._copies[node] = self._hold(self._evaluate(node))
+        elif node not in self._copies and node in self._extraction.frozen and node.op != "placeholder":
+            self._copies[node] = self._once(self._recipe(node))
         elif node not in self._copies:
             self._copies[node] = self.graph.node_copy(node, self._copy)
         return self._copies[node]
 
     def _evaluate(self, node: Node) -> Any:
         if node not in self._constants:
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self._evaluate)
+            args, kwargs = map_arg((node.args, node.kwargs), self._evaluate)
             assert callable(node.target)
             self._constants[node] = node.target(*args, **kwargs)
         return self._constants[node]
+
+    def _recipe(self, node: Node) -> Any:
+        if node.op == "placeholder" and node not in self._recipes:
+            self.frozen.positions.append(self._extraction.module.graph.find_nodes(op="placeholder").index(node))
+            self._recipes[node] = Weight(self.frozen.positions[-1])
+        elif node not in self._recipes:
+            assert callable(node.target)
+            self._recipes[node] = Recipe(node.target, node.target, *map_arg((node.args, node.kwargs), self._recipe))
+        return self._recipes[node]
+
+    def _once(self, recipe: Recipe) -> Node:
+        self.frozen.recipes.append(recipe)
+        return self.graph.call_function(getitem, (self._frozen_values, len(self.frozen.recipes) - 1))
+
+    def _size_positions(self, site: Site) -> dict[Size, int]:
+        return {size: list(self.limits).index(found) for size, found in site.sizes.items()}
+
+    def _inputs(self, site: Site) -> list[tuple[Node | Recipe, Buffer, int]]:
+        """Each input of the site's kernel: the tensor that holds it, that tensor's layout, and an offset."""
+        lowered, signature = self._kernels[site].lowered, site.task.signature
+        inputs: list[Any] = [(site.arguments[n], signature.arguments[n], start) for n, start in signature.views]
+        if early := lowered.preparation:
+            nodes, layouts, starts = zip(*early.select(inputs))
+            views = Signature(layouts, tuple(enumerate(starts)))
+            launcher = Launcher.of_kernel(replace(early, positions=tuple(range(len(nodes)))), views)
+            prepared = Recipe((early.source, views), launcher, tuple(map(self._recipe, nodes)))
+            inputs += [(Recipe(getitem, getitem, (prepared, n)), buffer, 0) for n, buffer in enumerate(early.outputs)]
+        return lowered.select(inputs)
 
     def _hold(self, value: object) -> Node:
         self.held.append(value)
@@ -105,21 +147,25 @@ class _GraphBuilder:
     def _launch_waiting(self) -> None:
         sites, produced, self._waiting, self._unwritten = self._waiting, self._unwritten, [], set()
         members = {node for site in sites for node in site.nodes}
-        self.limits |= {found: size.hi for site in sites for size, found in site.sizes.items()}
-        order = {found: position for position, found in enumerate(self.limits)}
-        where = {site: {size: order[found] for size, found in site.sizes.items()} for site in sites}
-        read = ((site, *pair) for site in sites for pair in zip(site.arguments, site.task.signature.arguments))
-        arguments = {node: (buffer, where[site]) for site, node, buffer in read if node not in produced}
+        where, inputs = (
+            {site: self._size_positions(site) for site in sites},
+            {site: self._inputs(site) for site in sites},
+        )
+        read = ((site, source, buffer) for site in sites for source, buffer, _ in inputs[site])
+        arguments = {source: (buffer, where[site]) for site, source, buffer in read if source not in produced}
 
-        values, count, calls = {node: number for number, node in enumerate(arguments)}, len(arguments), []
+        values, count, calls = {source: number for number, source in enumerate(arguments)}, len(arguments), []
         for site in sites:
-            kernel, views = self._kernels[site], site.task.signature.views
-            calls.append(Call(kernel.lowered, [(values[site.arguments[n]], start) for n, start in views], where[site]))
+            kernel = self._kernels[site]
+            calls.append(
+                Call(kernel.lowered, [(values[source], start) for source, _, start in inputs[site]], where[site])
+            )
             values |= {node: count + position for node, position in site.outputs.items()}
             count += len(kernel.lowered.outputs)
         results = [node for node in values if node in produced and self._extraction.is_read_outside(node, members)]
 
         launcher = self._hold(Launcher(list(arguments.values()), calls, [values[node] for node in results]))
-        returned = self.graph.call_method("__call__", (launcher, *map(self._copy, arguments)), {"sizes": self._sizes})
+        tensors = [self._once(source) if isinstance(source, Recipe) else self._copy(source) for source in arguments]
+        returned = self.graph.call_method("__call__", (launcher, *tensors), {"sizes": self._sizes})
         for position, node in enumerate(results):
             self._copies[node] = self.graph.call_function(getitem, (returned, position))

@@ -121,6 +121,8 @@ def _convolution_backward(
     if wanted[0]:
         dims = zip(x.shape[2:], weight.shape[2:], *settings)
         unreached = [0 if transposed else (size + 2 * p - d * (k - 1) - 1) % s for size, k, s, p, d in dims]
+        # Where that depends on a run-time size, the most that it can be is computed, and the excess cut off.
+        unreached = [n if isinstance(n, int) else s - 1 for n, s in zip(unreached, stride)]
         grad_input = aten.convolution.default(grad, weight, None, *settings, not transposed, unreached, groups)
         grad_input = grad_input[:, :, *map(slice, x.shape[2:])]
     if wanted[1]:

@@ -11,7 +11,7 @@ import torch
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer, Expr, Gather, Load, Number, contiguous_strides
-from torch_autosched.lowering.ir.index import ZERO, Extent, Index, Size, as_index, largest, weighted_sum, within
+from torch_autosched.lowering.ir.index import ZERO, Extent, Index, as_index, largest, weighted_sum, within
 from torch_autosched.lowering.ir.program import Compute, define
 from torch_autosched.lowering.names import Names
 from torch_autosched.ops.conditions import guarded
@@ -83,8 +83,6 @@ class Operand:
     def gather(self, indices: Sequence[Index | int | Expr], wraps: bool = False) -> Expr:
         """The element at `indices`, of which some are elements of other inputs. If it `wraps`, they may be negative."""
         positions = {dim: index for dim, index in enumerate(indices) if isinstance(index, Expr)}
-        if any(isinstance(n[dim], Size) for n in (self.buffer.extents, self.buffer.steps) for dim in positions):
-            raise DefinitionError("it gathers along a run-time size")
         table = self[[ZERO if isinstance(index, Expr) else index for index in indices]]
         return Gather(table, tuple(positions), tuple(positions.values()), wraps)
 

@@ -11,19 +11,21 @@ import torch
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Const, Expr, Number, apply, const
-from torch_autosched.lowering.ir.index import Index
+from torch_autosched.lowering.ir.index import Index, Size, largest
 from torch_autosched.lowering.launcher import torch_dtype
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
-from torch_autosched.ops.functions import equal, named, not_equal, where
+from torch_autosched.ops.functions import equal, named, not_equal, position, where
 
 aten = torch.ops.aten
 Formula = Callable[..., Expr]
 
 
-def element(value: Operand | Number, dtype: DType, indices: Sequence[Index]) -> Expr:
+def element(value: Operand | Number | Size, dtype: DType, indices: Sequence[Index]) -> Expr:
     """An operand's element, promoted to `dtype`. A Python number keeps the precision of the arithmetic."""
     if isinstance(value, Operand):
         return value.broadcast(indices).to(dtype).to(dtype.arithmetic)
+    if isinstance(value, Size):
+        return position(value.index).to(dtype.arithmetic)
     if isinstance(value, complex):
         raise DefinitionError("complex numbers are not supported")
     return const(value, dtype.arithmetic)
@@ -138,7 +140,7 @@ def _comparison(name: str, swap: bool) -> Callable[..., None]:
     def definition(op: OpBuilder, a: Operand, b: Operand | Number) -> None:
         stand_ins: list[Any] = [
             torch.empty([1] * len(v.shape), dtype=torch_dtype(v.dtype), device="meta") if isinstance(v, Operand) else v
-            for v in (a, b)
+            for v in (a, largest(b) if isinstance(b, Size) else b)
         ]
         dtype = DType.of(torch.result_type(*stand_ins))
         op.result(lambda *at: apply(name, *(element(v, dtype, at).to(dtype) for v in ((b, a) if swap else (a, b)))))

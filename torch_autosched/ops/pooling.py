@@ -8,7 +8,7 @@ import torch
 
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Expr, const
-from torch_autosched.lowering.ir.index import Index, within
+from torch_autosched.lowering.ir.index import Extent, Index, as_index, largest, within
 from torch_autosched.ops.conditions import guarded
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
 from torch_autosched.ops.functions import equal, maximum, minimum, not_equal, position, where
@@ -17,6 +17,10 @@ from torch_autosched.ops.windows import Windows
 
 aten = torch.ops.aten
 Sizes = Sequence[int] | int
+
+
+def _flat_position(i: Index, j: Index, width: Extent) -> Expr:
+    return position(i * width + j) if isinstance(width, int) else position(i) * position(width.index) + position(j)
 
 
 @define_op(aten.max_pool2d_with_indices.default)
@@ -30,7 +34,8 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> None:
     windows = Windows(2, kernel_size, stride or kernel_size, padding, dilation)
-    source, (height, width) = windows.padded(op, x, op.shape[-2:], x.dtype.limits[0]), x.shape[-2:]
+    source, (height, width) = windows.padded(op, x, op.shape[-2:], x.dtype.limits[0], ceil_mode), x.shape[-2:]
+    past_the_end = largest(height) * largest(width)
 
     def tap(*at: Index) -> Expr:
         return source[*at[:-4], *windows.taps(at[-4:-2], at[-2:])]
@@ -38,10 +43,10 @@ def max_pool(
     def rank_of_tap(*at: Index) -> Expr:
         """PyTorch picks the first maximum, but the last NaN. So NaNs rank below zero, in reverse."""
         i, j = (index - window.padding for index, window in zip(windows.taps(at[-4:-2], at[-2:]), windows.each))
-        flat, value = position(i * width + j), tap(*at)
+        flat, value = _flat_position(i, j, width), tap(*at)
         rank = where(not_equal(value, value), -1 - flat, flat)
-        chosen = where(is_extreme(value, peak[at[:-2]]), rank, height * width)
-        return guarded(within(i, height) + within(j, width), chosen, height * width)
+        chosen = where(is_extreme(value, peak[at[:-2]]), rank, past_the_end)
+        return guarded(within(i, height) + within(j, width), chosen, past_the_end)
 
     peak = op.result(tap, over=windows.sizes, reducer="max")
     best = op.stage("rank", op.shape, rank_of_tap, over=windows.sizes, reducer="min", order=x.dimension_order)
@@ -61,12 +66,12 @@ def max_pool_backward(
     indices: Operand,
 ) -> None:
     windows = Windows(2, kernel_size, stride or kernel_size, padding, dilation)
-    op.trusted_positions[indices.buffer.name] = x.shape[-2] * x.shape[-1]
+    op.trusted_positions[indices.buffer.name] = largest(x.shape[-2]) * largest(x.shape[-1])
     grads, winners = windows.spread(op, grad, x.shape[-2:], 0), windows.spread(op, indices, x.shape[-2:], -1)
 
     def term(*at: Index) -> Expr:
         window = (*at[:-4], *windows.sources(at[-4:-2], at[-2:]))
-        return where(equal(winners[window], position(at[-4] * x.shape[-1] + at[-3])), grads[window], 0)
+        return where(equal(winners[window], _flat_position(at[-4], at[-3], x.shape[-1])), grads[window], 0)
 
     op.result(term, over=windows.sizes)
 
@@ -80,11 +85,11 @@ def _divisor(
     lengths = []
     for index, window, size in zip(at, windows.each, x.shape[-2:]):
         start, margin = index * window.stride - window.padding, window.padding * count_padding
-        if start.lo >= -margin and start.hi + window.size <= size + margin:
+        if isinstance(size, int) and start.lo >= -margin and start.hi + window.size <= size + margin:
             lengths.append(const(window.size, dtype))
         else:
-            first = position(start)
-            lengths.append((minimum(first + window.size, size + margin) - maximum(first, -margin)).to(dtype))
+            first, end = position(start), position(as_index(size) + margin)
+            lengths.append((minimum(first + window.size, end) - maximum(first, -margin)).to(dtype))
     return reduce(mul, lengths)
 
 
@@ -100,7 +105,7 @@ def avg_pool(
     divisor_override: int | None = None,
 ) -> None:
     windows = Windows(2, kernel_size, stride or kernel_size, padding, 1)
-    source = windows.padded(op, x, op.shape[-2:], 0)
+    source = windows.padded(op, x, op.shape[-2:], 0, ceil_mode)
 
     def tap(*at: Index) -> Expr:
         return source[*at[:-4], *windows.taps(at[-4:-2], at[-2:])]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch_autosched.lowering.ir.expr import Expr, Number
-from torch_autosched.lowering.ir.index import Index, less_than
+from torch_autosched.lowering.ir.index import Extent, Index, largest, less_than
 from torch_autosched.ops.conditions import guarded
 from torch_autosched.ops.definition import OpBuilder, Operand
 
@@ -36,10 +36,11 @@ class Windows:
         self.each = [Window(*fields) for fields in zip(*(given * (rank // len(given)) for given in lists))]
         self.rank, self.sizes = rank, [window.size for window in self.each]
 
-    def padded(self, op: OpBuilder, x: Operand, counts: Sequence[int], fill: Number) -> Operand:
-        """`x` with a border, so that `counts` windows fit. Index it with `taps`."""
-        lengths = [(count - 1) * window.stride + window.reach + 1 for count, window in zip(counts, self.each)]
-        if all(w.padding == 0 and need <= size for w, need, size in zip(self.each, lengths, x.shape[-self.rank :])):
+    def padded(self, op: OpBuilder, x: Operand, counts: Sequence[Extent], fill: Number, ceil: bool = False) -> Operand:
+        """`x` with a border, so that `counts` windows fit; with `ceil` the last may overhang. Index it with `taps`."""
+        lengths = [(largest(count) - 1) * w.stride + w.reach + 1 for count, w in zip(counts, self.each)]
+        fit = (isinstance(size, int) and need <= size for need, size in zip(lengths, x.shape[-self.rank :]))
+        if not any(window.padding for window in self.each) and (not ceil or all(fit)):
             return x
 
         def body(*at: Index) -> Expr:
@@ -51,7 +52,7 @@ class Windows:
     def taps(self, at: Indices, taps: Indices) -> list[Index]:
         return [i * window.stride + k * window.dilation for i, k, window in zip(at, taps, self.each)]
 
-    def spread(self, op: OpBuilder, x: Operand, sizes: Sequence[int], fill: Number) -> Operand:
+    def spread(self, op: OpBuilder, x: Operand, sizes: Sequence[Extent], fill: Number) -> Operand:
         """`x`, which has an element for each window over a tensor of `sizes`, set out at the windows' strides.
 
         Index it with `sources`, to find the windows that cover an element.
@@ -63,7 +64,7 @@ class Windows:
             value = x.padded([*at[: -self.rank], *(start // stride for start, stride in starts)], fill)
             return guarded(on_grid, value, fill)
 
-        lengths = [size + window.reach for size, window in zip(sizes, self.each)]
+        lengths = [largest(size) + window.reach for size, window in zip(sizes, self.each)]
         return op.stage("spread", [*x.shape[: -self.rank], *lengths], body, order=x.dimension_order, dtype=x.dtype)
 
     def sources(self, at: Indices, taps: Indices) -> list[Index]:

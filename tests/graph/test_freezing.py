@@ -1,0 +1,103 @@
+"""With `freeze=True`, work on weights alone is done once for each set of weights."""
+
+import gc
+
+import pytest
+import torch
+from helpers import on_target
+from torch import nn
+
+import torch_autosched as tas
+from torch_autosched.graph import frozen
+
+R = torch.randn
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    with torch.no_grad():
+        yield
+
+
+def conv_norm():
+    model = nn.Sequential(
+        nn.Conv2d(3, 20, 3, padding=1), nn.BatchNorm2d(20), nn.ReLU(), nn.Flatten(), nn.Linear(500, 70)
+    )
+    for tensor in model[1].state_dict().values():
+        tensor.copy_(torch.rand(tensor.shape) + 0.5)
+    return model.eval()
+
+
+def operators(fast):
+    return [op for task in fast.report.to_dict()["tasks"] for op in task["ops"] * task["count"]]
+
+
+def test_batch_norm_is_folded_and_weights_are_packed_once(target, database, launches):
+    model, x = conv_norm().to(on_target(target, R(1)).device), on_target(target, R(4, 3, 5, 5))
+    fast = tas.optimize(model, (x,), target=target, freeze=True, trials=0, library=False, database=database)
+    torch.testing.assert_close(fast(x), model(x))
+    assert "batch_norm" not in operators(fast) and not fast.report.fallbacks
+    assert (len(launches) > 1) == (target == "cpu")
+    launches.clear()
+    torch.testing.assert_close(fast(-x), model(-x))
+    assert len(launches) == 1
+
+
+def test_instances_keep_their_own_weights_and_notice_a_change(database):
+    options = {"freeze": True, "trials": 0, "library": False, "database": database}
+    run = torch.compile(lambda model, x: model(x), backend="autosched", options=options)
+    first, second, x = conv_norm(), conv_norm(), R(4, 3, 5, 5)
+    gc.collect()
+    before = len(frozen._shared)
+    for model in (first, second, first):
+        torch.testing.assert_close(run(model, x), model(x))
+    kept = len(frozen._shared) - before
+    first.load_state_dict(conv_norm().state_dict())
+    torch.testing.assert_close(run(first, x), first(x))
+    del second
+    gc.collect()
+    assert len(frozen._shared) - before == kept // 2 > 0
+
+
+def test_a_bert_layer_takes_at_most_eight_kernels(database):
+    import transformers as hf
+
+    config = hf.BertConfig(hidden_size=32, num_attention_heads=2, intermediate_size=48, attn_implementation="sdpa")
+    layer, x = hf.models.bert.modeling_bert.BertLayer(config).eval(), R(2, 9, 32)
+    fast = tas.optimize(layer, (x,), freeze=True, dynamic=True, trials=0, library=False, database=database)
+    assert sum(task["count"] for task in fast.report.to_dict()["tasks"]) <= 8 and not fast.report.fallbacks
+    for x in (R(2, 9, 32), R(3, 20, 32)):
+        torch.testing.assert_close(fast(x), layer(x))
+
+
+class Siblings(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linears = nn.ModuleList(nn.Linear(8, width) for width in (6, 10, 4))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        a, b, c = (linear(x) for linear in self.linears)
+        self.calls += 1
+        return a, b.view(-1).softmax(0), c.as_strided((3,), (5,)).sum() * (self.calls + 1), self.linears[0].bias * 2
+
+
+def test_merged_linears_give_what_separate_ones_would(database):
+    model, x = Siblings().eval(), R(5, 8)
+    fast = tas.optimize(model, (x,), freeze=True, trials=0, library=False, database=database)
+    for calls in (0, 5):
+        results = [(model.calls.fill_(calls), function(x))[1] for function in (fast, model)]
+        torch.testing.assert_close(*results, check_stride=True)
+        results[0][-1].zero_()
+    assert operators(fast).count("addmm") == 1
+
+
+def test_a_search_measures_and_checks_prepared_kernels(database):
+    model, x = nn.Linear(40, 50).eval(), R(30, 40)
+    (task,) = tas.extract_tasks(model, (x,), freeze=True)
+    (result,) = tas.tune(task, trials=4, library=False, database=database)
+    assert all(record.measurement.time_us for record in tas.SqliteDatabase(database).records(task))
+    (default,) = tas.tune(task, trials=0, database=database.with_name("empty"))
+    assert default.kernel.lowered.preparation
+    for kernel in (result.kernel, default.kernel):
+        torch.testing.assert_close(kernel(model.bias, x, model.weight), model(x))

@@ -1,0 +1,121 @@
+"""Copy a graph while a rule replaces some results with equal ones that may be laid out differently."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch.fx import Graph, GraphModule, Node, map_arg
+
+from torch_autosched.graph.nodes import first_argument, is_item, operator_name, shares_memory, tensors_of, value_of
+from torch_autosched.graph.sizes import expression
+from torch_autosched.ops.definition import DEFINITIONS
+
+aten = torch.ops.aten
+# The views whose values do not depend on their argument's strides.
+_PLAIN_VIEWS = {
+    aten.permute, aten.transpose, aten.t, aten.expand, aten.slice, aten.select, aten.squeeze, aten.unsqueeze,
+    aten.split, aten.split_with_sizes, aten.unbind, aten.alias,
+}  # fmt: skip
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
+_ATTENTION_ALIGNMENT = 8
+
+
+class Editor:
+    """A new layout spreads through operators that do not care. Any other, and the caller, gets the traced one."""
+
+    def __init__(self, module: GraphModule, rule: Callable[[Editor, Node], Node | None]) -> None:
+        self._module, self._rule, self._graph = module, rule, Graph()
+        self._copies: dict[Node, Node] = {}
+        self._restored: dict[Node, Node] = {}
+        self._fake_mode: Any = detect_fake_mode([tensor for node in module.graph.nodes for tensor in tensors_of(node)])
+
+    def edited(self) -> GraphModule:
+        for node in self._module.graph.nodes:
+            self.copy(node)
+        self._graph.eliminate_dead_code()
+        return GraphModule(self._module, self._graph)
+
+    def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        """Add an operator, on nodes of the new graph."""
+        shapes = self._fake_mode.shape_env
+        unguarded = shapes.suppress_guards() if shapes else nullcontext()
+        with self._fake_mode, unguarded, torch.no_grad(), torch._C._DisableAutocast():
+            value = target(*map_arg(args, value_of), **map_arg(kwargs, value_of))
+        node = self._graph.call_function(target, args, kwargs)
+        node.meta["val"] = value
+        return node
+
+    def copy(self, node: Node) -> Node:
+        """The new graph's node with the same values, in whatever layout."""
+        if node not in self._copies:
+            self._copies[node] = self._rule(self, node) or self._carry_over(node)
+        return self._copies[node]
+
+    def _carry_over(self, node: Node) -> Node:
+        if all(value_of(self.copy(source)) is value_of(source) for source in node.all_input_nodes):
+            return self._graph.node_copy(node, self.copy)
+        if self._takes_any_layout(node):
+            with suppress(RuntimeError, ValueError):  # a reshape that these strides do not allow
+                copy = self._redo(node, self.copy)
+                if not _is_alias(node) and _layout(copy) == _layout(node) and not any(map(is_item, node.users)):
+                    copy.meta["val"] = value_of(node)  # nothing after it needs to change
+                return copy
+        if _is_alias(node):
+            return self._as_traced(node)
+        return self._graph.node_copy(node, self._as_traced)
+
+    def _redo(self, node: Node, source: Callable[[Node], Node]) -> Node:
+        return self.call(node.target, *map_arg(node.args, source), **map_arg(node.kwargs, source))
+
+    def _takes_any_layout(self, node: Node) -> bool:
+        if is_item(node) or node.target in _RESHAPES or getattr(node.target, "overloadpacket", None) in _PLAIN_VIEWS:
+            return True
+        if node.target not in DEFINITIONS or node.target.namespace not in ("aten", "prims"):  # type: ignore[union-attr]
+            return False
+        moved = (self.copy(n) for n in node.all_input_nodes if _layout(self.copy(n)) != _layout(n))
+        return operator_name(node) != "attention" or all(_suits_attention(value_of(n)) for n in moved)
+
+    def _as_traced(self, node: Node) -> Node:
+        if node not in self._restored:
+            self._restored[node] = self._redo(node, self._as_traced) if _is_alias(node) else self._relaid(node)
+        return self._restored[node]
+
+    def _relaid(self, node: Node) -> Node:
+        copy, traced = self.copy(node), value_of(node)
+        if _layout(copy) == _layout(node):
+            return copy
+        order = sorted(range(traced.dim()), key=lambda dim: -_hint(traced.stride(dim)))
+        if order == sorted(order):
+            return self.call(aten.clone.default, copy, memory_format=torch.contiguous_format)
+        permuted = self.call(aten.permute.default, copy, order)
+        dense = self.call(aten.clone.default, permuted, memory_format=torch.contiguous_format)
+        return self.call(aten.permute.default, dense, [order.index(dim) for dim in range(len(order))])
+
+
+def _is_alias(node: Node) -> bool:
+    if is_item(node):
+        return _is_alias(first_argument(node))
+    return any(shares_memory(node, source) for source in node.all_input_nodes)
+
+
+def _layout(node: Node) -> list[Any]:
+    tensors = (tensor for tensor in tensors_of(node) if tensor.layout == torch.strided)
+    return [list(map(expression, (*t.shape, *t.stride(), t.storage_offset(), _storage_bytes(t)))) for t in tensors]
+
+
+def _storage_bytes(tensor: torch.Tensor) -> Any:
+    return tensor.untyped_storage().nbytes()
+
+
+def _hint(number: int | torch.SymInt) -> int:
+    return number if isinstance(number, int) else int(number.node.hint or 0)
+
+
+def _suits_attention(tensor: torch.Tensor) -> bool:
+    """The library's kernels assume this of their inputs without checking."""
+    *outer, inner = map(expression, tensor.stride())
+    return inner == 1 and all(n % _ATTENTION_ALIGNMENT == 0 for n in (*outer, expression(tensor.storage_offset())))
