@@ -35,10 +35,11 @@ def example(model):
 
 
 @torch.no_grad()
-def run(name, compiler):
+def run(name, compiler, layers, generate):
     loader, repository, dtype = MODELS[name]
     torch.manual_seed(0)
-    model = loader.from_pretrained(repository, dtype=dtype).eval()
+    depth = {"num_hidden_layers": layers} if layers else {}
+    model = loader.from_pretrained(repository, dtype=dtype, **depth).eval()
     inputs, start = example(model), time.perf_counter()
     fast = torch.compile(model) if compiler == "inductor" else tas.optimize(model, (), inputs, trials=0, library=False)
     got = fast(**inputs)[0].float()
@@ -49,7 +50,7 @@ def run(name, compiler):
     if compiler == "autosched":
         left = [f["op"] for f in fast.report.to_dict()["fallbacks"]]
         line += f", left to PyTorch: {left}"
-    if compiler == "autosched" and model.can_generate() and dtype is torch.float32:
+    if generate and compiler == "autosched" and model.can_generate() and dtype is torch.float32:
         prompt = {"input_ids": inputs["input_ids"][:1, :8], "max_new_tokens": 20, "do_sample": False}
         line += f", same greedy tokens: {torch.equal(fast.generate(**prompt), model.generate(**prompt))}"
     print(line, flush=True)
@@ -59,15 +60,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS), help=f"of {', '.join(MODELS)}")
     parser.add_argument("--compiler", choices=["autosched", "inductor"], help="run only this one, in this process")
+    parser.add_argument("--layers", type=int, default=0, help="keep only this many of a transformer's layers")
+    parser.add_argument(
+        "--generate", action="store_true", help="also compare greedy tokens, which compiles three more graphs"
+    )
     settings = parser.parse_args()
+    flags = ["--layers", str(settings.layers), *["--generate"] * settings.generate]
     for name in settings.models:
         if settings.compiler:
-            run(name, settings.compiler)
+            run(name, settings.compiler, settings.layers, settings.generate)
             continue
         for compiler in ("autosched", "inductor"):
             with tempfile.TemporaryDirectory() as folder:
                 caches = dict.fromkeys(("TORCH_AUTOSCHED_CACHE", "TORCHINDUCTOR_CACHE_DIR"), folder)
-                command = [sys.executable, "-m", "benchmarks.models", name, "--compiler", compiler]
+                command = [sys.executable, "-m", "benchmarks.models", name, "--compiler", compiler, *flags]
                 subprocess.run(command, env=os.environ | caches, check=True)
 
 
