@@ -9,7 +9,7 @@ from typing import Any
 from torch_autosched.lowering.cpu import compile as cpu_compile
 from torch_autosched.lowering.cpu import emit as cpu_emit
 from torch_autosched.lowering.ir.nest import Nest
-from torch_autosched.lowering.lowered import Lowered, Places
+from torch_autosched.lowering.lowered import Lowered, Places, Resources
 from torch_autosched.lowering.stages import Stage, stages
 from torch_autosched.lowering.triton import emit as triton_emit
 
@@ -29,17 +29,20 @@ def lower(nest: Nest) -> Lowered:
     return emitted(late, emitted(early) if early else None)
 
 
-def compile_to_cache(lowered: Lowered) -> None:
-    """Do the slow part of `load`, so that it is quick in any process that shares the cache folder."""
+def compile_to_cache(lowered: Lowered) -> list[Resources]:
+    """Do the slow part of `load`, so that it is quick in any process that shares the cache folder.
+
+    For a GPU, returns what each kernel after the preparation takes.
+    """
     if lowered.preparation:
         compile_to_cache(lowered.preparation)
     if lowered.target.kind == "cpu":
         cpu_compile.shared_library(lowered.source, lowered.target.cpu.compiler_flags)
     elif lowered.target.kind == "cuda":
-        from torch_autosched.lowering.triton.compile import compile_launch
+        from torch_autosched.lowering.triton.compile import compile_launch, resources
 
-        for launch in lowered.launches:
-            compile_launch(lowered, launch)
+        return [resources(compile_launch(lowered, launch)) for launch in lowered.launches]
+    return []
 
 
 def load(lowered: Lowered) -> Entry:
@@ -53,7 +56,13 @@ def load_run(calls: Sequence[tuple[Lowered, Places]]) -> Entry:
         from torch_autosched.lowering.cpu.launch import CpuRun
 
         return CpuRun(calls)
-    entries = {lowered: _triton_entry(lowered) for lowered in dict.fromkeys(lowered for lowered, _ in calls)}
+    if calls[0][0].target.kind == "cuda":
+        from torch_autosched.lowering.triton.launch import CudaRun
+
+        return CudaRun(calls)
+    from torch_autosched.lowering.triton.interpret import InterpreterEntry
+
+    entries = {lowered: InterpreterEntry(lowered) for lowered in dict.fromkeys(lowered for lowered, _ in calls)}
     steps = [(entries[lowered], places) for lowered, places in calls]
 
     def run(starts: Sequence[int], device: Any) -> None:
@@ -61,14 +70,3 @@ def load_run(calls: Sequence[tuple[Lowered, Places]]) -> Entry:
             entry([starts[position] + offset for position, offset in places], device)
 
     return run
-
-
-def _triton_entry(lowered: Lowered) -> Entry:
-    if lowered.target.kind == "cuda":
-        from torch_autosched.lowering.triton.launch import CudaEntry
-
-        compile_to_cache(lowered)
-        return CudaEntry(lowered)
-    from torch_autosched.lowering.triton.interpret import InterpreterEntry
-
-    return InterpreterEntry(lowered)

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from torch_autosched.lowering.build import lower
+from torch_autosched.lowering.build import compile_to_cache, lower
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.launcher import Launcher, check_arguments, input_views
+from torch_autosched.lowering.lowered import Resources
 from torch_autosched.lowering.preconditions import check_values
 from torch_autosched.lowering.schedule.schedule import Schedule
-
-if TYPE_CHECKING:
-    from torch_autosched.lowering.triton.compile import Resources
-
-_COMPILED_STAGES = ("ttir", "ttgir", "llir", "ptx")
 
 
 def build(schedule: Schedule) -> Kernel:
@@ -33,6 +29,7 @@ class Kernel:
         self.name = schedule.task.program.name
         self.target = schedule.task.target
         self.lowered = lower(schedule.mod)
+        compile_to_cache(self.lowered)  # so that a kernel that does not fit fails here, and not at its first call
         self._nest = schedule.mod.copy()[0]
         self._signature = schedule.task.signature
         self._launch = Launcher.of_kernel(self.lowered, self._signature)
@@ -53,11 +50,13 @@ class Kernel:
         return self.lowered.whole_source
 
     def stage(self, name: str) -> str:
-        """The text at one stage: "nest", "source", and for Triton "ttir", "ttgir", "llir" or "ptx"."""
-        stages = ("nest", "source", *(("triton", *_COMPILED_STAGES) if self.target.is_triton else ("c",)))
+        """The text at one stage: "nest", "source", and for Triton "ttir", "ttgir", "llir" or "ptx" ("amdgcn")."""
+        is_triton = self.target.is_triton
+        compiled = ("ttir", "ttgir", "llir", "amdgcn" if self.target.gpu.is_amd else "ptx") if is_triton else ()
+        stages = ("nest", "source", "triton" if is_triton else "c", *compiled)
         if name not in stages:
             raise AutoschedError(f"a {self.target.kind} kernel has no stage {name!r}; use one of {', '.join(stages)}")
-        if name in _COMPILED_STAGES:
+        if name in compiled:
             return "\n".join(kernel.asm[name] for kernel in self._compiled)
         return str(self._nest) if name == "nest" else self.source
 

@@ -16,8 +16,30 @@ Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
+class Descriptor:
+    """For the tensor memory accelerator: a view of a buffer, and the shape of the boxes that are moved."""
+
+    view: Buffer
+    block: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What one compiled Triton kernel takes: for each thread, and for shared memory, each program."""
+
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+    tensor_cores: str | None  # the instruction that its dots became
+    asynchronous_copies: bool
+
+
+@dataclass(frozen=True)
 class Launch:
-    """One Triton kernel. `arguments` are positions in `Lowered.buffers` followed by `Lowered.sizes`."""
+    """One Triton kernel. `arguments` are positions in `Lowered.buffers` followed by `Lowered.sizes`.
+
+    After those it takes `descriptors`, each of the buffer at its position.
+    """
 
     name: str
     source: str
@@ -25,6 +47,7 @@ class Launch:
     grid: tuple[int, int, int]
     num_warps: int
     num_stages: int
+    descriptors: tuple[tuple[int, Descriptor], ...] = ()
 
 
 @dataclass(frozen=True)

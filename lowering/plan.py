@@ -69,6 +69,10 @@ class KernelPlan:
     statements: list[Statement]
     private: list[Buffer]  # written and read only here, and free to stay out of memory
 
+    @property
+    def loops(self) -> list[For]:
+        return list(dict.fromkeys(loop for statement in self.statements for loop in statement.loops))
+
     def writers(self, buffer: Buffer) -> list[Statement]:
         return [statement for statement in self.statements if statement.store.buffer == buffer]
 

@@ -9,31 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.gpus import GPU_PRESETS, Gpu, gpu_of
 
 TARGET_KINDS = ("cuda", "interpreter", "cpu")
-
-
-@dataclass(frozen=True)
-class Gpu:
-    arch: str
-    multiprocessors: int
-    shared_bytes: int  # the most that one program may use
-
-    @property
-    def capability(self) -> int:
-        return int(self.arch.removeprefix("sm_"))
-
-
-GPU_PRESETS = {
-    gpu.arch: gpu
-    for gpu in (
-        Gpu("sm_80", 108, 166_912),
-        Gpu("sm_86", 84, 101_376),
-        Gpu("sm_89", 128, 101_376),
-        Gpu("sm_90", 132, 232_448),
-        Gpu("sm_100", 148, 232_448),
-    )
-}
 
 
 @dataclass(frozen=True)
@@ -98,10 +76,9 @@ def make_target(kind: str, arch: str | None = None, device_index: int = 0) -> Ta
     gpu, hardware = GPU_PRESETS["sm_90"], "no device"
     if torch.cuda.is_available():
         found: Any = torch.cuda.get_device_properties(device_index)
-        present = f"sm_{found.major}{found.minor}"
-        gpu, hardware = Gpu(present, found.multi_processor_count, found.shared_memory_per_block_optin), found.name
-        if kind == "cuda" and arch not in (None, present):
-            raise AutoschedError(f"arch={arch!r} cannot run on this {hardware}, which is {present}")
+        gpu, hardware = gpu_of(found, bool(torch.version.hip)), found.name
+        if kind == "cuda" and arch not in (None, gpu.arch):
+            raise AutoschedError(f"arch={arch!r} cannot run on this {hardware}, which is {gpu.arch}")
     if arch not in (None, gpu.arch):
         if arch not in GPU_PRESETS:
             raise AutoschedError(f"unknown arch {arch!r}; use one of {', '.join(GPU_PRESETS)}")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from functools import cached_property
 
 from torch_autosched.lowering.build import lower
 from torch_autosched.lowering.errors import LoweringError, ScheduleError
-from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.lowering.lowered import Lowered, Resources
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
 
@@ -18,6 +19,7 @@ class Candidate:
             raise ScheduleError("only a traced schedule can be measured, since its trace is what gets stored")
         self.schedule = schedule
         self.trace: Trace = schedule.trace
+        self.resources: Sequence[Resources] = ()  # of each kernel, once it has been built for a GPU
 
     @cached_property
     def lowering(self) -> Lowered | LoweringError:

@@ -16,7 +16,7 @@ from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.database import Database, Record, Winner, best_records
 from torch_autosched.search.space.analysis import is_product
-from torch_autosched.search.space.generator import default_schedule
+from torch_autosched.search.space.default import default_schedule
 from torch_autosched.search.task import Task, fits_reference
 
 if TYPE_CHECKING:

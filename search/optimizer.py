@@ -17,7 +17,8 @@ from torch_autosched.search.choice import TuneResult, choose, library_competes, 
 from torch_autosched.search.context import TuneContext
 from torch_autosched.search.database import Record, Winner, best_records
 from torch_autosched.search.measure.results import UNCHECKABLE, Measurement
-from torch_autosched.search.space.generator import default_schedule
+from torch_autosched.search.measure.screening import flaw
+from torch_autosched.search.space.default import default_schedule
 
 ROUND_SIZE = 8
 _EMPTY_ROUNDS = 3
@@ -73,8 +74,7 @@ class TaskOptimizer:
         wrapped = [Candidate(item) if isinstance(item, Schedule) else item for item in proposed or ()]
         new = list({c.fingerprint: c for c in wrapped if c.fingerprint not in known}.values())[:trials_left]
         if new:
-            results = self._measure(new, "search", deadline)
-            self._strategy.notify_runner_results(new[: len(results)], results)
+            self._strategy.notify_runner_results(*self._measure(new, "search", deadline))
         self._empty_rounds = 0 if new else self._empty_rounds + 1
         self.is_done |= proposed is None or self._empty_rounds >= _EMPTY_ROUNDS
         if self._empty_rounds >= _EMPTY_ROUNDS and self._flaw and all(r.source != "search" for r in self._records):
@@ -96,18 +96,25 @@ class TaskOptimizer:
             self._flaw = first
         self._is_searching = True
 
-    def _measure(self, candidates: Sequence[Candidate], source: str, deadline: float) -> list[Measurement]:
+    def _measure(
+        self, candidates: Sequence[Candidate], source: str, deadline: float
+    ) -> tuple[Sequence[Candidate], list[Measurement]]:
         """Build all, then time one by one: a compiler at work would spoil the timings."""
-        kernels = [candidate.lowering for candidate in candidates if isinstance(candidate.lowering, Lowered)]
-        builds = iter(self._builder.build(kernels))
+        kernels = {c: c.lowering for c in candidates if isinstance(c.lowering, Lowered)}
+        builds = dict(zip(kernels, self._builder.build(list(kernels.values()))))
+        for candidate, built in builds.items():
+            candidate.resources = built.resources
+        if any(built.resources for built in builds.values()):  # the model knows more now, and time may run out
+            scores = dict(zip(candidates, self._model.predict(self.task, candidates)))
+            candidates = sorted(candidates, key=lambda candidate: -scores[candidate])
         results: list[Measurement] = []
         for candidate in candidates:
             if results and time.monotonic() > deadline:
                 break
             if not isinstance(candidate.lowering, Lowered):
                 result = Measurement(None, 0.0, f"cannot be lowered: {candidate.lowering}")
-            elif (built := next(builds)).error:
-                result = Measurement(None, built.elapsed_s, built.error)
+            elif error := (built := builds[candidate]).error or (source == "search" and flaw(candidate)):
+                result = Measurement(None, built.elapsed_s, error)
             else:
                 (result,) = self._runner.run(self.task, [candidate.lowering])
                 result = replace(result, elapsed_s=result.elapsed_s + built.elapsed_s)
@@ -121,7 +128,7 @@ class TaskOptimizer:
         self._model.update(self.task, candidates[: len(results)], results)
         for callback in self._context.callbacks:
             callback(self.task, candidates[: len(results)], results)
-        return results
+        return candidates[: len(results)], results
 
     def _add(self, record: Record) -> None:
         self._database.add(self.task, record)

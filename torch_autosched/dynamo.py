@@ -74,7 +74,7 @@ class CapturedGraph:
         if session.is_capturing:
             for graph in self._with_backward(values):
                 session.graphs[graph._key(session, values)].calls += 1
-        return compiled.run(*args)
+        return compiled.run(args)
 
     def _key(self, session: Session, values: Mapping[Any, int]) -> Hashable:
         return self, Sizes.limits({s: values[s] for s in self._symbols.all}, exact=not session.runs_kernels)
@@ -86,12 +86,14 @@ class CapturedGraph:
     def _add(self, session: Session, values: Mapping[Any, int], args: Sequence[Any]) -> Compiled:
         with session.lock:
             parameters = frozenset(n for n, arg in enumerate(args) if isinstance(arg, torch.nn.Parameter))
-            freezes = session.options.freeze and len(self._frame.graphs) == 1
-            weights = Weights(parameters, (parameters | self._static) - self._mutated if freezes else frozenset())
+            fixed = parameters | self._static
+            is_inference = len(self._frame.graphs) == 1
+            freezes = session.options.freeze and is_inference
+            weights = Weights(parameters, fixed - self._mutated if freezes else frozenset(), fixed)
             for graph in self._with_backward(values):
                 if (key := graph._key(session, values)) not in session.graphs:
                     sizes = Sizes({s: values[s] for s in graph._symbols.all}, exact=not session.runs_kernels)
-                    session.add(key, graph._module, weights if graph is self else Weights(), sizes)
+                    session.add(key, graph._module, weights if graph is self else Weights(), sizes, is_inference)
             if not session.is_capturing:
                 allowance, self._frame.allowance = self._frame.allowance, None
                 session.settle(allowance() if allowance else None)

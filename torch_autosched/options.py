@@ -13,7 +13,8 @@ import torch
 
 from torch_autosched.lowering.cpu.compile import require_compiler
 from torch_autosched.lowering.errors import AutoschedError, CompileError
-from torch_autosched.lowering.target import GPU_PRESETS, TARGET_KINDS, Target, make_target
+from torch_autosched.lowering.gpus import GPU_PRESETS
+from torch_autosched.lowering.target import TARGET_KINDS, Target, make_target
 from torch_autosched.search.scheduler import Budget
 
 DEFAULT_BUDGET_S = 60.0
@@ -35,6 +36,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "database": (lambda value: value is None or isinstance(value, (str, os.PathLike)), "a path"),
     "library": _FLAG,
     "freeze": _FLAG,
+    "cuda_graphs": _FLAG,
     "dynamic": (lambda value: value is None or isinstance(value, bool), "None, True or False"),
     "seed": (lambda value: _is_number(value, Integral), "an integer"),
     "verbose": _FLAG,
@@ -53,6 +55,7 @@ class Options:
     dynamic: bool | None = None
     seed: int = 0
     verbose: bool = True
+    cuda_graphs: bool = False
 
     @staticmethod
     def parse(given: Mapping[str, Any], without: Collection[str] = (), also: Collection[str] = ()) -> Options:

@@ -18,6 +18,7 @@ from torch.fx import GraphModule
 from torch_autosched.graph.extraction import Extraction, Site, Weights, extract
 from torch_autosched.graph.nodes import tensors_of
 from torch_autosched.graph.passes import rewritten
+from torch_autosched.graph.replay import replay_obstacle
 from torch_autosched.graph.sizes import Sizes, Symbols
 from torch_autosched.graph.substitution import substitute
 from torch_autosched.lowering.errors import CompileError
@@ -40,7 +41,8 @@ class Compiled:
     """One graph over one range of sizes. It runs as traced until the session has settled its tasks."""
 
     extraction: Extraction
-    run: Callable[..., Any]
+    run: Callable[[list[Any]], Any]  # it empties the list, so that each input is freed after its last use
+    may_replay: bool
     calls: int = 0
 
 
@@ -70,7 +72,7 @@ class Session:
     def database(self) -> SqliteDatabase:
         return SqliteDatabase(self.options.database)
 
-    def add(self, key: Hashable, module: GraphModule, weights: Weights, sizes: Sizes) -> Compiled:
+    def add(self, key: Hashable, module: GraphModule, weights: Weights, sizes: Sizes, is_inference: bool) -> Compiled:
         devices = Counter(tensor.device for node in module.graph.nodes for tensor in tensors_of(node))
         device = max(devices, key=lambda d: (d.type == "cuda", devices[d]), default=torch.device("cpu"))
         if device not in self._targets:
@@ -80,8 +82,10 @@ class Session:
             self.foreign_device, device = device, torch.device(target.device)
         if self.report.target != "cuda":
             self.report.target = target.kind
-        extraction = extract(rewritten(module, weights), target, device, weights, sizes)
-        self.graphs[key] = compiled = Compiled(extraction, module.forward)
+        extraction = extract(rewritten(module, target, weights, is_inference), target, device, weights, sizes)
+        self.graphs[key] = compiled = Compiled(
+            extraction, lambda args: module.forward(*args), is_inference and target.kind == "cuda"
+        )
         self._pending.append(compiled)
         return compiled
 
@@ -142,7 +146,10 @@ class Session:
                     kernels[part] = kernel
             if error := self._results[site.task.identity].error:
                 left.update((str(node.target), f"no generated kernel works: {error}") for node in site.nodes)
-        graph.run = substitute(extraction, kernels, Symbols(extraction.module.graph))
+        replays = self.options.cuda_graphs and graph.may_replay
+        if replays and (obstacle := replay_obstacle(extraction.module.graph)):
+            warnings.warn(f"a graph runs without a CUDA graph, as {obstacle}", stacklevel=1)
+        graph.run = substitute(extraction, kernels, Symbols(extraction.module.graph), replays and not obstacle)
         for (op, reason), count in left.items():
             self.note_fallback(op, reason, count * calls)
         parts: Sequence[Any] = (*extraction.sites, *extraction.fallbacks)

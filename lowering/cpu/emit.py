@@ -5,15 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from torch_autosched.lowering.bounds import common_guards, ends, unmasked_guards
 from torch_autosched.lowering.cpu.accumulators import RegisterTile, register_tile
 from torch_autosched.lowering.cpu.lanes import SCALAR, assign_lanes
 from torch_autosched.lowering.cpu.panels import allocate_panels
 from torch_autosched.lowering.cpu.prefetch import prefetches
-from torch_autosched.lowering.cpu.values import VectorWriter, first_failure, format_guards, format_index, identifier
+from torch_autosched.lowering.cpu.values import (
+    VectorWriter,
+    format_first_failure,
+    format_guards,
+    format_index,
+    identifier,
+)
 from torch_autosched.lowering.cpu.vectors import C_TYPES, Library
 from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.expr import Load, factors
-from torch_autosched.lowering.ir.index import ZERO, Guard, Size, Var, substitute_guards
+from torch_autosched.lowering.ir.index import Guard, Var
 from torch_autosched.lowering.ir.nest import Loop, Nest, walk
 from torch_autosched.lowering.ir.program import identity
 from torch_autosched.lowering.lowered import Lowered
@@ -64,6 +71,7 @@ class KernelEmitter:
         self._kernel = kernel
         self._out = out
         self._library = library
+        self._unmasked = {loop: unmasked_guards(kernel, loop) for loop in kernel.loops}
         self._panels = {panel.buffer: panel for panel in allocate_panels(kernel)}
         self._lanes = assign_lanes(kernel.body, cpu)
         self._tiles = {
@@ -108,7 +116,7 @@ class KernelEmitter:
             self._transpose(statements[0], loop.var)
         end, limits = str(loop.var.extent), self._limits(loop, statements) if loop.kind == "serial" else []
         for guard in limits:
-            end = f"at_most({first_failure(self._out, guard, loop.var)}, {end})"
+            end = f"at_most({format_first_failure(self._out, guard, loop.var)}, {end})"
         unroll = loop.var.extent if loop.kind == "unrolled" else loop.annotations.get("unroll_factor")
         with self._for(loop.var, unroll, end), self._knowing(limits):
             self._body(loop, loop.body)
@@ -131,26 +139,21 @@ class KernelEmitter:
 
     def _limits(self, loop: For, statements: Sequence[Statement]) -> list[Guard]:
         """Guards past whose first failure the loop does nothing that matters."""
-        limits: list[Guard] | None = None
-        for statement in statements:
+
+        def matters(statement: Statement) -> bool:
+            """Not if only the other statements see its result."""
             panel = self._panels.get(statement.store.buffer)
-            if panel and panel.scope in statement.loops[statement.loops.index(loop) :]:
-                continue  # only the other statements see its result
+            return not (panel and panel.scope in statement.loops[statement.loops.index(loop) :])
+
+        def guards_of(statement: Statement) -> tuple[Guard, ...]:
             # A copy fills its own ragged tile, or its reader would compute on slow denormal garbage.
             guards = statement.guards + (statement.skippable if statement.reducer or statements[1:] else ())
-            if statement.reducer and loop in self._tiles[statement].loops:
-                guards += statement.term_guards
-            outer = {around.var for around in statement.loops[: statement.loops.index(loop) + 1]}
-            outer |= {var for guard in guards for var in guard.index.vars if isinstance(var, Size)}
-            weakest = [
-                weaker
-                for guard in guards
-                if all((guard.index.stride(var) or -1) > 0 for var in (loop.var, *guard.index.vars - outer))
-                for weaker in substitute_guards([guard], dict.fromkeys(guard.index.vars - outer, ZERO))
-                if loop.var in weaker.index.vars
-            ]
-            limits = weakest if limits is None else [guard for guard in limits if guard in weakest]
-        return list(dict.fromkeys(limits or ()))
+            return guards + (
+                statement.term_guards if statement.reducer and loop in self._tiles[statement].loops else ()
+            )
+
+        common = common_guards(loop, filter(matters, statements), guards_of)
+        return [guard for guard in common if ends(guard, loop.var)] + self._unmasked.get(loop, [])
 
     def _transpose(self, statement: Statement, row: Var) -> None:
         lanes = self._lanes[statement]

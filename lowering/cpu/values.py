@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 
+from torch_autosched.lowering.bounds import first_failure
 from torch_autosched.lowering.cpu.vectors import Library, Vector
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Const, Expr, Gather, IndexValue, Load, Op, free_vars, nodes
@@ -34,11 +35,8 @@ def format_guards(out: Writer, guards: Sequence[Guard]) -> str:
     return " && ".join(f"{format_index(out, guard.index)} < {guard.bound}" for guard in guards)
 
 
-def first_failure(out: Writer, guard: Guard, var: Var) -> str:
-    """The smallest value of `var` that fails `guard`, in which it has a positive stride."""
-    step = guard.index.stride(var)
-    assert step
-    room = guard.bound + step - 1 - guard.index.substitute({var: ZERO})
+def format_first_failure(out: Writer, guard: Guard, var: Var) -> str:
+    room, step = first_failure(guard, var)
     return format_index(out, room) if step == 1 else f"({format_index(out, room)}) / {step}"
 
 
@@ -143,7 +141,7 @@ class VectorWriter:
     def lane_count(self, guards: Sequence[Guard]) -> str:
         """How many of the first lanes pass the guards. It may be negative, or more than there are."""
         counts = [
-            first_failure(self._out, guard, self._lane)
+            format_first_failure(self._out, guard, self._lane)
             if self._lane in guard.index.vars
             else f"({format_guards(self._out, [guard])} ? {self._lane.extent} : 0)"
             for guard in guards

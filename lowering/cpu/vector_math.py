@@ -40,6 +40,16 @@ FLOAT32_FUNCTIONS = {
             y = y * @power_of_two(n >> 1) * @power_of_two(n - (n >> 1));
             return ($V)(($B)y & ~vanishes);
         }""",
+    "exp2": f"""
+        $V $F($V x) {{
+            $B vanishes = x < -150.0f;
+            x = @select(x > 129.0f, @splat(129.0f), ($V)(($B)x & ~vanishes));
+            $V shifted = x + 0x1.8p23f, r = (x - (shifted - 0x1.8p23f)) * 0.693147182f;
+            $B n = ($B)shifted - 0x4b400000;
+            {_horner("p", "r", _EXP)}
+            $V y = (@fma(p, r * r, r) + 1.0f) * @power_of_two(n >> 1) * @power_of_two(n - (n >> 1));
+            return ($V)(($B)y & ~vanishes);
+        }}""",
     "expm1_moderate": """
         $V $F($V x) {  // for |x| < 80
             $B n;

@@ -33,8 +33,11 @@ class Var(Interned):
         return Index(((self, 1),), 0)
 
 
+@dataclass(eq=False)
 class Size(Var):
     """A size or stride that a kernel is given at run time. Loops and buffers are laid out for its largest value."""
+
+    multiple: int  # a power of two that always divides it
 
 
 Extent = int | Size
@@ -207,13 +210,16 @@ def weighted_sum(parts: tuple[tuple[Index, int], ...]) -> Index:
     terms = sorted((term for term in coefficients.items() if term[1]), key=lambda t: (-t[1], t[0].text))
     total = Index(tuple(terms), constant)
 
-    # k * c * (x // c) + k * (x % c) = k * x
     for atom, k in terms:
         if isinstance(atom, Mod):
-            quotient = atom.operand // atom.divisor
-            if all(coefficients.get(a) == c * k * atom.divisor for a, c in quotient.terms):
-                remainder = Index(((atom, 1),), 0)
-                return weighted_sum(((total, 1), (quotient, -k * atom.divisor), (remainder, -k), (atom.operand, k)))
+            x, c, remainder = atom.operand, atom.divisor, Index(((atom, 1),), 0)
+            if all(coefficients.get(a) == n * k * c for a, n in (x // c).terms):  # x // c * c + x % c = x
+                return weighted_sum(((total, 1), (x // c, -k * c), (remainder, -k), (x, k)))
+            # y % a * c + x % c = (y * c + x % c) % (a * c), which is simpler if y holds x // c
+            for high in (a for a, n in terms if isinstance(a, Mod) and n == k * c):
+                if atom not in dict((joined := high.operand * c + remainder).terms):
+                    digits = Index(((high, c), (atom, 1)), 0)
+                    return weighted_sum(((total, 1), (digits, -k), (joined % (high.divisor * c), k)))
     return total
 
 

@@ -56,6 +56,7 @@ class Block:
     alignment: tuple[tuple[int, int, int], ...] = ()  # (dimension, factor, offset) of padded strides
     on_demand: bool = False
     role: Role = "whole"
+    factored: tuple[Compute, Mapping[Var, Index]] | None = None  # the reduction that it is part of, and those axes
     parent: Loop | None = None
 
     @property

@@ -9,6 +9,7 @@ from torch_autosched.lowering.ir.program import Compute, Program
 
 
 def program_to_json(program: Program) -> dict[str, Any]:
+    multiples = {size.name: size.multiple for size in program.sizes if size.multiple > 1}
     return {
         "name": program.name,
         "precision": program.precision,
@@ -16,12 +17,14 @@ def program_to_json(program: Program) -> dict[str, Any]:
         "inputs": [_buffer_to_json(buffer) for buffer in program.inputs],
         "computes": [_compute_to_json(compute) for compute in program.computes],
         "outputs": [buffer.name for buffer in program.outputs],
+        **({"multiples": multiples} if multiples else {}),
         **({"frozen": sorted(program.frozen)} if program.frozen else {}),
     }
 
 
 def program_from_json(data: dict[str, Any]) -> Program:
-    sizes = {name: Size(name, int(most) + 1) for name, most in data["sizes"].items()}
+    multiples = data.get("multiples", {})
+    sizes = {name: Size(name, int(most) + 1, int(multiples.get(name, 1))) for name, most in data["sizes"].items()}
     inputs = tuple(_buffer_from_json(entry, sizes) for entry in data["inputs"])
     buffers = {buffer.name: buffer for buffer in inputs}
     computes = []

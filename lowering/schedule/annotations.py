@@ -17,7 +17,11 @@ class Key:
 TRITON_KEYS = {
     "num_warps": Key((1, 2, 4, 8, 16, 32), (Block, Loop)),
     "num_stages": Key(range(1, 9), (Block, Loop)),
-    "eviction_policy": Key(("evict_first", "evict_last"), (Block,)),
+    "eviction_policy": Key(("evict_first", "evict_last", "default"), (Block,)),
+    "tma_loads": Key((0, 1), (Block,)),
+    "tma_store": Key((0, 1), (Block,)),
+    "peel": Key((0, 1), (Loop,)),
+    "flatten": Key((0, 1), (Loop,)),
 }
 CPU_KEYS = {
     "thread_schedule": Key(("static", "dynamic"), (Loop,)),

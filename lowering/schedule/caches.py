@@ -122,7 +122,9 @@ def require_unfused(nest: Nest, block: Block) -> None:
 
 def _require_scope(scope: str, block: Block) -> None:
     if scope == "shared":
-        raise Refusal("use 'local': Triton stages tiles through shared memory itself, and a CPU has none", block)
+        raise Refusal(
+            "use 'local', or annotate tma_loads: Triton fills shared memory itself, and a CPU has none", block
+        )
     if scope not in SCOPES:
         raise Refusal(f"use one of the scopes {SCOPES}, not {scope!r}", block)
 

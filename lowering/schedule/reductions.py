@@ -93,7 +93,7 @@ def rfactor(nest: Nest, loop: Loop, factor_axis: int) -> Block:
     partial = Compute(name, output, axes, substitute(compute.body, old_axes), remaining, compute.reducer, domain)
     bindings = {axis: block.bindings[axis] for axis in compute.axes}
     bindings |= {axis: var.index for var, axis in axis_of.items()}
-    partials = Block(partial, bindings, block.spatial_guards, block.annotations)
+    partials = Block(partial, bindings, block.spatial_guards, block.annotations, factored=(compute, old_axes))
 
     after = place_of(kernel_of(block))[1] + 1
     parent, slot = place_of(block)

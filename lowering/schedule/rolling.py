@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import product
 
 from torch_autosched.lowering.ir.expr import Buffer, Expr, Load, Op, apply, factors, loads, nodes, rewrite, substitute
-from torch_autosched.lowering.ir.index import Index, Var, substitute_guards
+from torch_autosched.lowering.ir.index import ZERO, Index, Var, substitute_guards
 from torch_autosched.lowering.ir.nest import (
     Block,
     Loop,
@@ -26,8 +27,11 @@ from torch_autosched.lowering.ir.nest import (
 )
 from torch_autosched.lowering.ir.program import Compute, identity
 from torch_autosched.lowering.ir.region import invert
+from torch_autosched.lowering.names import Names
 from torch_autosched.lowering.schedule.instruction import Refusal, primitive
 from torch_autosched.lowering.schedule.placement import clone_loops, require_movable
+
+_OTHER_BASE = {"exp": "exp2", "exp2": "exp"}
 
 
 @primitive(inputs={"block": Block, "loop": Loop})
@@ -37,42 +41,112 @@ def rolling_update(nest: Nest, block: Block, loop: Loop) -> None:
     for k: m max= x[k]             ->   for k_1:
     for k: s += exp(x[k] - m)               before = m;  m max= x[k_1, :]
                                             s = s * exp(before - m) + sum(exp(x[k_1, :] - m))
+
+    If `rfactor` has split the maximum, each part gets a sum of its own, and `block` combines them.
     """
     require_movable(nest, block)
     if block.on_demand or blocks_under(kernel_of(block)) != [block]:
         raise Refusal(f"{block} shares its kernel; do this before placing it or its consumers", block)
     peak = _find_maximum(loop)
-    weight, other, row = _match(nest, block, peak)
-    spatial = invert(row, peak.store.indices)
-    if spatial is None:
+    found = _match(nest, block.compute, peak.compute)
+    whole = _match(nest, block.compute, peak.factored[0]) if peak.factored and not found else None
+    if not (term := found or whole):
+        raise Refusal(f"choose a sum of exp(x - m) * g, where m is {peak} of that x; divide after the sum", block, peak)
+    if invert(term.row, [ZERO] * len(term.row.indices)) is None:
         raise Refusal(f"{block} must use each row of {peak} once; give it a maximum of its own", block, peak)
     earlier = {b.output for kernel in nest.root.children[: place_of(kernel_of(loop))[1]] for b in blocks_under(kernel)}
-    if other is not None and not earlier.union(nest.program.inputs).issuperset(load.buffer for load in loads(other)):
+    if term.other and not earlier.union(nest.program.inputs).issuperset(load.buffer for load in loads(term.other)):
         raise Refusal(f"the other factor of {block} is not ready before {loop}; inline its producer", block)
     if block.output.dtype is not block.compute.body.dtype:
         raise Refusal(f"{block} would round its partial sums; cache_write it first", block)
+    if any(b.role == "running" and b.compute.operations[-1:] == (_OTHER_BASE[term.power],) for b in blocks_under(loop)):
+        raise Refusal(f"the sums under {loop} must all take the same exponential", block)
 
-    repair, weights = _running_blocks(nest, peak, loop)
-    (depth,), (peak_depth,) = block.compute.reduce_axes, peak.compute.reduce_axes
-    term = _replaced(weight, Load(weights, (*row.indices, depth.index)))
     producers = nest.producers(block)
-    detach(block)
-    block.compute = compute = replace(block.compute, body=term if other is None else apply("mul", term, other))
-    start = Compute(nest.names.fresh(f"{block.name}_init"), compute.output, compute.axes, identity("add", term.dtype))
-    repaired = apply("mul", compute.store, Load(repair, row.indices))
+    if whole:
+        block, term = _factor(nest, block, peak, whole)
+    elif peak.compute.reducer == "max" and term.shift is term.row:
+        block = _keep_nan(nest, block, term.row)
+    else:
+        detach(block)
+    _roll(nest, block, peak, loop, term)
+    _remove_unread(nest, producers)
+
+
+@dataclass(frozen=True)
+class _Term:
+    """A term of a sum: `weight * other`, where the weight is `power(x - shift)` up to casts."""
+
+    weight: Expr
+    other: Expr | None
+    power: str
+    row: Load  # of the maximum
+    shift: Expr
+
+    def with_exponential(self, exponential: Expr) -> Expr:
+        for cast in nodes(self.weight)[nodes(self.weight).index(_without_casts(self.weight)) + 1 :]:
+            exponential = exponential.to(cast.dtype)
+        return exponential if self.other is None else apply("mul", exponential, self.other)
+
+
+def _roll(nest: Nest, block: Block, peak: Block, loop: Loop, term: _Term) -> None:
+    """Place a detached sum under `loop`."""
+    spatial, depths = invert(term.row, peak.store.indices), block.compute.reduce_axes
+    assert spatial is not None
+    repair, weights = _running_blocks(nest, peak, loop, term.power)
+    body = term.with_exponential(Load(weights, (*term.row.indices, *(depth.index for depth in depths))))
+    block.compute = compute = replace(block.compute, body=body)
+    start = Compute(nest.names.fresh(f"{block.name}_init"), compute.output, compute.axes, identity("add", body.dtype))
+    repaired = apply("mul", compute.store, Load(repair, term.row.indices))
     rescale = Compute(nest.names.fresh(f"{block.name}_rescale"), compute.output, compute.axes, repaired)
 
     _insert(nest, Block(start, {}), "init", peak, loop, spatial, place_of(loop))
     _insert(nest, Block(rescale, {}), "rescale", peak, loop, spatial, (loop, len(loop.children)))
-    bindings = spatial | {depth: peak.bindings[peak_depth]}
+    bindings = spatial | {depth: peak.bindings[axis] for depth, axis in zip(depths, peak.compute.reduce_axes)}
     _insert(nest, block, "update", peak, loop, bindings, (loop, len(loop.children)))
-    _remove_unread(nest, producers)
+
+
+def _restart(nest: Nest, block: Block, compute: Compute) -> None:
+    position = place_of(kernel_of(block))[1]
+    detach(block)
+    block.compute, block.guards, block.annotations = compute, (), {}
+    nest.add_kernel(position, block)
+
+
+def _keep_nan(nest: Nest, block: Block, row: Load) -> Block:
+    """A row that is all -inf rolls up to 0, and should give NaN. `block` mends that, after the returned sum."""
+    old, name = block.compute, nest.names.fresh(f"{block.name}_rolled")
+    rolled = replace(old, name=name, output=Buffer.dense(name, old.output.extents, old.output.dtype))
+    mended = apply("where", apply("eq", row, -math.inf), math.nan, rolled.store)
+    _restart(nest, block, Compute(old.name, old.output, old.axes, mended))
+    return Block(rolled, {})
+
+
+def _factor(nest: Nest, block: Block, peak: Block, term: _Term) -> tuple[Block, _Term]:
+    """Make `block` combine a sum for each part of a factored maximum, and return the block of those sums."""
+    assert peak.factored
+    old, parts, (whole, depth_of) = block.compute, peak.compute, peak.factored
+    (position,) = (n for n, axis in enumerate(parts.axes) if axis not in whole.axes)
+    names = Names(axis.name for axis in old.axes)
+    own = {axis: Var(names.fresh(axis.name), axis.extent) for axis in (parts.axes[position], *parts.reduce_axes)}
+    renamed, (part, *depths) = {axis: new.index for axis, new in own.items()}, own.values()
+    along = {ours: depth_of[theirs].substitute(renamed) for ours, theirs in zip(old.reduce_axes, whole.reduce_axes)}
+
+    row = Load(parts.output, (*term.row.indices[:position], part.index, *term.row.indices[position:]))
+    other = term.other and substitute(term.other, along)
+    name = nest.names.fresh(f"{block.name}_rf")
+    output = Buffer.dense(name, (part.extent, *old.output.extents), old.output.dtype)
+    domain = tuple(dict.fromkeys(substitute_guards(parts.domain, renamed) + substitute_guards(old.domain, along)))
+    sums = Compute(name, output, (part, *old.axes), old.body, tuple(depths), "add", domain)
+    combined = apply(term.power, row - term.shift) * sums.store
+    _restart(nest, block, Compute(old.name, old.output, old.axes, combined, (part,), "add"))
+    return Block(sums, {}), replace(term, other=other, row=row)
 
 
 def _find_maximum(loop: Loop) -> Block:
     found = [b for b in blocks_under(loop) if b.compute.reducer in ("max", "maxnum") and loop.var in b.reduce_vars]
-    if len(found) != 1 or len(found[0].compute.reduce_axes) != 1 or found[0].on_demand:
-        raise Refusal("choose a loop that reduces one maximum along one axis", loop)
+    if len(found) != 1 or found[0].on_demand:
+        raise Refusal("choose a loop that reduces one maximum", loop)
     peak, around = found[0], loops_around(loop)
     if loop.kind == "vector" or not around or any(outer.var in peak.reduce_vars for outer in around):
         raise Refusal(f"choose the outermost reducing loop of {peak}; it must be serial, and inside another", loop)
@@ -86,9 +160,8 @@ def _guarded(peak: Expr) -> Expr:
     return apply("where", apply("eq", peak, -math.inf), 0, peak)
 
 
-def _match(nest: Nest, block: Block, peak: Block) -> tuple[Expr, Expr | None, Load]:
-    """The factor that is `exp(x - maximum)` up to casts, the other factor, and the load of the maximum."""
-    compute, skipped = block.compute, {load.buffer for load in peak.compute.loads}
+def _match(nest: Nest, compute: Compute, peak: Compute) -> _Term | None:
+    skipped = {load.buffer for load in peak.loads}
     elementwise = {b.output: b.compute for b in nest.blocks if b.role == "whole" and not b.compute.reducer}
 
     def expanded(node: Expr) -> Expr:
@@ -97,18 +170,17 @@ def _match(nest: Nest, block: Block, peak: Block) -> tuple[Expr, Expr | None, Lo
             return rewrite(substitute(producer.body, dict(zip(producer.axes, node.indices))), expanded).to(node.dtype)
         return node
 
+    if compute.reducer != "add" or [a.extent for a in compute.reduce_axes] != [a.extent for a in peak.reduce_axes]:
+        return None
     pair = factors(compute.body)
-    (depth,) = peak.compute.reduce_axes
-    same_terms = [axis.extent for axis in compute.reduce_axes] == [depth.extent]
-    if compute.reducer == "add" and same_terms:
-        for factor, other in [(compute.body, None), *([pair, pair[::-1]] if pair else [])]:
-            weight = rewrite(factor, expanded)
-            for row in (load for load in loads(weight) if load.buffer == peak.output):
-                at = dict(zip(peak.compute.all_axes, (*row.indices, compute.reduce_axes[0].index)))
-                term = substitute(peak.compute.body, at)
-                if any(_without_casts(weight) is apply("exp", term - shift) for shift in (row, _guarded(row))):
-                    return weight, other, row
-    raise Refusal(f"choose a sum of exp(x - m) * g, where m is {peak} of that x; divide after the sum", block, peak)
+    for factor, other in [(compute.body, None), *([pair, pair[::-1]] if pair else [])]:
+        weight = rewrite(factor, expanded)
+        for row in (load for load in loads(weight) if load.buffer == peak.output):
+            at = dict(zip(peak.all_axes, (*row.indices, *(axis.index for axis in compute.reduce_axes))))
+            for power, shift in product(_OTHER_BASE, (row, _guarded(row))):
+                if _without_casts(weight) is apply(power, substitute(peak.body, at) - shift):
+                    return _Term(weight, other, power, row, shift)
+    return None
 
 
 def _without_casts(expr: Expr) -> Expr:
@@ -117,13 +189,7 @@ def _without_casts(expr: Expr) -> Expr:
     return expr
 
 
-def _replaced(weight: Expr, exponential: Expr) -> Expr:
-    for cast in nodes(weight)[nodes(weight).index(_without_casts(weight)) + 1 :]:
-        exponential = exponential.to(cast.dtype)
-    return exponential
-
-
-def _running_blocks(nest: Nest, peak: Block, loop: Loop) -> tuple[Buffer, Buffer]:
+def _running_blocks(nest: Nest, peak: Block, loop: Loop, power: str) -> tuple[Buffer, Buffer]:
     """The repair factors and the exponentials under the running maximum. Sums over one maximum share them."""
     compute = peak.compute
     if running := [b.output for b in blocks_under(loop) if b.role == "running"]:
@@ -142,8 +208,8 @@ def _running_blocks(nest: Nest, peak: Block, loop: Loop) -> tuple[Buffer, Buffer
         peak.role = "update"
     before = add("before", compute.axes, compute.store, 0)
     shift = add("shift", compute.axes, _guarded(compute.store), len(loop.children))
-    repair = add("repair", compute.axes, apply("exp", before - shift), len(loop.children))
-    weights = add("weights", compute.all_axes, apply("exp", compute.body - shift), len(loop.children))
+    repair = add("repair", compute.axes, apply(power, before - shift), len(loop.children))
+    weights = add("weights", compute.all_axes, apply(power, compute.body - shift), len(loop.children))
     return repair.buffer, weights.buffer
 
 

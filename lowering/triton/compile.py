@@ -8,7 +8,6 @@ import re
 import subprocess
 import tempfile
 import threading
-from dataclasses import dataclass
 from typing import Any
 
 import triton
@@ -20,27 +19,19 @@ from torch_autosched.lowering.cache import cache_folder
 from torch_autosched.lowering.errors import CompileError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.index import Size
-from torch_autosched.lowering.lowered import Launch, Lowered
+from torch_autosched.lowering.lowered import Launch, Lowered, Resources
 from torch_autosched.lowering.triton.emit import HEADER
 
 # The interpreter patches triton.language for the whole process, so it must not overlap a compile.
 LANGUAGE_LOCK = threading.RLock()
-WARP_SIZE = 32
+_TENSOR_CORES = ("tcgen05.mma", "wgmma.mma_async", "mma.sync", "v_mfma")
+_MOST_THREADS = 1024
 
 _POINTER_TYPES = {
     DType.bool: "*i1", DType.uint8: "*u8", DType.int8: "*i8", DType.int16: "*i16", DType.int32: "*i32",
     DType.int64: "*i64", DType.float16: "*fp16", DType.bfloat16: "*bf16", DType.float32: "*fp32",
     DType.float64: "*fp64",
 }  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Resources:
-    """What one compiled kernel takes: for each thread, and for shared memory, each program."""
-
-    registers: int
-    spill_bytes: int
-    shared_bytes: int
 
 
 def size_bits(size: Size) -> int:
@@ -62,7 +53,12 @@ def compile_launch(lowered: Lowered, launch: Launch) -> Any:
     gpu = lowered.target.gpu
     buffers = [lowered.buffers[position] for position in launch.arguments if position < len(lowered.buffers)]
     types = [_POINTER_TYPES[buffer.dtype] for buffer in buffers] + [f"i{size_bits(size)}" for size in lowered.sizes]
-    hints = {(n,): [["tt.divisibility", 16]] for n, buffer in enumerate(buffers) if buffer.aligned}
+    types += [f"tensordesc<{_POINTER_TYPES[d.view.dtype][1:]}{[*d.block]}>" for _, d in launch.descriptors]
+    multiples = [16 if buffer.aligned else 1 for buffer in buffers] + [size.multiple for size in lowered.sizes]
+    hints = {(n,): [["tt.divisibility", multiple]] for n, multiple in enumerate(multiples) if multiple > 1}
+    target = GPUTarget(*(("hip", gpu.arch) if gpu.is_amd else ("cuda", gpu.capability)), gpu.warp_size)
+    if launch.num_warps * gpu.warp_size > _MOST_THREADS:
+        raise CompileError(f"{launch.name} has more than {_MOST_THREADS} threads on {gpu.arch}; use fewer warps")
     # Contracting a * b + c would round a recomputed value differently from its first computation.
     options = {"num_warps": launch.num_warps, "num_stages": launch.num_stages, "enable_fp_fusion": False}
     with LANGUAGE_LOCK, triton.knobs.cache.scope():
@@ -70,9 +66,7 @@ def compile_launch(lowered: Lowered, launch: Launch) -> Any:
         function = JITFunction(python_function(launch))
         signature = dict(zip(function.arg_names, types, strict=True))
         try:
-            kernel = triton.compile(
-                ASTSource(function, signature, {}, hints), GPUTarget("cuda", gpu.capability, WARP_SIZE), options
-            )
+            kernel = triton.compile(ASTSource(function, signature, {}, hints), target, options)
         except Exception as error:
             raise CompileError(f"Triton could not compile {launch.name} for {gpu.arch}: {error}") from error
     if kernel.metadata.shared > gpu.shared_bytes:  # Triton itself checks only when it loads the kernel
@@ -84,9 +78,16 @@ def compile_launch(lowered: Lowered, launch: Launch) -> Any:
 
 
 def resources(kernel: Any) -> Resources:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-    counts = dict(re.findall(r"(REG|STACK):(\d+)", usage))
-    return Resources(int(counts["REG"]), int(counts["STACK"]), kernel.metadata.shared)
+    if "amdgcn" in kernel.asm:
+        code = kernel.asm["amdgcn"]
+        counts = dict(re.findall(r"\.(vgpr_count|vgpr_spill_count): +(\d+)", code))
+        registers, spilled = int(counts["vgpr_count"]), 4 * int(counts["vgpr_spill_count"])
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            cubin.write(kernel.asm["cubin"])
+            cubin.flush()
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        code, counts = kernel.asm["ptx"], dict(re.findall(r"(REG|STACK):(\d+)", usage))
+        registers, spilled = int(counts["REG"]), int(counts["STACK"])
+    tensor_cores = next((name for name in _TENSOR_CORES if name in code), None)
+    return Resources(registers, spilled, kernel.metadata.shared, tensor_cores, "async_" in kernel.asm["ttgir"])

@@ -3,38 +3,51 @@
 from __future__ import annotations
 
 import keyword
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
 from math import prod
 
+from torch_autosched.lowering.bounds import ends, first_failure, unmasked_guards
 from torch_autosched.lowering.errors import LoweringError
+from torch_autosched.lowering.gpus import Gpu
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Load, Op, contiguous_strides, factors, gathers, loads
-from torch_autosched.lowering.ir.index import Size, Var, variables
+from torch_autosched.lowering.ir.expr import Buffer, Load, contiguous_strides, gathers, loads
+from torch_autosched.lowering.ir.index import Guard, Index, Size, Var
 from torch_autosched.lowering.ir.nest import Nest, stem
-from torch_autosched.lowering.ir.program import identity
 from torch_autosched.lowering.lowered import Launch, Lowered
 from torch_autosched.lowering.plan import For, KernelPlan, Statement, Step, statements_in
 from torch_autosched.lowering.stages import Stage
+from torch_autosched.lowering.triton.descriptors import Box, as_box
+from torch_autosched.lowering.triton.masks import assuming, needed_guards, passing_guards
+from torch_autosched.lowering.triton.reductions import dot_operands, folded, may_be_dot, neutral, result_dims, terms
 from torch_autosched.lowering.triton.tiles import (
+    Scope,
     Tile,
     TileWriter,
     convert,
-    literal,
     needs_wide_offsets,
     operation,
     shape_of,
     type_name,
 )
-from torch_autosched.lowering.triton.verify import launch_option, match_tile, outer_loops, pad_tiles, split_grid
+from torch_autosched.lowering.triton.verify import (
+    check_annotations,
+    launch_option,
+    match_tile,
+    outer_loops,
+    pad_tiles,
+    split_grid,
+)
 from torch_autosched.lowering.writer import Writer, bare
 
 HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
-MIN_DOT_DEPTH = 16
 _RESERVED = (*keyword.kwlist, "triton", "tl", "libdevice", "range", "float", "interpreter_semantic")
 
 
 def lower(nest: Nest, stage: Stage) -> Lowered:
-    emitters = [KernelEmitter(kernel, nest.program.precision) for kernel in stage.kernels]
+    check_annotations(nest)
+    emitters = [KernelEmitter(kernel, nest.target.gpu, nest.program.precision) for kernel in stage.kernels]
     scratch = stage.workspaces(buffer for emitter in emitters for buffer in emitter.stored)
     buffers = stage.inputs + stage.outputs + scratch
     suffixes = [""] if len(emitters) == 1 else [f"_{number}" for number in range(len(emitters))]
@@ -48,8 +61,20 @@ def lower(nest: Nest, stage: Stage) -> Lowered:
     )
 
 
+def _eviction_policies(statement: Statement, held: Collection[Load]) -> dict[Load, str]:
+    """A block's policy is for the loads that the fewest programs share, and so not for a norm's weights."""
+    if (policy := statement.block.annotations.get("eviction_policy", "default")) == "default":
+        return {}
+    grid = {loop.var for loop in statement.loops if loop.kind == "parallel"}
+    spread = {load: len(load.vars & grid) for load in loads(statement.value) if load not in held}
+    if not spread:
+        raise LoweringError(f"{statement.block} loads nothing from memory; unannotate its eviction_policy")
+    return {load: policy for load in spread if spread[load] == max(spread.values())}
+
+
 class KernelEmitter:
-    def __init__(self, kernel: KernelPlan, precision: str) -> None:
+    def __init__(self, kernel: KernelPlan, gpu: Gpu, precision: str) -> None:
+        self._gpu = gpu
         self._kernel = kernel
         self._precision = precision
         self._out = Writer(_RESERVED)
@@ -64,7 +89,8 @@ class KernelEmitter:
         self._matches: dict[tuple[Statement, Load], dict[Var, Var]] = {}
         self.stored = [s.store.buffer for s in kernel.statements if s.block.is_producer and self._needs_store(s)]
         self._accessed -= set(kernel.private) - set(self.stored)
-        self._wide = needs_wide_offsets(self._accessed, (a.offset for a in accesses if a.buffer in self._accessed))
+        offsets = (access.offset for access in accesses if access.buffer in self._accessed)
+        self._scope = Scope(self._out, needs_wide_offsets(self._accessed, offsets))
 
     def _needs_store(self, writer: Statement) -> bool:
         """Find the reads that can take the writer's tile from registers. Any other needs it in memory."""
@@ -94,15 +120,34 @@ class KernelEmitter:
         parameters += [out.name(size, size.name) for size in sizes]
         arguments += tuple(range(len(buffers), len(buffers) + len(sizes)))
         axes, body = split_grid(self._kernel)
-        out.line("@triton.jit")
-        with out.indented(f"def {name}({', '.join(parameters)}):"):
+        grid = [loop for loop in self._kernel.loops if loop.kind == "parallel"]
+        with out.indented():
             for axis, loops in enumerate(axes):
                 self._program_ids(axis, loops)
+            needed = needed_guards(self._kernel, grid[-1]) if grid else []
+            for guard in needed:
+                with out.indented(f"if {self._scalar(guard.index)} >= {guard.bound}:"):
+                    out.line("return")
             self._tile_ranges()
-            self._steps(body)
+            with self._knowing(needed, body):
+                self._steps(body)
+        described = self._scope.descriptors
+        source = f"@triton.jit\ndef {name}({', '.join([*parameters, *described.values()])}):\n{out.text()}"
         x, y, z = (prod(loop.var.extent for loop in loops) for loops in axes)
         warps, stages = launch_option(self._kernel, "num_warps", 4), launch_option(self._kernel, "num_stages", 3)
-        return Launch(name, out.text(), arguments, (x, y, z), warps, stages)
+        descriptors = tuple((buffers.index(buffer), descriptor) for buffer, descriptor in described)
+        return Launch(name, source, arguments, (x, y, z), warps, stages, descriptors)
+
+    def _scalar(self, index: Index) -> str:
+        return index.format(lambda var: self._out.name(var, var.name))
+
+    @contextmanager
+    def _knowing(self, guards: Iterable[Guard], steps: Sequence[Step]) -> Iterator[None]:
+        before, written = self._scope.known, {statement.store.buffer for statement in self._kernel.statements}
+        self._scope.known = before.union(guards)
+        with assuming(list(statements_in(steps)), self._scope.known, written):
+            yield
+        self._scope.known = before
 
     def _program_ids(self, axis: int, loops: Sequence[For]) -> None:
         extents = tuple(loop.var.extent for loop in loops)
@@ -117,7 +162,7 @@ class KernelEmitter:
         for var in (var for s in self._kernel.statements if s.block.role != "init" for var in s.tile):
             if (like := (stem(var.name), var.extent)) not in first:
                 first[like] = var
-                widen = ".to(tl.int64)" if self._wide else ""
+                widen = ".to(tl.int64)" if self._scope.wide else ""
                 self._out.line(f"{self._out.name(var, var.name)} = tl.arange(0, {var.extent}){widen}")
             self._out.alias(var, first[like])
 
@@ -139,17 +184,52 @@ class KernelEmitter:
     def _loop(self, loop: For) -> None:
         opened = [s for s in statements_in(loop.body) if s.loops[len(outer_loops(s)) :][:1] == (loop,)]
         for statement in opened:
-            if statement.block.role == "whole":
-                self._open_accumulator(statement)
-        header = f"range({loop.var.extent})"
+            if statement.block.role == "whole":  # lanes keep their own results, to be folded once after the loop
+                kept = statement.store.vars if may_be_dot(statement) else statement.store.vars | statement.reduce_vars
+                self._open_accumulator(statement, tuple(var for var in statement.tile if var in kept))
         if loop.kind == "unrolled":
-            header = f"tl.static_range({loop.var.extent})"
-        elif "num_stages" in loop.annotations:
-            header = f"tl.range({loop.var.extent}, num_stages={loop.annotations['num_stages']})"
-        with self._out.indented(f"for {self._out.name(loop.var, loop.var.name)} in {header}:"):
-            self._steps(loop.body)
+            self._iterations(loop, f"tl.static_range({loop.var.extent})", ())
+        else:
+            self._serial(loop)
         for statement in opened:
-            self._finish(statement, self._accumulators[statement])
+            self._finish(statement, folded(statement, self._accumulators[statement], TileWriter(self._scope, ())))
+
+    def _serial(self, loop: For) -> None:
+        options = [f"num_stages={loop.annotations['num_stages']}"] if "num_stages" in loop.annotations else []
+        options += ["flatten=True"] * loop.annotations.get("flatten", 0)
+
+        def header(*bounds: int | str) -> str:
+            return f"{'tl.range' if options else 'range'}({', '.join([*map(str, bounds), *options])})"
+
+        limits = [guard for guard in needed_guards(self._kernel, loop) if ends(guard, loop.var)]
+        limits += unmasked_guards(self._kernel, loop)
+        end = self._end(loop.var, limits, loop.var.extent, "end")
+        passing = passing_guards(loop) if loop.annotations.get("peel") else {}
+        passing = {guard: marks for guard, marks in passing.items() if guard not in (*limits, *self._scope.known)}
+        middle = self._end(loop.var, [mark for marks in passing.values() for mark in marks], end, "unmasked")
+        if middle != 0:
+            self._iterations(loop, header(middle), [*limits, *passing])
+        if middle != end or middle == 0:
+            start = middle if isinstance(middle, int) else f"tl.maximum({middle}, 0)"
+            self._iterations(loop, header(start, end), limits)
+
+    def _end(self, var: Var, guards: Sequence[Guard], end: int | str, suffix: str) -> int | str:
+        """The first value of `var` that fails one of the guards, if that comes before `end`. It may be negative."""
+        bounds = [end]
+        for room, step in dict.fromkeys(first_failure(guard, var) for guard in guards):
+            divided = self._scalar(room) if step == 1 else f"({self._scalar(room)}) // {step}"
+            bounds.append(divided if room.terms else max(0, room.constant // step))
+        fixed = sorted(bound for bound in bounds if isinstance(bound, int))[:1]
+        varying = [bound for bound in bounds if isinstance(bound, str)]
+        if len(fixed + varying) == 1:
+            return (fixed or varying)[0]
+        least = reduce("tl.minimum({}, {})".format, [*map(str, fixed), *varying])
+        return TileWriter(self._scope, ()).assign(f"{var.name}_{suffix}", least)
+
+    def _iterations(self, loop: For, header: str, known: Iterable[Guard]) -> None:
+        name = self._out.name(loop.var, loop.var.name)
+        with self._out.indented(f"for {name} in {header}:"), self._knowing(known, loop.body):
+            self._steps(loop.body)
 
     def _tiles(self, statement: Statement) -> TileWriter:
         held = {}
@@ -160,10 +240,25 @@ class KernelEmitter:
             elif load.buffer in self._unfenced:
                 self._out.line("tl.debug_barrier()  # other threads stored what is loaded next")
                 self._unfenced.clear()
-        eviction = statement.block.annotations.get("eviction_policy")
-        if eviction and all(load in held for load in loads(statement.value)):
-            raise LoweringError(f"{statement.block} loads nothing from memory; unannotate its eviction_policy")
-        return TileWriter(self._out, statement.tile, held, self._wide, eviction)
+        block, boxes = statement.block, {}
+        eviction = _eviction_policies(statement, held)
+        if block.annotations.get("tma_loads"):
+            outside = (load for load in loads(statement.value) if not self._kernel.writers(load.buffer))
+            boxes = self._boxes(statement, outside, "tma_loads")
+        return TileWriter(self._scope, statement.tile, held, boxes, eviction)
+
+    def _boxes(self, statement: Statement, accesses: Iterable[Load], key: str) -> dict[Load, Box]:
+        if not self._gpu.has_tma:
+            raise LoweringError(f"{self._gpu.arch} has no tensor memory accelerator; unannotate {key}")
+        boxes = {access: box for access in accesses if (box := as_box(access, statement.tile))}
+        if statement.store in boxes and not set(statement.guards) <= set(boxes[statement.store].bounds):
+            boxes = {}
+        if not boxes:
+            raise LoweringError(
+                f"{key} of {statement.block} needs a tile that is a box, with rows that are contiguous and 16-byte "
+                "aligned, in a buffer that this kernel does not both write and load; unannotate it"
+            )
+        return boxes
 
     def _initialise(self, init: Statement) -> None:
         update = self._kernel.writers(init.store.buffer)[-1]
@@ -172,12 +267,12 @@ class KernelEmitter:
                 f"{init.block} must set the accumulator as one tile; vectorize the loops inside it, "
                 "or decompose the reduction at an inner loop"
             )
-        self._open_accumulator(update)
+        self._open_accumulator(update, result_dims(update))
 
-    def _open_accumulator(self, statement: Statement) -> None:
-        dims, dtype = _result_dims(statement), statement.value.dtype
+    def _open_accumulator(self, statement: Statement, dims: tuple[Var, ...]) -> None:
+        dtype = statement.value.dtype
         name = self._out.names.fresh(f"{statement.block.name}_acc")
-        self._out.line(f"{name} = tl.full({shape_of(dims)}, {_identity(statement)}, {type_name(dtype)})")
+        self._out.line(f"{name} = tl.full({shape_of(dims)}, {neutral(statement)}, {type_name(dtype)})")
         self._accumulators[statement] = self._results[statement.store.buffer] = Tile(name, dims)
 
     def _rescale(self, statement: Statement) -> None:
@@ -188,12 +283,14 @@ class KernelEmitter:
     def _reduce(self, statement: Statement) -> None:
         assert statement.reducer
         tiles, accumulator = self._tiles(statement), self._accumulators.get(statement)
-        if operands := self._dot_operands(statement, tiles):
+        if operands := dot_operands(statement, tiles):
             carried = f", {accumulator.text}" if accumulator else ""
             precision = f', input_precision="{self._precision}"' if operands[2] is DType.float32 else ""
-            total = Tile(f"tl.dot({operands[0]}, {operands[1]}{carried}{precision})", _result_dims(statement))
+            total = Tile(f"tl.dot({operands[0]}, {operands[1]}{carried}{precision})", result_dims(statement))
         else:
-            total = _fold_tile(statement, tiles)
+            total = terms(statement, tiles)
+            if not accumulator or accumulator.dims == result_dims(statement):
+                total = folded(statement, total, tiles)
             if accumulator:
                 partial = total.within(accumulator.dims)
                 text = operation(statement.reducer, statement.value.dtype, accumulator.text, partial)
@@ -203,86 +300,16 @@ class KernelEmitter:
         if len(outer_loops(statement)) == len(statement.loops):
             self._finish(statement, accumulator or total)
 
-    def _dot_operands(self, statement: Statement, tiles: TileWriter) -> tuple[str, str, DType] | None:
-        """Load the factors, if the statement sums an (M, K) tile times a (K, N) tile."""
-        pair, spatial = factors(statement.value), _result_dims(statement)
-        depth = [var for var in statement.tile if var in statement.reduce_vars]
-        is_float32_sum = statement.reducer == "add" and statement.value.dtype is DType.float32
-        if not (pair and is_float32_sum and len(spatial) == 2 and len(depth) == 1):
-            return None
-        (m, n), k = spatial, depth[0]
-        left, right = pair if m in tiles.dims(pair[0]) else pair[::-1]
-        guarded = tiles.frame(variables(guard.index for guard in statement.term_guards))
-        shapes_fit = set(tiles.dims(left)) == {m, k} and set(tiles.dims(right)) == {k, n}
-        if not shapes_fit or k.extent < MIN_DOT_DEPTH or guarded not in ((), (k,)):
-            return None
-        if _before_widening(left).dtype is _before_widening(right).dtype:
-            left, right = _before_widening(left), _before_widening(right)
-
-        def operand(factor: Expr, frame: tuple[Var, Var]) -> str:
-            # Zero both factors past the end of K: garbage times zero may be NaN.
-            text, source = tiles.value(factor, frame), _before_widening(factor)
-            zeroed = source.bounds if isinstance(source, Load) and (statement, source) not in self._matches else ()
-            guards = [guard for guard in statement.term_guards if guard not in zeroed]
-            if guards:
-                text = tiles.assign("t", f"tl.where({tiles.mask(guards, frame)}, {text}, tl.zeros_like({text}))")
-            return text
-
-        return operand(left, (m, k)), operand(right, (k, n)), left.dtype
-
     def _finish(self, statement: Statement, value: Tile) -> None:
-        buffer = statement.store.buffer
-        tiles = TileWriter(self._out, statement.tile, {}, self._wide, None)
+        buffer, boxes = statement.store.buffer, {}
+        if statement.block.annotations.get("tma_store"):
+            is_reloaded = any(use not in self._matches for use in self._kernel.reads(buffer))
+            boxes = self._boxes(statement, [statement.store] * (buffer in self.stored and not is_reloaded), "tma_store")
+        tiles = TileWriter(self._scope, statement.tile, boxes=boxes)
         text = convert(value.text, statement.value.dtype, buffer.dtype)
         is_settled = text.isidentifier() and statement.block.role != "running"  # an accumulator changes later
         result = Tile(text if is_settled else tiles.assign(statement.block.name, text), value.dims)
         self._results[buffer] = result
         if buffer in self.stored:
-            guards = statement.guards
-            frame = tiles.frame({*statement.store.offset.vars, *value.dims, *variables(g.index for g in guards)})
-            mask = f", mask={tiles.mask(guards, frame)}" if guards else ""
-            address = tiles.address(statement.store, guards, frame, full=True)
-            self._out.line(f"tl.store({address}, {result.within(frame)}{mask})")
+            tiles.store(statement.store, result, statement.guards)
             self._unfenced.add(buffer)
-
-
-def _result_dims(statement: Statement) -> tuple[Var, ...]:
-    return tuple(var for var in statement.tile if var in statement.store.vars)
-
-
-def _identity(statement: Statement) -> str:
-    assert statement.reducer
-    constant = identity(statement.reducer, statement.value.dtype)
-    assert isinstance(constant, Const)
-    return literal(constant)
-
-
-def _before_widening(expr: Expr) -> Expr:
-    is_widening = isinstance(expr, Op) and expr.name == "cast" and expr.args[0].dtype.is_half
-    return expr.args[0] if isinstance(expr, Op) and is_widening else expr
-
-
-def _fold_tile(statement: Statement, tiles: TileWriter) -> Tile:
-    """Reduce the statement's terms along the reducing dimensions of its tile."""
-    dtype, guards = statement.value.dtype, statement.term_guards
-    present = {*tiles.dims(statement.value), *variables(guard.index for guard in guards)}
-    dims = tiles.frame(present | statement.reduce_vars)
-    text = tiles.value(statement.value, dims)
-    if guards:
-        neutral = f"tl.full((), {_identity(statement)}, {type_name(dtype)})"
-        text = f"tl.where({tiles.mask(guards, dims)}, {bare(text)}, {neutral})"
-    if not present.issuperset(dims):
-        text = f"({text} + tl.zeros({shape_of(dims)}, {type_name(dtype)}))"
-
-    for var in [var for var in reversed(dims) if var in statement.reduce_vars]:
-        axis, function = dims.index(var), {"add": "sum", "maxnum": "max"}.get(statement.reducer or "")
-        if function is None and dtype.is_float:  # tl.max and tl.min skip NaN, and PyTorch keeps it
-            terms = text if text.isidentifier() else tiles.assign("terms", text)
-            nans = tiles.assign("nans", f"tl.sum(({terms} != {terms}).to(tl.int32), {axis})")
-            text = f'tl.where({nans} > 0, float("nan"), tl.{statement.reducer}({terms}, {axis}))'
-        else:
-            text = f"tl.{function or statement.reducer}({bare(text)}, {axis})"
-        if dtype.bits < 32:  # Triton widens what it reduces
-            text += f".to({type_name(dtype)})"
-        dims = dims[:axis] + dims[axis + 1 :]
-    return Tile(text, dims)

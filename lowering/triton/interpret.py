@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import product
 from typing import Any
@@ -21,7 +21,8 @@ from triton.runtime.jit import JITFunction
 
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.lowering.ir.index import Size
+from torch_autosched.lowering.lowered import Descriptor, Lowered
 from torch_autosched.lowering.triton.compile import LANGUAGE_LOCK, python_function, size_bits
 
 _builder = interpreter.interpreter_builder
@@ -45,10 +46,11 @@ class InterpreterEntry:
             with _interpreting(function, extents, extents[len(self._lowered.inputs) :]):
                 every = [_pointer(address, buffer.dtype) for address, buffer in zip(addresses, buffers)]
                 every += [_integer(value, f"int{size_bits(size)}") for size, value in sizes.items()]
+                described = [_described(every[n], descriptor, sizes) for n, descriptor in launch.descriptors]
                 _builder.set_grid_dim(*launch.grid)
                 for program in product(*map(range, launch.grid)):
                     _builder.set_grid_idx(*program)
-                    function(*(every[position] for position in launch.arguments))
+                    function(*(every[position] for position in launch.arguments), *described)
 
 
 def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,6 +69,17 @@ def _pointer(address: int, dtype: DType) -> Any:
     return tl.tensor(interpreter.TensorHandle(np.array([address], dtype=np.uint64), pointer_type), pointer_type)
 
 
+def _described(pointer: Any, descriptor: Descriptor, sizes: Mapping[Size, int]) -> Any:
+    view = descriptor.view.at(sizes)
+    return tl.make_tensor_descriptor(pointer, [*view.shape], [*view.strides], [*map(tl.constexpr, descriptor.block)])
+
+
+def _patch_tensor(original: Callable[..., None], tensor: Any, patches: Any) -> None:
+    """Triton 3.6 takes a loop's bound from an array in a way that NumPy 2.4 refuses."""
+    original(tensor, patches)
+    patches.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
+
+
 @contextmanager
 def _interpreting(
     function: Callable[..., Any], readable: Sequence[tuple[int, int]], writable: Sequence[tuple[int, int]]
@@ -77,6 +90,9 @@ def _interpreting(
         # tl.sum and its kin are jitted functions, which refuse to be called outside the compiler.
         patches.set_attr(JITFunction, "__call__", lambda f, *args, **kw: _rewritten_helper(f.fn)(*args, **kw))
         patches.set_attr(_builder, "options", dataclasses.replace(_builder.options, sanitize_overflow=False))
+        patches.set_attr(
+            interpreter, "_patch_lang_tensor", functools.partial(_patch_tensor, interpreter._patch_lang_tensor)
+        )
         patches.set_attr(_builder, "cast_impl", functools.partial(_cast, _builder.cast_impl))
         patches.set_attr(_builder, "create_dot", functools.partial(_dot, _builder.create_dot))
         for name, allowed, mask in (("create_masked_load", readable, 1), ("create_masked_store", writable, 2)):
@@ -88,13 +104,15 @@ def _interpreting(
         yield
 
 
-def _checked(access: Callable[..., Any], allowed: Sequence[tuple[int, int]], mask: int, *args: Any) -> Any:
+def _checked(
+    access: Callable[..., Any], allowed: Sequence[tuple[int, int]], mask: int, *args: Any, **named: Any
+) -> Any:
     touched = args[0].data[np.broadcast_to(args[mask].data, args[0].data.shape).astype(bool)]
     if touched.size:
         first, last = int(touched.min()), int(touched.max())
         if not any(start <= first and last < end for start, end in allowed):
             raise OutOfBounds("a generated kernel accessed memory outside its buffers")
-    return access(*args)
+    return access(*args, **named)
 
 
 def _elementwise(function: Callable[..., Any], *operands: Any) -> Any:

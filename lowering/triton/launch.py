@@ -1,29 +1,68 @@
-"""Launch compiled Triton kernels on the GPU."""
+"""Launch compiled Triton kernels on the GPU. Nothing here waits for it, so a run can be captured in a CUDA graph."""
 
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.lowering.lowered import Descriptor, Launch, Lowered, Places
 from torch_autosched.lowering.triton.compile import compile_launch
 
 
-class CudaEntry:
+class _Base(NamedTuple):
+    """All that a descriptor asks of a tensor."""
+
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+@lru_cache(maxsize=1 << 10)
+def _bound(lowered: Lowered, launch: Launch, device_index: int | None) -> Callable[..., None]:
+    """Binding loads the kernel on the current device. It stays loaded for as long as the result lives."""
+    return compile_launch(lowered, launch)[launch.grid]
+
+
+def _describer(descriptor: Descriptor, lowered: Lowered) -> Callable[..., TensorDescriptor]:
+    @lru_cache(maxsize=4)  # the allocator mostly hands out the same addresses again
+    def described(address: int, *sizes: int) -> TensorDescriptor:
+        view = descriptor.view.at(dict(zip(lowered.sizes, sizes)))
+        base = _Base(address, getattr(torch, view.dtype.name))
+        return TensorDescriptor(base, [*view.shape], [*view.strides], [*descriptor.block])
+
+    return described
+
+
+class CudaRun:
     """Runs on the current stream of the device that holds the tensors."""
 
-    def __init__(self, lowered: Lowered) -> None:
-        self._lowered = lowered
-        self._bound: dict[int, list[tuple[Any, tuple[int, ...]]]] = {}
+    def __init__(self, calls: Sequence[tuple[Lowered, Places]]) -> None:
+        self._launches = [(lowered, launch) for lowered, _ in calls for launch in lowered.launches]
+        self._arguments = [
+            (
+                [places[position] for position in launch.arguments],
+                [(_describer(d, lowered), [places[n], *places[len(lowered.buffers) :]]) for n, d in launch.descriptors],
+            )
+            for lowered, places in calls
+            for launch in lowered.launches
+        ]
+        self._by_device: dict[int, list[Callable[..., None]]] = {}
 
-    def __call__(self, addresses: Sequence[int], device: torch.device) -> None:
+    def __call__(self, starts: Sequence[int], device: torch.device) -> None:
         if device.index != torch.cuda.current_device():
             with torch.cuda.device(device):
-                return self(addresses, device)
-        if device.index not in self._bound:  # a compiled kernel is loaded on one device, when first bound
-            self._bound[device.index] = [
-                (compile_launch(self._lowered, launch)[launch.grid], launch.arguments)
-                for launch in self._lowered.launches
-            ]
-        for run, arguments in self._bound[device.index]:
-            run(*[addresses[position] for position in arguments])
+                return self(starts, device)
+        if device.index not in self._by_device:
+            self._by_device[device.index] = [_bound(*pair, device.index) for pair in self._launches]
+        stream = torch.cuda.current_stream(device.index).cuda_stream
+        for run, (plain, described) in zip(self._by_device[device.index], self._arguments):
+            arguments: list[Any] = [starts[position] + offset for position, offset in plain]
+            for describe, places in described:
+                arguments.append(describe(*[starts[position] + offset for position, offset in places]))
+            run(*arguments, stream=stream)

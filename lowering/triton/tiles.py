@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Gather, IndexValue, Load, Op, nodes
 from torch_autosched.lowering.ir.index import Extent, Guard, Index, Var, as_index, variables
+from torch_autosched.lowering.lowered import Descriptor
+from torch_autosched.lowering.triton.descriptors import Box
 from torch_autosched.lowering.writer import Writer, bare
 
 _INFIX = {
@@ -24,7 +26,9 @@ _CALLS = {
     "not": "(~{})",
     "neg": "({} * -1)",  # Triton's minus is 0 - x, which loses the sign of zero
     "pow": "libdevice.pow({}, {})",
-    **{name: f"tl.{name}({{}})" for name in ("abs", "exp", "log", "erf", "sin", "cos", "sqrt", "floor", "ceil")},
+    **{
+        name: f"tl.{name}({{}})" for name in ("abs", "exp", "exp2", "log", "erf", "sin", "cos", "sqrt", "floor", "ceil")
+    },
     **{name: f"libdevice.{name}({{}})" for name in ("tanh", "expm1", "log1p")},
 }
 # Triton's defaults for these are approximate in float32.
@@ -84,17 +88,36 @@ def convert(text: str, source: DType, target: DType) -> str:
     return f"{text}.to({type_name(target)})"
 
 
+@dataclass
+class Scope:
+    """What the statements of one kernel share."""
+
+    out: Writer
+    wide: bool  # offsets take 64 bits
+    known: frozenset[Guard] = frozenset()  # hold wherever the next line will run
+    descriptors: dict[tuple[Buffer, Descriptor], str] = field(default_factory=dict)
+
+
 class TileWriter:
     """Writes the loads and arithmetic of one statement, whose tile dimensions are `tile`."""
 
     def __init__(
-        self, out: Writer, tile: Sequence[Var], held: Mapping[Load, Tile], wide: bool, eviction: str | None
+        self,
+        scope: Scope,
+        tile: Sequence[Var],
+        held: Mapping[Load, Tile] | None = None,
+        boxes: Mapping[Load, Box] | None = None,
+        eviction: Mapping[Load, str] | None = None,
     ) -> None:
-        self._out = out
+        """`held` loads are in registers already, and those in `boxes` go through a descriptor."""
+        self._scope, self._out, self._wide = scope, scope.out, scope.wide
         self._tile = tile
-        self._held = held
-        self._wide = wide
-        self._eviction = eviction
+        self.held = held or {}
+        self._boxes = boxes or {}
+        self._eviction = eviction or {}
+
+    def _bounds(self, load: Load) -> list[Guard]:
+        return [guard for guard in load.bounds if guard not in self._scope.known]
 
     def frame(self, used: Iterable[Var]) -> tuple[Var, ...]:
         used = set(used)
@@ -104,11 +127,11 @@ class TileWriter:
         used: set[Var] = set()
         for node in nodes(expr):
             if isinstance(node, Load):
-                used.update(self._held[node].dims if node in self._held else _address_vars(node, node.bounds))
+                used.update(self.held[node].dims if node in self.held else _address_vars(node, self._bounds(node)))
             elif isinstance(node, IndexValue):
                 used.update(node.index.vars)
             elif isinstance(node, Gather):
-                used.update(_address_vars(node.table, node.table.bounds))
+                used.update(_address_vars(node.table, self._bounds(node.table)))
         return self.frame(used)
 
     def index(self, index: Index, frame: Sequence[Var]) -> str:
@@ -144,7 +167,7 @@ class TileWriter:
         texts: dict[Expr, str] = {}
         for node in nodes(expr):
             if isinstance(node, Load):
-                texts[node] = self._held[node].within(frame) if node in self._held else self._load(node, frame)
+                texts[node] = self.held[node].within(frame) if node in self.held else self._load(node, frame)
             elif isinstance(node, IndexValue):
                 texts[node] = f"tl.cast({self.index(node.index, frame)}, {type_name(node.dtype)})"
             elif isinstance(node, Gather):
@@ -167,10 +190,33 @@ class TileWriter:
         return f"{inside} * {step}"
 
     def _load(self, load: Load, frame: Sequence[Var], shift: str = "") -> str:
-        options = f", mask={self.mask(load.bounds, frame)}, other=0" if load.bounds else ""
-        if self._eviction:
-            options += f', eviction_policy="{self._eviction}"'
-        return self.assign(load.buffer.name, f"tl.load({self.address(load, load.bounds, frame)}{shift}{options})")
+        if not shift and (box := self._boxes.get(load)):
+            text = self._through(box, load.buffer, "load")
+            if len(box.dims) < len(box.corner):
+                text += f".reshape{shape_of(box.dims)}"
+            return Tile(self.assign(load.buffer.name, text), box.dims).within(frame)
+        bounds = self._bounds(load)
+        options = f", mask={self.mask(bounds, frame)}, other=0" if bounds else ""
+        if load in self._eviction:
+            options += f', eviction_policy="{self._eviction[load]}"'
+        return self.assign(load.buffer.name, f"tl.load({self.address(load, bounds, frame)}{shift}{options})")
+
+    def store(self, access: Load, value: Tile, guards: Sequence[Guard]) -> None:
+        if box := self._boxes.get(access):
+            text = value.within(box.dims)
+            text = text if len(value.dims) == len(box.dims) else f"tl.broadcast_to({text}, {shape_of(box.dims)})"
+            text += f".reshape{box.descriptor.block}" if len(box.dims) < len(box.corner) else ""
+            self._out.line(self._through(box, access.buffer, "store", text))
+            return
+        frame = self.frame({*access.offset.vars, *value.dims, *variables(guard.index for guard in guards)})
+        mask = f", mask={self.mask(guards, frame)}" if guards else ""
+        self._out.line(f"tl.store({self.address(access, guards, frame, full=True)}, {value.within(frame)}{mask})")
+
+    def _through(self, box: Box, buffer: Buffer, method: str, *rest: str) -> str:
+        key = buffer, box.descriptor
+        name = self._scope.descriptors.setdefault(key, self._out.name(key, f"{buffer.name}_desc"))
+        corner = (index.format(lambda var: self._out.name(var, var.name)) for index in box.corner)
+        return f"{name}.{method}({', '.join(['[' + ', '.join(corner) + ']', *rest])})"
 
 
 def needs_wide_offsets(buffers: Iterable[Buffer], indices: Iterable[Index]) -> bool:

@@ -9,7 +9,7 @@ from math import prod
 from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.expr import Load
 from torch_autosched.lowering.ir.index import Var, less_than, next_power_of_two
-from torch_autosched.lowering.ir.nest import Loop, walk
+from torch_autosched.lowering.ir.nest import Loop, Nest, walk
 from torch_autosched.lowering.plan import For, KernelPlan, Statement, Step
 
 MAX_TILE_ELEMENTS = 1 << 20
@@ -25,10 +25,14 @@ def pad_tiles(statement: Statement) -> None:
     statement.tile = tuple(padded.values())
     for var, new in padded.items():
         statement.restrict(new, less_than(new.index, var.extent))
-    if prod(var.extent for var in statement.tile) > MAX_TILE_ELEMENTS:
-        raise LoweringError(f"the tile of {statement.block} exceeds {MAX_TILE_ELEMENTS} elements; split it")
+    require_tensor(statement, [var for var in statement.tile if var not in statement.reduce_vars])
     if prod(loop.var.extent for loop in statement.loops if loop.kind == "unrolled") > MAX_UNROLL:
         raise LoweringError(f"{statement.block} is unrolled more than {MAX_UNROLL} times; split the loops first")
+
+
+def require_tensor(statement: Statement, dims: Sequence[Var]) -> None:
+    if prod(var.extent for var in dims) > MAX_TILE_ELEMENTS:
+        raise LoweringError(f"the tile of {statement.block} exceeds {MAX_TILE_ELEMENTS} elements; split it")
 
 
 def split_grid(kernel: KernelPlan) -> tuple[list[list[For]], list[Step]]:
@@ -53,6 +57,12 @@ def split_grid(kernel: KernelPlan) -> tuple[list[list[For]], list[Step]]:
         if prod(loop.var.extent for loop in on_axis) > limit:
             raise LoweringError(f"grid axis {name} holds at most {limit} programs; put the long loop on x")
     return axes, body
+
+
+def check_annotations(nest: Nest) -> None:
+    for loop in (node for node in walk(nest.root) if isinstance(node, Loop) and node.kind != "serial"):
+        for key in loop.annotations.keys() & {"peel", "flatten"}:
+            raise LoweringError(f"{key} is for a serial loop, and {loop} is {loop.kind}")
 
 
 def launch_option(kernel: KernelPlan, key: str, default: int) -> int:

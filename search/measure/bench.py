@@ -14,7 +14,7 @@ from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.launcher import Launcher, allocate
 from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.search.measure.accuracy import check, make_cases
-from torch_autosched.search.measure.timing import Call, time_calls, wall_seconds
+from torch_autosched.search.measure.timing import Call, Stopwatch, stopwatch, time_calls, wall_seconds
 from torch_autosched.search.task import Task
 
 _COLD_BYTES = 64 << 20  # more than a processor's caches keep of one model
@@ -26,16 +26,17 @@ _RANKING_S, _CHOOSING_S = 0.02, 0.1  # for each kernel: as a candidate, and as a
 class Bench:
     def __init__(self, task: Task) -> None:
         self.task = task
-        self._yardstick: tuple[Call, float] | None = None
+        self._yardstick: tuple[Stopwatch, float] | None = None
         self.cases = make_cases(task.program, task.target.device, task.example_inputs, task.example_sizes)
         inputs = self.cases[0].inputs
-        weights = {n: task.program.inputs[n] for n in task.weights if task.target.kind == "cpu"}
+        weights = {n: task.program.inputs[n] for n in task.weights if task.target.kind != "interpreter"}
         size = sum(buffer.span * buffer.dtype.bytes for buffer in weights.values())
-        copies = min(_COLD_BYTES // size, _MOST_COPIES) if size else 0
+        cold = 3 * task.target.gpu.l2_bytes if task.target.is_triton else _COLD_BYTES
+        copies = min(cold // size, _MOST_COPIES) if size else 0
         self.bytes = size * copies + 10 * len(self.cases) * task.program.bytes_moved
 
         def clone(position: int) -> torch.Tensor:
-            copy, flat = allocate(weights[position], "cpu"), ((weights[position].span,), (1,))
+            copy, flat = allocate(weights[position], task.target.device), ((weights[position].span,), (1,))
             copy.as_strided(*flat).copy_(inputs[position].as_strided(*flat))
             return copy
 
@@ -50,20 +51,22 @@ class Bench:
         passed = [call for call in calls if not isinstance(call, str)]
         if target.kind == "interpreter":  # too slow to repeat, and the check has warmed it up
             times = iter([wall_seconds(call) * 1e6 for call in passed])
-        elif len(kernels) == 1:
-            times = iter([self._time_alone(call) for call in passed])
         else:
-            times = iter(time_calls(passed, target.device, _CHOOSING_S) if passed else ())
+            watches = [stopwatch(call, target.device, len(self._copies)) for call in passed]
+            times = (
+                map(self._time_alone, watches)
+                if len(kernels) == 1 or not watches
+                else iter(time_calls(watches, _CHOOSING_S))
+            )
         return [call if isinstance(call, str) else next(times) for call in calls]
 
-    def _time_alone(self, call: Call) -> float:
+    def _time_alone(self, call: Stopwatch) -> float:
         """A shared machine's speed drifts, so a kernel runs in turns with an earlier one, whose time sets the scale."""
-        device = self.task.target.device
         if self._yardstick is None:
-            (time_us,) = time_calls([call], device, _RANKING_S)
+            (time_us,) = time_calls([call], _RANKING_S)
         else:
             earlier, earlier_us = self._yardstick
-            time_us, yardstick_us = time_calls([call, earlier], device, _RANKING_S)
+            time_us, yardstick_us = time_calls([call, earlier], _RANKING_S)
             time_us *= earlier_us / yardstick_us
         if self._yardstick is None or time_us < self._yardstick[1] / 2:  # a slow yardstick wastes time
             self._yardstick = call, time_us

@@ -38,8 +38,8 @@ class LocalBuilder:
             return BuildResult(0.0)
         worker, start = self._free.get(), time.perf_counter()
         try:
-            worker.call(compile_to_cache, kernel, timeout_s=self.timeout_s)
-            return BuildResult(time.perf_counter() - start)
+            resources = worker.call(compile_to_cache, kernel, timeout_s=self.timeout_s)
+            return BuildResult(time.perf_counter() - start, None, resources)
         except WorkerError as error:
             return BuildResult(time.perf_counter() - start, f"build failed: {error}")
         finally:

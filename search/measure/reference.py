@@ -23,7 +23,8 @@ from torch_autosched.lowering.launcher import torch_dtype
 _FUNCTION_ROUNDINGS = 8  # four units in the last place
 _TF32_ERROR = 2.0**-10  # tensor cores truncate
 _MONOTONIC: dict[str, Callable[..., Tensor]] = {
-    name: getattr(torch, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "erf", "sqrt", "floor", "ceil")
+    name: getattr(torch, name)
+    for name in ("exp", "exp2", "expm1", "log", "log1p", "tanh", "erf", "sqrt", "floor", "ceil")
 }
 _EXACT: dict[str, Callable[..., Tensor]] = {
     "add": torch.add, "sub": torch.sub, "mul": torch.mul, "neg": torch.neg, "abs": torch.abs,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.lowering.lowered import Lowered, Resources
 from torch_autosched.search.task import Task
 
 UNCHECKABLE = "no kernel can be checked"  # starts an error that is no fault of the candidate
@@ -16,6 +16,7 @@ UNCHECKABLE = "no kernel can be checked"  # starts an error that is no fault of 
 class BuildResult:
     elapsed_s: float
     error: str | None = None
+    resources: Sequence[Resources] = ()  # of each kernel, for a GPU
 
 
 @dataclass(frozen=True)

@@ -4,29 +4,52 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from statistics import median
 
 import torch
 
+from torch_autosched.lowering.ir.index import ceil_div
+from torch_autosched.lowering.triton.capture import captured
+
 _FEWEST_RUNS, _MOST_RUNS = 3, 200
 _SLOW_S = 0.5  # a call this slow is timed well enough by one run
+_SMALL_GPU_S = 2e-4  # below this, launching or an event's resolution would show in a kernel's time
+_FEWEST_IN_GRAPH = 16
 
 Call = Callable[[], object]
+Stopwatch = Callable[[], float]  # runs a call, and returns its seconds
 
 
-def time_calls(calls: Sequence[Call], device: str, seconds_each: float) -> list[float]:
+def stopwatch(call: Call, device: str, period: int) -> Stopwatch:
+    """The call takes other copies of its weights each time, and comes back to the first after `period` calls."""
+    if device != "cuda":
+        return partial(_cpu_seconds, call)
+    call()
+    if _gpu_seconds(call) > _SMALL_GPU_S:
+        return partial(_gpu_seconds, call)
+    repeats = period * ceil_div(_FEWEST_IN_GRAPH, period)
+
+    def repeatedly() -> None:
+        for _ in range(repeats):
+            call()
+
+    replay, _ = captured(repeatedly)
+    # The graph holds only addresses, so the stopwatch keeps the call, and with it the kernel and its inputs.
+    return lambda alive=call: _gpu_seconds(replay) / repeats  # type: ignore[misc]
+
+
+def time_calls(calls: Sequence[Stopwatch], seconds_each: float) -> list[float]:
     """Microseconds for each call: its median share of a round, of the lower quartile of the rounds' times.
 
     Interference only ever adds time, and changes little within one round.
     """
-    clock = _gpu_seconds if device == "cuda" else _cpu_seconds
     start = time.perf_counter()
-    warm_up = [clock(call) for call in calls]
+    warm_up = [call() for call in calls]
     one_round = time.perf_counter() - start
     wanted = int(seconds_each * len(calls) / one_round)
     rounds = 1 if min(warm_up) > _SLOW_S else max(_FEWEST_RUNS, min(wanted, _MOST_RUNS))
-    times = [[clock(call) for call in calls] for _ in range(rounds)]
+    times = [[call() for call in calls] for _ in range(rounds)]
     totals = [sum(row) for row in times]
     shares = [median(seconds / total for seconds, total in zip(column, totals)) for column in zip(*times)]
     return [share * sorted(totals)[rounds // 4] * 1e6 for share in shares]

@@ -10,7 +10,8 @@ import numpy as np
 
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.measure.results import Measurement
-from torch_autosched.search.model.features import features
+from torch_autosched.search.model.analytic import estimate_us
+from torch_autosched.search.model.features import compiled_features, features
 from torch_autosched.search.task import Task
 
 _FEWEST_SAMPLES = 4
@@ -45,29 +46,31 @@ class LightGbmModel:
     def __init__(self, seed: int = 0) -> None:
         self._seed = seed
         self._samples: dict[str, dict[str, list[tuple[list[float], float]]]] = {}  # by target, then task
-        self._boosters: dict[str, Any] = {}
+        self._boosters: dict[tuple[str, bool], Any] = {}  # by target, and whether it sees what the compiler said
         self._features: WeakKeyDictionary[Candidate, list[float]] = WeakKeyDictionary()
 
     def _row(self, candidate: Candidate) -> list[float]:
         if candidate not in self._features:
             self._features[candidate] = features(candidate.schedule.mod)
-        return self._features[candidate]
+        return self._features[candidate] + compiled_features(candidate.resources)
 
     def update(self, task: Task, candidates: Sequence[Candidate], results: Sequence[Measurement]) -> None:
         samples = self._samples.setdefault(task.target.key, {}).setdefault(task.key, [])
         samples += [(self._row(c), 1 / r.time_us if r.time_us else 0.0) for c, r in zip(candidates, results)]
-        self._boosters.pop(task.target.key, None)
+        for is_built in (False, True):
+            self._boosters.pop((task.target.key, is_built), None)
 
     def predict(self, task: Task, candidates: Sequence[Candidate]) -> Sequence[float]:
-        target = task.target.key
-        if target not in self._boosters:
-            self._boosters[target] = self._train(target)
-        if self._boosters[target] is None or not candidates:
-            return [0.0] * len(candidates)
-        rows = np.array([self._row(candidate) for candidate in candidates], dtype=np.float32)
-        return self._boosters[target].predict(rows, num_threads=1).tolist()
+        kind = task.target.key, 2 * sum(bool(candidate.resources) for candidate in candidates) > len(candidates)
+        if kind not in self._boosters:
+            self._boosters[kind] = self._train(*kind)
+        if self._boosters[kind] is None or not candidates:
+            is_gpu = task.target.kind == "cuda"
+            return [1 / estimate_us(candidate.schedule.mod) if is_gpu else 0.0 for candidate in candidates]
+        rows = _matrix([self._row(candidate) for candidate in candidates], kind[1])
+        return self._boosters[kind].predict(rows, num_threads=1).tolist()
 
-    def _train(self, target: str) -> Any:
+    def _train(self, target: str, is_built: bool) -> Any:
         rows, labels = [], []
         for samples in self._samples.get(target, {}).values():
             fastest = max((speed for _, speed in samples), default=0)
@@ -80,5 +83,9 @@ class LightGbmModel:
 
         # Errors matter most among the fast candidates, which are the ones that get picked.
         label = np.array(labels)
-        data = lightgbm.Dataset(np.array(rows, dtype=np.float32), label, weight=0.2 + label)
+        data = lightgbm.Dataset(_matrix(rows, is_built), label, weight=0.2 + label)
         return lightgbm.train({**_PARAMETERS, "seed": self._seed}, data, _TREES)
+
+
+def _matrix(rows: Sequence[Sequence[float]], is_built: bool) -> Any:
+    return np.array(rows, dtype=np.float32)[:, : None if is_built else -len(compiled_features(()))]

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import log2, prod
+from math import log2, nan, prod
 
 from torch_autosched.lowering.ir.index import ceil_div, next_power_of_two
 from torch_autosched.lowering.ir.nest import Block, Loop, Nest, loops_around, walk
+from torch_autosched.lowering.lowered import Resources
 from torch_autosched.lowering.target import Target
+from torch_autosched.search.model.analytic import footprints
 
 _BLOCKS, _ACCESSES, _LEVELS = 3, 3, 6
-_ANNOTATIONS = ("num_warps", "num_stages", "unroll_factor", "prefetch")
+_ANNOTATIONS = ("num_warps", "num_stages", "unroll_factor", "prefetch", "tma_loads", "tma_store", "flatten")
 _ACCESS_WIDTH = 3 + _LEVELS + 1
 _BLOCK_WIDTH = 16 + _LEVELS
 
@@ -30,7 +32,24 @@ def features(nest: Nest) -> list[float]:
     for block in [main, *others[:1], *others[1:][-1:]]:
         row += _block_features(block, nest.target)
     row += [-1] * _BLOCK_WIDTH * (_BLOCKS - min(_BLOCKS, len(nest.blocks)))
-    return row + _access_features(main, nest)
+    return row + _access_features(main, nest) + (_analytic_features(nest) if nest.target.is_triton else [])
+
+
+def compiled_features(kernels: Sequence[Resources]) -> list[float]:
+    """What the compiler said of the first kernel that has a dot, or else of the largest."""
+    if not kernels:
+        return [nan] * 5
+    used = max(kernels, key=lambda kernel: (bool(kernel.tensor_cores), kernel.registers))
+    path = {None: 0, "mma.sync": 1}.get(used.tensor_cores, 2)
+    return [used.registers, used.spill_bytes, used.shared_bytes, path, used.asynchronous_copies]
+
+
+def _analytic_features(nest: Nest) -> list[float]:
+    gpu, kernels = nest.target.gpu, footprints(nest)
+    main, total = max(kernels, key=lambda kernel: kernel.microseconds(gpu)), sum(k.microseconds(gpu) for k in kernels)
+    least_us = max(nest.program.bytes_moved / gpu.memory_bytes_per_s, nest.program.flops / gpu.peak_flops) * 1e6
+    waves = main.programs / (gpu.multiprocessors * main.resident(gpu))
+    return [least_us / total, log2(total), main.registers, main.shared_bytes, main.resident(gpu), waves]
 
 
 def _trips(block: Block) -> int:

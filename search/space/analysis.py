@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from torch_autosched.lowering.ir.expr import TRANSCENDENTAL, Expr, Load, factors, free_vars
+from torch_autosched.lowering.ir.expr import TRANSCENDENTAL, Expr, Load, factors, free_vars, gathers
 from torch_autosched.lowering.ir.index import Size, Var
 from torch_autosched.lowering.ir.nest import Block, Nest, blocks_under, kernel_of, loops_around
 from torch_autosched.lowering.ir.program import Compute
@@ -70,11 +70,10 @@ def is_untouched(block: Block) -> bool:
 
 def largest_load(compute: Compute) -> Load:
     """The load that touches the most memory; the store, if there is no load."""
-    return max(
-        compute.loads,
-        key=lambda load: prod(v.extent for v in load.offset.vars if not isinstance(v, Size)),
-        default=compute.store,
-    )
+    moved_by = {load: load.offset.vars for load in compute.loads}
+    moved_by |= {gather.table: free_vars(gather) for gather in gathers(compute.body)}
+    sizes = {load: prod(var.extent for var in used if not isinstance(var, Size)) for load, used in moved_by.items()}
+    return max(sizes, key=sizes.__getitem__, default=compute.store)
 
 
 def by_stride(axes: Sequence[Var], access: Load) -> list[Var]:

@@ -9,18 +9,23 @@ from contextlib import suppress
 from torch_autosched.lowering.errors import ScheduleError
 from torch_autosched.lowering.ir.index import Var, ceil_div, next_power_of_two
 from torch_autosched.lowering.ir.nest import Block, Nest, blocks_under
+from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.search.space.analysis import as_contraction, is_untouched
+from torch_autosched.search.model.analytic import WARP_GROUP_ROWS
+from torch_autosched.search.space.analysis import as_contraction, is_product, is_untouched
 from torch_autosched.search.space.steps import (
     THREADED_WORK,
+    TMA_POINTS,
     attach_consumers,
     choose,
     extent,
     loops_below,
     loops_by_axis,
+    offer_tma_loads,
     parallelize,
     powers_of_two,
+    warp_counts,
 )
 
 _PANEL_ELEMENTS = 1 << 15  # of one block's result on the CPU, where several are on the stack at once
@@ -31,59 +36,92 @@ _TRITON_DEPTH = 256  # the longest reduction, or row of the last result, that is
 class FuseContractionChain:
     def apply(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
         node, is_triton = sch.get(block), sch.state.target.is_triton
-        shape = as_contraction(node.compute)
-        if not shape or len(shape.columns) > 1 or not _feeds_contraction(sch.state, node):
+        axes = _rows_and_columns(node.compute, is_triton)
+        if not axes or not _feeds_product(sch.state, node):
             return [sch]
-        rows, columns = shape.rows[-1], shape.columns[0]
+        rows, columns = axes
         longest, step = (_TRITON_DEPTH, _TRITON_STEP) if is_triton else (2048, _CPU_STEP)
         forms = [False] * (columns.extent <= longest) + [True] * (columns.extent > step)
+        options = [(rolling, 1) for rolling in forms[:: -1 if columns.extent > 2 * step else 1]]
+        if is_triton:  # too few panels to fill the GPU, as in decoding, share out the columns too
+            panels = ceil_div(node.output.span // columns.extent, min(rows.extent, WARP_GROUP_ROWS))
+            parts = min(2 * sch.state.target.gpu.multiprocessors // panels, columns.extent // (2 * step))
+            options += [(True, parts)] * (parts > 1)
         spaces = []
-        for rolling in forms[:: -1 if columns.extent > 2 * step else 1]:
+        for rolling, parts in options:
             with suppress(ScheduleError):
-                spaces.append(_fuse(sch.copy(), block, rows, columns, rolling))
+                spaces.append(_fuse(sch.copy(), block, rows, columns, rolling, parts))
         return spaces or [sch]
 
 
-def _feeds_contraction(nest: Nest, block: Block) -> bool:
-    return any(as_contraction(user.compute) or _feeds_contraction(nest, user) for user in nest.consumers(block))
+def _rows_and_columns(compute: Compute, is_triton: bool) -> tuple[Var, Var] | None:
+    if shape := as_contraction(compute):
+        return (shape.rows[-1], shape.columns[0]) if len(shape.columns) == 1 else None
+    is_one_row = (
+        is_product(compute) and len(compute.axes) > 1 and compute.axes[-2].extent == 1 < compute.axes[-1].extent
+    )
+    return (compute.axes[-2], compute.axes[-1]) if is_triton and is_one_row else None
 
 
-def _fuse(sch: Schedule, block: BlockRV, rows: Var, columns: Var, rolling: bool) -> Schedule:
+def _feeds_product(nest: Nest, block: Block) -> bool:
+    return any(is_product(user.compute) or _feeds_product(nest, user) for user in nest.consumers(block))
+
+
+def _fuse(sch: Schedule, block: BlockRV, rows: Var, columns: Var, rolling: bool, parts: int) -> Schedule:
     compute, target, loop_of = sch.get(block).compute, sch.state.target, loops_by_axis(sch, block)
     batch = [loop_of[axis] for axis in compute.axes if axis not in (rows, columns)]
     if target.is_triton:
-        heights, height, steps = powers_of_two(16, 128, rows.extent), 64, powers_of_two(16, 128, columns.extent)
+        heights, height = powers_of_two(16, 128, rows.extent) if rows.extent > 1 else [1], 128
+        steps = powers_of_two(16, 128, columns.extent)
     else:
         heights, height = _cpu_panels(sch, block, rows.extent, _CPU_STEP if rolling else columns.extent)
         steps = powers_of_two(64, 512, columns.extent)
     panel, inner = sch.split(loop_of[rows], [None, choose(sch, heights, height)])
-    shared = [panel]
+    grid, step = [*batch, panel], None
     if rolling:
         guess = _TRITON_STEP if target.is_triton else _CPU_STEP
         step, column = sch.split(loop_of[columns], [None, choose(sch, steps, guess)])
-        sch.reorder(*batch, panel, step, column, inner)
+        if parts > 1:
+            part, step = sch.split(step, [choose(sch, powers_of_two(2, 64, extent(sch, step)), parts), None])
+            grid.append(part)
+        sch.reorder(*grid, step, column, inner)
         attach_consumers(sch, step, lambda other: other.compute.reducer != "add")
+        if parts > 1:
+            sch.rfactor(grid[-1], 0)
         for waiting in (other for other in sch.state.blocks if other.compute.reducer == "add" and is_untouched(other)):
             sch.rolling_update(sch.get_block(waiting.name), step)
-        shared.append(step)
     else:
         sch.reorder(*batch, panel, loop_of[columns], inner)
-    attach_consumers(sch, panel, lambda _: True)
-    members = blocks_under(sch.get(panel))
-    if sum(bool(as_contraction(member.compute)) for member in members) < 2:
+    if parts == 1:
+        attach_consumers(sch, panel, lambda _: True)
+    members = [sch.get_block(member.name) for member in blocks_under(sch.get(panel))]
+    products = [member for member in members if is_product(sch.get(member).compute)]
+    if len(products) < 2:
         raise ScheduleError("the second contraction cannot follow the first")
 
-    for member in [sch.get_block(member.name) for member in members]:
-        own = [loop for loop in loops_below(sch, member, panel) if sch.get(loop) is not sch.get(shared[-1])]
+    for member in members:
+        own = [loop for loop in loops_below(sch, member, grid[-1]) if not step or sch.get(loop) is not sch.get(step)]
         (_make_tile if target.is_triton else _put_rows_on_lanes)(sch, member, own, panel)
     if target.is_triton or compute.points >= THREADED_WORK:
-        parallelize(sch, [*batch, panel])
+        parallelize(sch, grid)
     if target.is_triton:
-        sch.annotate(block, "num_warps", choose(sch, [2, 4, 8], 4))
-        sch.annotate(block, "num_stages", choose(sch, [1, 2, 3, 4], 2))
+        _pipeline(sch, products, grid[-1], step, columns)
     elif compute.points >= THREADED_WORK:
         sch.annotate(panel, "thread_schedule", "dynamic")
     return sch
+
+
+def _pipeline(sch: Schedule, products: list[BlockRV], program: LoopRV, step: LoopRV | None, columns: Var) -> None:
+    first, gpu = sch.get(products[0]).compute, sch.state.target.gpu
+    if step:
+        for position in (n for n, load in enumerate(first.loads) if columns not in load.vars):
+            sch.compute_at(sch.cache_read(products[0], position, "local"), program)
+        sch.annotate(step, "peel", 1)
+        for product in products if as_contraction(first) else ():
+            offer_tma_loads(sch, product, first.points >= TMA_POINTS)
+    is_wide = as_contraction(first) and first.reduce_axes[-1].extent > 64
+    sch.annotate(products[0], "num_warps", choose(sch, warp_counts(sch, 2, 8), 8 if is_wide else 4))
+    sch.annotate(products[0], "num_stages", choose(sch, [1, 2, 3, 4], 1 if gpu.is_amd else 3))
 
 
 def _row_loop(sch: Schedule, block: BlockRV, own: list[LoopRV], panel: LoopRV) -> LoopRV:
@@ -96,9 +134,10 @@ def _row_loop(sch: Schedule, block: BlockRV, own: list[LoopRV], panel: LoopRV) -
 def _make_tile(sch: Schedule, block: BlockRV, own: list[LoopRV], panel: LoopRV) -> None:
     if any(next_power_of_two(extent(sch, loop)) > _TRITON_DEPTH for loop in own):
         raise ScheduleError(f"{sch.get(block)} is too large for one tile")
-    rows = _row_loop(sch, block, own, panel)
-    if own[0] is not rows:
-        sch.reorder(rows, *(loop for loop in own if loop is not rows))
+    with suppress(ScheduleError):  # a single row has no loop
+        rows = _row_loop(sch, block, own, panel)
+        if own[0] is not rows:
+            sch.reorder(rows, *(loop for loop in own if loop is not rows))
     for loop in own:
         sch.vectorize(loop)
 

@@ -6,10 +6,10 @@ from math import prod
 
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.lowering.triton.emit import MIN_DOT_DEPTH
+from torch_autosched.lowering.triton.reductions import MIN_DOT_DEPTH
 from torch_autosched.search.space.analysis import as_contraction, by_stride, largest_load
 from torch_autosched.search.space.contraction_cpu import cpu_spaces
-from torch_autosched.search.space.contraction_triton import triton_space
+from torch_autosched.search.space.contraction_triton import triton_spaces
 from torch_autosched.search.space.steps import MatmulLoops, extent, loops_by_axis, merge_trailing, put_in_order
 
 _SHORTEST_CPU_DEPTH = 128  # fewer steps do not pay for storing a register tile
@@ -33,7 +33,7 @@ class TileContraction:
         outer_depth, k, inner_depth = _choose_depth(sch, block, depth)
         loops = MatmulLoops(block, batch + more_rows + more_columns, m, n, outer_depth, k, inner_depth)
         put_in_order(sch, block, [*loops.batch, m, n, *outer_depth, k, *inner_depth])
-        return [triton_space(sch, loops)] if sch.state.target.is_triton else cpu_spaces(sch, loops)
+        return triton_spaces(sch, loops) if sch.state.target.is_triton else cpu_spaces(sch, loops)
 
 
 def _choose_depth(sch: Schedule, block: BlockRV, loops: list[LoopRV]) -> tuple[list[LoopRV], LoopRV, list[LoopRV]]:

@@ -44,13 +44,15 @@ def _tile(sch: Schedule, block: BlockRV, threaded: bool) -> Schedule:
     loop_of = loops_by_axis(sch, block)
     axes = by_stride(compute.axes, compute.store)
     if crossing := _crossing_axis(compute, axes[-1]):
-        axes.insert(-1, axes.pop(axes.index(crossing)))
+        axes.insert(0, axes.pop(axes.index(crossing)))
     loops = [loop_of[axis] for axis in axes]
     put_in_order(sch, block, loops)
-    outer, columns = merge_trailing(sch, block, loops)
+    outer, columns = merge_trailing(sch, block, loops[bool(crossing) :])
     rows = None
-    if outer:
-        outer, rows = (outer[:-1], outer[-1]) if crossing else merge_trailing(sch, block, outer)
+    if crossing:
+        put_in_order(sch, block, [*outer, rows := loops[0]])
+    elif outer:
+        outer, rows = merge_trailing(sch, block, outer)
 
     tile, length = _TRITON_TILE if is_triton else _CPU_TILE, extent(sch, columns)
     width = min(next_power_of_two(length), _SQUARE if crossing else tile)

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from torch_autosched.lowering.build import lower
-from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.schedule.instruction import BlockRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.space.analysis import is_untouched
@@ -77,17 +75,3 @@ class ScheduleFn:
         sch = Schedule(task, seed)
         result = self.function(sch)
         return [sch] if result is None else [result] if isinstance(result, Schedule) else list(result)
-
-
-def default_schedule(task: Task) -> Schedule:
-    """The rules' own first guess: the first of their design spaces that the target can run."""
-    failure = None
-    for space in RuleSpace().generate(task):
-        try:
-            lower(space.mod)
-        except LoweringError as error:
-            failure = failure or error
-        else:
-            assert space.trace is not None
-            return space.trace.simplified().apply(Schedule(task))
-    raise LoweringError(f"no design space of {task.name} can run on {task.target.kind}: {failure}")

@@ -7,6 +7,7 @@ from math import prod
 
 from torch_autosched.lowering.errors import ScheduleError
 from torch_autosched.lowering.ir.index import next_power_of_two
+from torch_autosched.lowering.ir.nest import blocks_under, kernel_of
 from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
@@ -22,10 +23,12 @@ from torch_autosched.search.space.steps import (
     powers_of_two,
     put_in_order,
     threading_choices,
+    warp_counts,
 )
 
 _TRITON_WHOLE_ROW = 8192  # the longest row that is held as one tile
 _TRITON_TILE = 2048
+_ACROSS = 64  # rows of a tile, where rows are closer together than their elements
 _CPU_KEPT_ELEMENTS = 1 << 16  # the most that is kept on the stack and not computed again
 _LONG_REDUCTION = 1 << 15
 
@@ -40,8 +43,10 @@ class SplitLongReduction:
     def apply(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
         compute, target = sch.get(block).compute, sch.state.target
         units = target.gpu.multiprocessors if target.is_triton else 4 * target.cpu.threads
-        length = _row_length(compute)
-        if length < _LONG_REDUCTION or compute.points // length >= units or as_contraction(compute):
+        length, shortest, smallest_part = _row_length(compute), _LONG_REDUCTION, _TRITON_TILE
+        if target.is_triton and not _runs_along_memory(compute):  # a program needs many rows to read whole lines
+            units, shortest, smallest_part = 2 * units * _ACROSS, 8 * _ACROSS, _ACROSS
+        if length < shortest or compute.points // length >= units or as_contraction(compute):
             return [sch]
         split = sch.copy()
         loop_of = loops_by_axis(split, block)
@@ -50,7 +55,7 @@ class SplitLongReduction:
         outer, inner = merge_trailing(split, block, loops)
         parts = next((loop for loop in outer if extent(split, loop) > 1), None)
         if parts is None:
-            size = next_power_of_two(max(_TRITON_TILE, length // (8 * units)))
+            size = next_power_of_two(max(smallest_part, compute.points // (4 * units)))
             parts, _ = split.split(inner, [None, size])
         split.rfactor(parts, 0)
         return [split, sch]
@@ -65,14 +70,18 @@ class FuseRows:
             return [sch]
         if not sch.state.target.is_triton:
             return [
-                _fuse_rows(sch.copy(), block, threaded, False) for threaded in threading_choices(sch, compute.points)
+                _fuse_rows(sch.copy(), block, threaded, "whole") for threaded in threading_choices(sch, compute.points)
             ]
         length = _row_length(compute)
         fits = prod(next_power_of_two(axis.extent) for axis in compute.reduce_axes) <= _TRITON_WHOLE_ROW
-        forms = [False] * fits + [True] * (length > 256 or not fits)
+        forms = ["whole"] * fits + ["looped"] * (length > 256 or not fits)
         if not _runs_along_memory(compute):
             forms.reverse()
-        return [_fuse_rows(sch.copy(), block, True, looped) for looped in forms]
+        spaces = [_fuse_rows(sch.copy(), block, True, form) for form in forms]
+        if not fits and compute.reducer in ("max", "maxnum") and compute.axes:
+            with suppress(ScheduleError):  # one pass for a maximum and the sums of exponentials under it
+                spaces.insert(0, _fuse_rows(sch.copy(), block, True, "rolling"))
+        return spaces
 
 
 def _runs_along_memory(compute: Compute) -> bool:
@@ -82,8 +91,8 @@ def _runs_along_memory(compute: Compute) -> bool:
     )
 
 
-def _fuse_rows(sch: Schedule, block: BlockRV, threaded: bool, looped: bool) -> Schedule:
-    compute, target = sch.get(block).compute, sch.state.target
+def _fuse_rows(sch: Schedule, block: BlockRV, threaded: bool, form: str) -> Schedule:
+    compute, target, looped = sch.get(block).compute, sch.state.target, form != "whole"
     along, length = _runs_along_memory(compute), _row_length(compute)
     loop_of, source = loops_by_axis(sch, block), largest_load(compute)
     spatial = [loop_of[axis] for axis in by_stride(compute.axes, source)]
@@ -91,8 +100,7 @@ def _fuse_rows(sch: Schedule, block: BlockRV, threaded: bool, looped: bool) -> S
     if spatial + reducing:
         put_in_order(sch, block, spatial + reducing)
 
-    members = [(block, reducing)]
-    height = 1
+    members, height, width = [(block, reducing)], 1, None
     if spatial:
         if looped or (not target.is_triton and length * (1 if along else 64) > _CPU_KEPT_ELEMENTS):
             _inline_row_sized_blocks(sch, compute)
@@ -105,23 +113,53 @@ def _fuse_rows(sch: Schedule, block: BlockRV, threaded: bool, looped: bool) -> S
         if threaded:
             parallelize(sch, [*outer, rows])
         home = rows if is_tile else row_tile
+        if form == "rolling":
+            width, members = _row_width(sch, length, height), []
+            _roll_sums(sch, block, reducing, width)
         placed = attach_consumers(sch, home, lambda other: not as_contraction(other.compute))
         placed += _attach_producers(sch, home)
         for other in placed:
             members.append((other, [loop for loop in loops_below(sch, other, home) if sch.get(loop).kind == "serial"]))
 
     if target.is_triton:
-        width = choose(sch, powers_of_two(16, 4096, length), _TRITON_TILE // height) if looped else None
+        width = width or _row_width(sch, length, height) if looped else None
         elements = height * (_TRITON_TILE // height if looped else next_power_of_two(length))
         for member, loops in members:
             _tile_row(sch, member, loops, width)
-        sch.annotate(block, "num_warps", choose(sch, [1, 2, 4, 8, 16], min(8, max(1, elements // 512))))
+        if looped:  # a whole row is loaded once for all its readers, as long as they load it alike
+            _hint_eviction(sch, block)
+        sch.annotate(block, "num_warps", choose(sch, warp_counts(sch, 1, 32), min(8, max(1, elements // 512))))
     elif along:
         lanes = target.cpu.lanes
         width = choose(sch, [lanes * count for count in (1, 2, 4) if count == 1 or lanes * count <= length], 4 * lanes)
         for member, loops in members:
             _tile_row(sch, member, loops, width if sch.get(member).compute.reducer else None, innermost_only=True)
     return sch
+
+
+def _row_width(sch: Schedule, length: int, height: int) -> object:
+    return choose(sch, powers_of_two(16, _TRITON_WHOLE_ROW, length), _TRITON_TILE // height)
+
+
+def _roll_sums(sch: Schedule, peak: BlockRV, loops: list[LoopRV], width: object) -> None:
+    sums = [other for other in sch.state.blocks if other.compute.reducer == "add" and is_untouched(other)]
+    if len(loops) != 1 or not sums:
+        raise ScheduleError("there is no sum along the same axis")
+    step, lanes = sch.split(loops[0], [None, width])
+    sch.vectorize(lanes)
+    sch.rolling_update(sch.get_block(sums[0].name), step)
+    sch.annotate(step, "peel", 1)
+
+
+def _hint_eviction(sch: Schedule, block: BlockRV) -> None:
+    """Keep a row in the caches for as long as another pass will read it."""
+    source = largest_load(sch.get(block).compute).buffer
+    members = blocks_under(kernel_of(sch.get(block)))
+    readers = [other for other in members if any(load.buffer == source for load in other.compute.loads)]
+    for reader in readers if source in sch.state.program.inputs else ():
+        hint = "evict_first" if reader is readers[-1] else "evict_last"
+        likely = hint if len(readers) > 1 else "default"
+        sch.annotate(sch.get_block(reader.name), "eviction_policy", choose(sch, ["default", hint], likely))
 
 
 def _row_tiles(sch: Schedule, rows: int, length: int, along: bool, looped: bool) -> tuple[list[int], int]:
@@ -131,8 +169,10 @@ def _row_tiles(sch: Schedule, rows: int, length: int, along: bool, looped: bool)
         lanes = target.cpu.lanes
         heights = powers_of_two(1, 16, rows) if along else [min(rows, lanes * count) for count in (1, 2, 4, 8)]
         return heights, 1 if along else min(rows, 4 * lanes)
-    heights = powers_of_two(1, 256, rows)
-    guess = max(1, 512 // next_power_of_two(length)) if along else 32
+    heights = powers_of_two(1, 256 if along else _TRITON_TILE, rows)
+    guess = (
+        max(1, 512 // next_power_of_two(length)) if along else max(_ACROSS, _TRITON_TILE // next_power_of_two(length))
+    )
     return heights, min(heights[-1], guess if looped else min(guess, max(1, _TRITON_WHOLE_ROW // length)))
 
 
@@ -160,8 +200,13 @@ def _tile_row(sch: Schedule, block: BlockRV, loops: list[LoopRV], width: object,
     wanted = [loop for loop in loops if sch.get(loop).var in node.reduce_vars] or loops
     if all(extent(sch, loop) == 1 for loop in wanted):
         return
+    if sch.state.target.is_triton and width is None and prod(extent(sch, loop) for loop in loops) <= _TRITON_WHOLE_ROW:
+        for loop in (loop for loop in loops if loop not in wanted):  # a row of short reductions
+            sch.vectorize(loop)
     outer, inner = merge_trailing(sch, block, wanted)
     if width is not None:
-        _, inner = sch.split(inner, [None, width])
+        step, inner = sch.split(inner, [None, width])
+        if sch.state.target.is_triton:
+            sch.annotate(step, "peel", 1)
     for loop in [inner] if width is not None or innermost_only else [*outer, inner]:
         sch.vectorize(loop)

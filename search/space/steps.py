@@ -10,13 +10,16 @@ from typing import Any
 
 from torch_autosched.lowering.errors import ScheduleError
 from torch_autosched.lowering.ir.index import Var, next_power_of_two, substitute_guards
-from torch_autosched.lowering.ir.nest import Block
+from torch_autosched.lowering.ir.nest import Block, blocks_under, kernel_of, loops_around
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.lowering.triton.descriptors import as_box
 from torch_autosched.search.space.analysis import is_untouched
 
 # Below this many operations, waking a second thread costs more than it saves.
 THREADED_WORK = 1 << 15
+# Below this many products, encoding descriptors at each launch may cost more than they save.
+TMA_POINTS = 1 << 31
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ def choose(sch: Schedule, candidates: Iterable[Any], guess: Any) -> Any:
     options = list(dict.fromkeys(candidates))
     if len(options) == 1:
         return options[0]
-    best = guess if guess in options else min(options, key=lambda option: abs(log(option / guess)))
+    best = guess if guess in options else min(options, key=lambda option: abs(log(option / max(guess, 1))))
     return sch.sample_categorical(options, decision=options.index(best))
 
 
@@ -111,6 +114,28 @@ def loops_below(sch: Schedule, block: BlockRV, loop: LoopRV) -> list[LoopRV]:
 def parallelize(sch: Schedule, loops: Sequence[LoopRV]) -> None:
     for loop in loops:
         sch.parallel(loop)
+
+
+def warp_counts(sch: Schedule, fewest: int, most: int) -> list[int]:
+    return powers_of_two(fewest, min(most, 1024 // sch.state.target.gpu.warp_size))
+
+
+def _tile(block: Block) -> list[Var]:
+    return [loop.var for loop in loops_around(block) if loop.kind == "vector" and loop.extent > 1]
+
+
+def can_store_by_tma(sch: Schedule, block: BlockRV) -> bool:
+    node, nest = sch.get(block), sch.state
+    return nest.target.gpu.has_tma and node.output in nest.program.outputs and bool(as_box(node.store, _tile(node)))
+
+
+def offer_tma_loads(sch: Schedule, block: BlockRV, likely: bool) -> None:
+    """Sample whether the block's tiles come through the tensor memory accelerator, if some can."""
+    node, nest = sch.get(block), sch.state
+    local = {other.output for other in blocks_under(kernel_of(node))}
+    loads = (load.substitute(node.bindings) for load in node.compute.loads if load.buffer not in local)
+    if nest.target.gpu.has_tma and any(as_box(load, _tile(node)) for load in loads):
+        sch.annotate(block, "tma_loads", choose(sch, [0, 1], int(likely)))
 
 
 def threading_choices(sch: Schedule, work: int) -> list[bool]:

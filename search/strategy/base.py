@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
+from math import inf
 from typing import Self
 
 from torch_autosched.lowering.errors import AutoschedError
@@ -14,7 +15,10 @@ from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.context import TuneContext
 from torch_autosched.search.database import Database
 from torch_autosched.search.measure.results import Measurement
+from torch_autosched.search.model.analytic import estimate_us
 from torch_autosched.search.model.cost_model import CostModel
+
+_HOPELESS = 3  # times the analytic estimate of the best first guess
 
 
 @dataclass(eq=False)
@@ -55,6 +59,8 @@ class Strategy(ABC):
         self.database, self.cost_model = database, cost_model
         self._seen = {record.fingerprint for record in database.records(task)} if database else set()
         self._trials_left, self._round_size = max_trials, num_trials_per_iter
+        is_gpu = task.target.kind == "cuda"
+        self._hopeless_us = _HOPELESS * min(estimate_us(space.mod) for space in design_spaces) if is_gpu else inf
         self._is_searching = True
 
     def generate_measure_candidates(self) -> list[Candidate] | None:
@@ -71,9 +77,11 @@ class Strategy(ABC):
         """Up to `count` candidates, passed through `take_new`."""
 
     def take_new(self, candidates: Iterable[Candidate | None], count: int) -> list[Candidate]:
-        """The first `count` that the target can run, and whose code has not been proposed before."""
+        """The first `count` that the target can run, that are not hopeless, and whose code is new."""
         taken: list[Candidate] = []
         for candidate in candidates if count > 0 else ():
+            if candidate and self._hopeless_us < inf and self._hopeless_us < estimate_us(candidate.schedule.mod):
+                continue
             if candidate and candidate.fingerprint not in self._seen and isinstance(candidate.lowering, Lowered):
                 self._seen.add(candidate.fingerprint)
                 taken.append(candidate)

@@ -14,7 +14,7 @@ from torch_autosched.graph.extraction import extract
 from torch_autosched.lowering.build import load
 from torch_autosched.lowering.target import make_target
 from torch_autosched.search.measure.accuracy import check, make_cases
-from torch_autosched.search.space.generator import default_schedule
+from torch_autosched.search.space.default import default_schedule
 
 aten = torch.ops.aten
 
@@ -24,7 +24,7 @@ def spelt_out(q, k, mask, v):
 
 
 def one_kernel(task):
-    sch = default_schedule(task)
+    sch = tas.RuleSpace().generate(task)[0]  # the default for so few heads may split the keys, in two kernels
     kernel = tas.build(sch)
     assert len(sch.state.root.children) == 1 and not kernel.lowered.workspaces
     return kernel
@@ -62,7 +62,8 @@ def test_eight_thousand_tokens_never_allocate_their_scores(target):
         (F.scaled_dot_product_attention, args),
         (spelt_out, [*args[:2], torch.zeros(8192), args[2]]),
     ):
-        kernel = one_kernel(only_task(function, *given, target=target))
+        kernel = tas.build(default_schedule(only_task(function, *given, target=target)))
+        assert sum(buffer.span for buffer in kernel.lowered.workspaces) <= 8 * args[0].numel()  # for split keys
         if target == "cpu":
             torch.testing.assert_close(kernel(*given).view(args[0].shape), function(*given))
 
@@ -82,8 +83,8 @@ def test_the_gpus_attention_operators_reach_tensor_cores(function):
         args = [torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes]
         module = make_fx(function)(*args)
     (site,) = extract(module, make_target("cuda"), args[0].device).sites
-    assert "wgmma" in one_kernel(site.task).stage("ptx") or torch.cuda.is_available()
+    assert one_kernel(site.task).resources[0].tensor_cores
 
     lowered = one_kernel(replace(site.task, target=make_target("interpreter"))).lowered
-    assert lowered.source.count("tl.dot(") == 2 and "repair" in lowered.source
+    assert lowered.source.count("tl.dot(") in (2, 4) and "repair" in lowered.source
     assert check(lowered, load(lowered), make_cases(site.task.program, "cpu")[0]) is None

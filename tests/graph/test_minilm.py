@@ -1,5 +1,7 @@
 """A real model, with its real weights."""
 
+import copy
+
 import pytest
 import torch
 
@@ -19,7 +21,8 @@ def test_minilm_matches_eager_on_generated_kernels(target, tokens, database, lau
         AutoTokenizer.from_pretrained(MODEL)(text, padding="max_length", max_length=tokens, return_tensors="pt")
     )
     fast = tas.optimize(model, (), inputs, target=target, trials=0, library=False, database=database)
-    torch.testing.assert_close(fast(**inputs).to_tuple(), model(**inputs).to_tuple(), rtol=1e-5, atol=1e-5)
+    exact = copy.deepcopy(model).double()(**inputs).to_tuple()  # on some processors eager itself is off by 2e-5
+    torch.testing.assert_close(fast(**inputs).to_tuple(), exact, rtol=1e-5, atol=1e-5, check_dtype=False)
 
     report = fast.report.to_dict()
     linears = sum(isinstance(module, torch.nn.Linear) for module in model.modules())

@@ -13,7 +13,7 @@ FAMILIES = {
     "products": "mm addmm bmm baddbmm mv dot matmul nn.functional.linear",
     "arithmetic": "add sub rsub mul div neg abs sign reciprocal addcmul addcdiv pow square floor ceil maximum minimum "
     "floor_divide remainder clamp clamp_min clamp_max",
-    "functions": "exp expm1 log log1p log2 log10 sqrt rsqrt sin cos tanh erf sigmoid",
+    "functions": "exp exp2 expm1 log log1p log2 log10 sqrt rsqrt sin cos tanh erf sigmoid",
     "logic": "eq ne lt le gt ge isnan where masked_fill logical_and logical_or logical_xor logical_not bitwise_and "
     "bitwise_or bitwise_xor bitwise_not",
     "casts": "clone contiguous float half bfloat16 double int long bool",

@@ -8,7 +8,7 @@ from helpers import assert_matches, matmul_task, only_task
 import torch_autosched as tas
 from torch_autosched.lowering.build import compile_to_cache, lower
 from torch_autosched.lowering.target import Cpu, processor
-from torch_autosched.search.space.generator import default_schedule
+from torch_autosched.search.space.default import default_schedule
 
 
 def test_the_default_matmul_is_threaded_packed_and_tiled_in_registers():

@@ -5,7 +5,7 @@ import torch
 from helpers import assert_matches, matmul_task, on_target, only_task
 
 import torch_autosched as tas
-from torch_autosched.search.space.generator import default_schedule
+from torch_autosched.search.space.default import default_schedule
 
 
 def test_other_strides_give_the_right_answer(target):

@@ -235,6 +235,15 @@ def test_storage_align(mm):
             mm.sch.storage_align(block, 0, 0, 8, 0)
 
 
+def test_pack_layout(mm):
+    block = mm.sch.get_block("mm")
+    with mm.refuses("plain copy"):
+        mm.sch.pack_layout(block, 0, 4)
+    copy = mm.sch.cache_read(block, 1, "global")
+    mm.sch.pack_layout(copy, axis=0, factor=4)
+    assert mm.workspaces()["mat2_global"].shape[-1] == 4
+
+
 def test_compute_at(rows):
     sin, mul_loop, tanh_loop = rows.sch.get_block("sin"), rows.loops("mul")[1], rows.loops("tanh")[0]
     with rows.refuses("encloses every consumer"):

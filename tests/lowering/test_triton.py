@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from triton.compiler.compiler import CompiledKernel
 import torch_autosched as tas
 from torch_autosched.lowering.build import load, load_run, lower
 from torch_autosched.lowering.triton.interpret import OutOfBounds
-from torch_autosched.search.space.generator import default_schedule
+from torch_autosched.search.space.default import default_schedule
 
 
 def default_kernel(task):
@@ -70,7 +71,7 @@ def test_a_large_batch_stays_within_the_grid_limits():
     sch = default_schedule(
         only_task(torch.bmm, torch.empty(66000, 2, 2), torch.empty(66000, 2, 2), target="interpreter")
     )
-    assert lower(sch.mod).launches[0].grid == (66000, 1, 1)
+    assert lower(sch.mod).launches[0].grid[1:] == (1, 1)
     sch = tas.Schedule(sch.task)
     sch.bind(sch.get_loops(sch.get_block("bmm"))[0], "blockIdx.y")
     with pytest.raises(tas.LoweringError, match="put the long loop on x"):
@@ -110,13 +111,16 @@ def test_launch_arguments_match_the_compiled_signature(monkeypatch):
     ).lowered
     seen = []
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(CompiledKernel, "__getitem__", lambda k, grid: lambda *args: seen.append((k, grid, args)))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=77))
+    monkeypatch.setattr(
+        CompiledKernel, "__getitem__", lambda k, grid: lambda *args, stream: seen.append((k, grid, args, stream))
+    )
     places = [(position, 256) for position in range(len(lowered.buffers))]
     load_run([(lowered, places)])([4096 * n for n in range(len(places))], torch.device("cuda", 0))
 
     assert len(seen) == len(lowered.launches) == 2
-    for (compiled, grid, args), launch in zip(seen, lowered.launches):
+    for (compiled, grid, args, stream), launch in zip(seen, lowered.launches):
         buffers = [lowered.buffers[(address - 256) // 4096] for address in args]
-        assert grid == launch.grid and compiled.metadata.num_warps == launch.num_warps
+        assert stream == 77 and grid == launch.grid and compiled.metadata.num_warps == launch.num_warps
         assert compiled.src.signature == {f"{b.name}_ptr": f"*fp{b.dtype.bits}" for b in buffers}
         assert list(compiled.src.signature) == [f"{b.name}_ptr" for b in buffers]

@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from helpers import matmul_task
 
 import torch_autosched as tas
 from torch_autosched.lowering.build import lower
+from torch_autosched.search.space.default import default_schedule
 
 
 @pytest.fixture(scope="module")
@@ -42,3 +44,14 @@ def test_the_runner_survives_a_crash_and_a_hang(task):
     assert "Segmentation fault" in crashed.error and "timed out" in hung.error and "wrong result" in lazy.error
     assert crashed.time_us is hung.time_us is lazy.time_us is good.error is None
     assert 0 < good.time_us < good.elapsed_s * 1e6
+
+
+@pytest.mark.gpu
+def test_a_sticky_cuda_error_restarts_only_the_runner():
+    task = matmul_task(64, 64, 64, target="cuda")
+    good = lower(default_schedule(task).mod)
+    stray = replace(good.launches[0], source=good.launches[0].source.replace("_ptr + (", "_ptr + (1 << 40) + ("))
+    runner = tas.LocalRunner()
+    (failed,), (passed,) = (runner.run(task, [kernel]) for kernel in (replace(good, launches=(stray,)), good))
+    assert "illegal" in failed.error and passed.time_us > 0
+    assert torch.ones(4, device="cuda").sum() == 4

@@ -7,7 +7,7 @@ from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
+from torch._subclasses import FakeTensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from torch_autosched.graph.nodes import first_argument, is_item, operator_name, shares_memory, tensors_of, value_of
@@ -31,7 +31,8 @@ class Editor:
         self._module, self._rule, self._graph = module, rule, Graph()
         self._copies: dict[Node, Node] = {}
         self._restored: dict[Node, Node] = {}
-        self._fake_mode: Any = detect_fake_mode([tensor for node in module.graph.nodes for tensor in tensors_of(node)])
+        traced = (t for node in module.graph.nodes for t in tensors_of(node) if isinstance(t, FakeTensor))
+        self._fake_mode = next(traced).fake_mode
 
     def edited(self) -> GraphModule:
         for node in self._module.graph.nodes:

@@ -28,6 +28,7 @@ class Weights:
 
     parameters: frozenset[int] = frozenset()
     frozen: frozenset[int] = frozenset()
+    in_place: frozenset[int] = frozenset()  # at the same address from call to call
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +59,7 @@ class Extraction:
     base_of: Mapping[Node, Node]  # for each view, the node that owns the memory
     constants: Collection[Node]
     frozen: Collection[Node]
+    weights: Weights
     fallbacks: list[Fallback]
 
     def is_read_outside(self, node: Node, members: Collection[Node]) -> bool:
@@ -83,7 +85,7 @@ def extract(
     fallbacks = [
         Fallback(str(n.target), reason, flops(n, parts.sizes)) for n, reason in parts.reasons.items() if tensors_of(n)
     ]
-    return Extraction(module, sites, parts.base_of, parts.constants, parts.frozen, fallbacks)
+    return Extraction(module, sites, parts.base_of, parts.constants, parts.frozen, weights, fallbacks)
 
 
 def _site(group: Group, parts: Partition, target: Target, weights: Collection[Node]) -> Site | None:

@@ -128,7 +128,7 @@ def _draft(node: Node, device: torch.device, result: Partition) -> _Draft | None
 
 def _hand_on_tail(draft: _Draft, draft_of: dict[Node, _Draft], parts: Partition, order: dict[Node, int]) -> None:
     """A step on a result that is stored anyway goes with its reader, which saves storing a second one."""
-    while len(draft.nodes) > 1 and torch.Tag.pointwise in (last := draft.nodes[-1]).target.tags:  # type: ignore[union-attr]
+    while len(draft.nodes) > 1 and _is_pointwise(last := draft.nodes[-1]):
         sources = (parts.base_of.get(source, source) for source in last.all_input_nodes)
         inside = [source for source in sources if draft_of.get(source) is draft]
         readers = parts.readers(last)
@@ -141,6 +141,10 @@ def _hand_on_tail(draft: _Draft, draft_of: dict[Node, _Draft], parts: Partition,
         if not all(_can_fuse(alone, heir, reader, [view], parts) for reader, view in readers):
             return
         heir.nodes, draft_of[last] = sorted([draft.nodes.pop(), *heir.nodes], key=order.__getitem__), heir
+
+
+def _is_pointwise(node: Any) -> bool:
+    return torch.Tag.pointwise in node.target.tags or node.target is aten._to_copy.default
 
 
 def _can_fuse(producer: _Draft, consumer: _Draft, node: Node, read: list[Node], parts: Partition) -> bool:

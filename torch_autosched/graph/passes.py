@@ -2,17 +2,77 @@
 
 from __future__ import annotations
 
-from torch.fx import GraphModule
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
 
 from torch_autosched.graph.editing import Editor
 from torch_autosched.graph.extraction import Weights
 from torch_autosched.graph.folding import Folding
+from torch_autosched.graph.nodes import is_mutation, value_of
 from torch_autosched.graph.repetition import constant_nodes, frozen_nodes
+from torch_autosched.graph.sizes import expression
+from torch_autosched.lowering.target import Target
+
+aten = torch.ops.aten
 
 
-def rewritten(module: GraphModule, weights: Weights) -> GraphModule:
+def rewritten(module: GraphModule, target: Target, weights: Weights, is_inference: bool) -> GraphModule:
     """A graph with the same inputs and results."""
     graph, inputs = module.graph, module.graph.find_nodes(op="placeholder")
+    if any(map(is_mutation, graph.nodes)):
+        return module
     if frozen := weights.frozen and frozen_nodes(graph, [inputs[n] for n in weights.frozen], constant_nodes(graph)):
         module = Editor(module, Folding(module, frozen)).edited()
+    # What a training graph saves for its backward would have to be converted back.
+    if is_inference and target.is_triton and any(map(_is_image_convolution, module.graph.nodes)):
+        module = Editor(module, _channels_last).edited()
+    if any(map(_picks_log_probabilities, module.graph.nodes)):
+        module = Editor(module, _gather_first).edited()
     return module
+
+
+def _is_image_convolution(node: Node) -> bool:
+    return node.target is aten.convolution.default and value_of(node).dim() == 4 and not node.args[6]
+
+
+def _channels_last(editor: Editor, node: Node) -> Node | None:
+    """Both factors are then contiguous along the sum. The result keeps the layout for the next layer."""
+    if not _is_image_convolution(node):
+        return None
+
+    def converted(tensor: Any) -> Node:
+        if 1 in map(expression, (value_of(tensor).stride(1), value_of(tensor).shape[1])):
+            return tensor
+        return editor.call(aten.clone.default, tensor, memory_format=torch.channels_last)
+
+    x, weight, *rest = map_arg(node.args, editor.copy)
+    return editor.call(node.target, converted(x), converted(weight), *rest)
+
+
+def _picks_log_probabilities(node: Any) -> bool:
+    if node.target is not aten.gather.default or (source := node.args[0]).target is not aten._log_softmax.default:
+        return False
+    rank, (picked, whole) = value_of(node).dim(), (value_of(n).shape for n in (node, source))
+    if not rank or len(source.users) > 1 or (dim := node.args[1] % rank) != source.args[1] % rank:
+        return False
+    return all(expression(a) == expression(b) for n, (a, b) in enumerate(zip(picked, whole)) if n != dim)
+
+
+def _gather_first(editor: Editor, node: Any) -> Node | None:
+    """Cross entropy needs one log-probability of each row, so the others are never stored."""
+    if not _picks_log_probabilities(node):
+        return None
+    call, x, dim, dtype = editor.call, editor.copy(node.args[0].args[0]), node.args[1], value_of(node).dtype
+
+    def widened(tensor: Node) -> Node:
+        return (
+            call(aten._to_copy.default, tensor, dtype=torch.float32) if value_of(tensor).element_size() < 4 else tensor
+        )
+
+    picked, wide = widened(call(aten.gather.default, x, dim, editor.copy(node.args[2]))), widened(x)
+    peak = call(aten.amax.default, wide, [dim], True)
+    total = call(aten.sum.dim_IntList, call(aten.exp.default, call(aten.sub.Tensor, wide, peak)), [dim], True)
+    result = call(aten.sub.Tensor, call(aten.sub.Tensor, picked, peak), call(aten.log.default, total))
+    return result if value_of(result).dtype is dtype else call(aten._to_copy.default, result, dtype=dtype)

@@ -104,7 +104,9 @@ class Parameters:
     def extent(self, number: Number) -> Extent:
         if (found := self._sizes.varying(number)) is None:
             return self._sizes.largest(number)
-        size = Size(f"size_{len(self.by_expression)}", self._sizes.largest(number) + 1)
+        content = found.as_content_primitive()[0]  # 16 for 16 * s + 32
+        multiple = math.gcd(int(content), ALIGNMENT) if content.is_integer and found.is_polynomial() else 1
+        size = Size(f"size_{len(self.by_expression)}", self._sizes.largest(number) + 1, multiple)
         return self.by_expression.setdefault(found, size)
 
     def buffer(self, name: str, tensor: torch.Tensor, keep_strides: bool = False) -> Buffer:

@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch_autosched.graph.extraction import Extraction, Site
 from torch_autosched.graph.frozen import FrozenValues, Recipe, Weight
 from torch_autosched.graph.nodes import first_argument, is_item, is_mutation
+from torch_autosched.graph.replay import Replayer
 from torch_autosched.graph.sizes import Symbols, evaluator
 from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.ir.index import Size
@@ -22,34 +23,37 @@ from torch_autosched.lowering.launcher import Call, Launcher
 from torch_autosched.lowering.preconditions import ValueCheck
 from torch_autosched.lowering.signature import Signature
 
-_LONGEST_RUN = 256  # a run holds on to all its arguments until it ends
+_LONGEST_RUN = 256
+_MOST_HELD_BYTES = 64 << 20  # a run holds on to all its arguments until it ends, such as a backward's activations
 
 
-def substitute(extraction: Extraction, kernels: Mapping[Site, Kernel], symbols: Symbols) -> Callable[..., Any]:
-    """A function of the graph's inputs. Sites that have no kernel keep their operators."""
+def substitute(
+    extraction: Extraction, kernels: Mapping[Site, Kernel], symbols: Symbols, replays: bool
+) -> Callable[[list[Any]], Any]:
+    """A function of the list of the graph's inputs, which it empties. Sites with no kernel keep their operators."""
     builder = _GraphBuilder(extraction, kernels)
     replaced = {node: site for site in kernels for node in site.nodes}
     for node in extraction.module.graph.nodes:
-        if node in extraction.constants or (node in extraction.frozen and node.op != "placeholder"):
+        if node.op == "placeholder" or node in extraction.constants or node in extraction.frozen:
             continue
         if site := replaced.get(node):
             if node is site.nodes[-1]:
                 builder.add_site(site)
         elif node not in extraction.base_of and not (is_item(node) and first_argument(node) in replaced):
             builder.add_node(node)
-    forward, held = GraphModule(torch.nn.Module(), builder.graph).forward, builder.held
-    frozen = builder.frozen
-    if not builder.limits:
-        return (
-            (lambda *args: forward(held, (), frozen(args), *args)) if frozen.recipes else partial(forward, held, (), ())
-        )
-    evaluate, limits = evaluator(symbols.all, list(builder.limits)), list(builder.limits.values())
+    forward: Callable[..., Any] = partial(GraphModule(torch.nn.Module(), builder.graph).forward, builder.held)
+    forward = Replayer(forward, extraction.weights.in_place) if replays else forward
+    evaluate, limits, frozen = (
+        evaluator(symbols.all, list(builder.limits)),
+        list(builder.limits.values()),
+        builder.frozen,
+    )
 
-    def run(*args: Any) -> Any:
-        sizes = evaluate(*symbols.read(args).values())
-        if all(0 < size <= limit for size, limit in zip(sizes, limits)):
-            return forward(held, sizes, frozen(args), *args)
-        return extraction.module.forward(*args)  # a tensor is empty, or shrinks as a symbol grows
+    def run(args: list[Any]) -> Any:
+        sizes = evaluate(*symbols.read(args).values()) if limits else ()
+        if limits and not all(0 < size <= limit for size, limit in zip(sizes, limits)):
+            return extraction.module.forward(*args)  # a tensor is empty, or shrinks as a symbol grows
+        return forward(sizes, frozen(args) if frozen.recipes else (), args)
 
     return run
 
@@ -66,7 +70,13 @@ class _GraphBuilder:
         self._recipes: dict[Node, Recipe | Weight] = {}
         self._extraction = extraction
         self._kernels = kernels
-        self._copies: dict[Node, Node] = {}
+        self._input_positions = {node: n for n, node in enumerate(extraction.module.graph.find_nodes(op="placeholder"))}
+        inputs = self.graph.placeholder("inputs")
+        self._copies = {
+            node: self.graph.call_function(getitem, (inputs, n)) for node, n in self._input_positions.items()
+        }
+        self.graph.call_method("clear", (inputs,))
+        self._waiting_bytes = 0
         self._waiting: list[Site] = []
         self._unwritten: set[Node] = set()
         self._constants: dict[Node, Any] = {}
@@ -79,7 +89,11 @@ class _GraphBuilder:
             self.graph.call_method("__call__", (check, self._copy(node), self._sizes))
         self._waiting.append(site)
         self._unwritten.update(site.outputs)
-        if len(self._waiting) == _LONGEST_RUN:
+        read = zip(site.arguments, site.task.signature.arguments)
+        cold = {site.task.signature.views[position][0] for position in site.task.weights}
+        held = [buffer for n, (node, buffer) in enumerate(read) if n not in cold and node not in self._unwritten]
+        self._waiting_bytes += sum(buffer.span * buffer.dtype.bytes for buffer in held)
+        if len(self._waiting) == _LONGEST_RUN or self._waiting_bytes > _MOST_HELD_BYTES:
             self._launch_waiting()
 
     def add_node(self, node: Node) -> None:
@@ -99,7 +113,7 @@ class _GraphBuilder:
         """Views are copied only on demand, since kernels read through them."""
         if node not in self._copies and node in self._extraction.constants:
             self._copies[node] = self._hold(self._evaluate(node))
-        elif node not in self._copies and node in self._extraction.frozen and node.op != "placeholder":
+        elif node not in self._copies and node in self._extraction.frozen:
             self._copies[node] = self._once(self._recipe(node))
         elif node not in self._copies:
             self._copies[node] = self.graph.node_copy(node, self._copy)
@@ -114,7 +128,7 @@ class _GraphBuilder:
 
     def _recipe(self, node: Node) -> Any:
         if node.op == "placeholder" and node not in self._recipes:
-            self.frozen.positions.append(self._extraction.module.graph.find_nodes(op="placeholder").index(node))
+            self.frozen.positions.append(self._input_positions[node])
             self._recipes[node] = Weight(self.frozen.positions[-1])
         elif node not in self._recipes:
             assert callable(node.target)
@@ -146,6 +160,7 @@ class _GraphBuilder:
 
     def _launch_waiting(self) -> None:
         sites, produced, self._waiting, self._unwritten = self._waiting, self._unwritten, [], set()
+        self._waiting_bytes = 0
         members = {node for site in sites for node in site.nodes}
         where, inputs = (
             {site: self._size_positions(site) for site in sites},

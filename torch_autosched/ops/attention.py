@@ -1,6 +1,7 @@
 """Scaled dot-product attention, in each of the forms that PyTorch traces."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch_autosched.lowering.ir.expr import Expr
 from torch_autosched.lowering.ir.index import Index
 from torch_autosched.ops.conditions import below
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
-from torch_autosched.ops.functions import equal, exp, log, where
+from torch_autosched.ops.functions import equal, exp, exp2, log, where
 
 aten = torch.ops.aten
 
@@ -26,8 +27,8 @@ def _for_cpu(
     attn_mask: Operand | None = None,
     scale: float | None = None,
 ) -> None:
-    shift, divisor = attention(op, query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
-    op.result(lambda *row: shift[row] + log(divisor[row]), suffix="logsumexp")
+    logsumexp = attention(op, query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
+    op.result(logsumexp, suffix="logsumexp")
 
 
 # On a GPU the other results are laid out for one library's backward kernel, so training keeps that library.
@@ -52,16 +53,17 @@ def attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
-) -> tuple[Operand, Operand]:
-    """Defines the first result. Returns what each row's scores were shifted by, and its sum of weights."""
+) -> Callable[..., Expr]:
+    """Defines the first result. Returns the logarithm of a row's sum of exponentials, by its indices."""
     *rows, depth = query.shape
     keys, group = key.shape[2], query.shape[1] // key.shape[1]
-    weight_type = value.dtype if op.device.type == "cuda" else value.dtype.arithmetic  # for the tensor cores
+    # In base 2 the exponential saves a multiplication. A mask may hold the lowest float, which would overflow.
+    power, unit = (exp2, math.log(2)) if attn_mask is None else (exp, 1.0)
     if dropout_p:
         raise DefinitionError("attention with dropout has no definition")
 
     def score(b: Index, h: Index, i: Index, j: Index) -> Expr:
-        scaled = products[b, h, i, j] * (depth**-0.5 if scale is None else scale)
+        scaled = products[b, h, i, j] * ((depth**-0.5 if scale is None else scale) / unit)
         if attn_mask is not None:
             scaled += attn_mask.broadcast((b, h, i, j)).to(scaled.dtype)
         return where(below(j - i, 1), scaled, -math.inf) if is_causal else scaled
@@ -72,14 +74,14 @@ def attention(
     peak = op.stage("max", rows, lambda *at: scores[at], over=[keys], reducer="maxnum")
     # A row whose keys are all masked gives zeros, where a softmax would give NaN.
     shift = op.stage("shift", rows, lambda *row: where(equal(peak[row], -math.inf), 0, peak[row]))
-    weights = op.stage("exp", square, lambda *at: exp(scores[at] - shift[at[:3]]))
+    weights = op.stage("exp", square, lambda *at: power(scores[at] - shift[at[:3]]))
     total = op.stage("sum", rows, lambda *at: weights[at], over=[keys])
     divisor = op.stage("divisor", rows, lambda *row: where(equal(total[row], 0), 1, total[row]))
     mixed = op.stage(
         "pv",
         op.shape,
-        lambda b, h, i, j, k: weights[b, h, i, k].to(weight_type) * value[b, h // group, k, j],
+        lambda b, h, i, j, k: weights[b, h, i, k].to(value.dtype) * value[b, h // group, k, j],
         over=[keys],
     )
     op.result(lambda *at: mixed[at] / divisor[at[:3]])
-    return shift, divisor
+    return lambda *row: shift[row] * unit + log(divisor[row])

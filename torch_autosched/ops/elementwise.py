@@ -52,7 +52,7 @@ def _scaled(x: Expr, alpha: Number) -> Expr:
     return x if alpha == 1 else x * alpha
 
 
-for _name in ("neg", "abs", "exp", "expm1", "log", "log1p", "sqrt", "tanh", "erf", "sin", "cos"):
+for _name in ("neg", "abs", "exp", "exp2", "expm1", "log", "log1p", "sqrt", "tanh", "erf", "sin", "cos"):
     elementwise(getattr(aten, _name).default)(named(_name))
 for _name in ("and", "or", "xor"):
     _packet = getattr(aten, f"bitwise_{_name}")

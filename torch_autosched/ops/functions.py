@@ -12,6 +12,7 @@ def named(name: str) -> Callable[..., Expr]:
 
 
 exp, expm1, log, log1p, sqrt, pow = map(named, ("exp", "expm1", "log", "log1p", "sqrt", "pow"))
+exp2 = named("exp2")
 tanh, erf, sin, cos, floor, ceil, abs = map(named, ("tanh", "erf", "sin", "cos", "floor", "ceil", "abs"))
 maximum, minimum, equal, not_equal = map(named, ("max", "min", "eq", "ne"))
 
