@@ -18,7 +18,7 @@ from torch_autosched.lowering.target import Target
 from torch_autosched.lowering.triton.descriptors import has_aligned_rows
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.measure.screening import flaw
-from torch_autosched.search.model.analytic import footprints
+from torch_autosched.search.model.analytic_gpu import footprints
 from torch_autosched.search.space.analysis import as_contraction
 from torch_autosched.search.space.default import default_schedule
 

@@ -60,7 +60,8 @@ def compare(function, args, family, settings):
     if family == "models":
         times = {name: ms * 1e3 for name, ms in median_ms(calls, turns=15).items()}
     else:
-        times = dict(zip(calls, time_calls([stopwatch(call, settings.device, 1) for call in calls.values()], 0.2)))
+        timings = time_calls([stopwatch(call, settings.device, 1) for call in calls.values()], 0.2)
+        times = {name: timing.us for name, timing in zip(calls, timings)}
     return {"us": times, "relative_error": errors, "report": rivals["autosched"].report.to_dict()}
 
 

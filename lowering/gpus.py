@@ -35,6 +35,10 @@ class Gpu:
     def peak_flops(self) -> float:
         return self.tensor_flops * self.multiprocessors * self.clock_hz
 
+    def least_us(self, flops: int, bytes_moved: int) -> float:
+        """The roofline."""
+        return max(flops / self.peak_flops, bytes_moved / self.memory_bytes_per_s) * 1e6
+
     @property
     def has_tma(self) -> bool:
         return self.capability >= 90

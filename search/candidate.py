@@ -11,15 +11,24 @@ from torch_autosched.lowering.errors import LoweringError, ScheduleError
 from torch_autosched.lowering.lowered import Lowered, Resources
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
+from torch_autosched.search.model.features import features
+
+
+def trace_of(schedule: Schedule) -> Trace:
+    if (trace := schedule.trace) is None:
+        raise ScheduleError("only a traced schedule can be measured, since its trace is what gets stored")
+    return trace
 
 
 class Candidate:
     def __init__(self, schedule: Schedule) -> None:
-        if schedule.trace is None:
-            raise ScheduleError("only a traced schedule can be measured, since its trace is what gets stored")
         self.schedule = schedule
-        self.trace: Trace = schedule.trace
+        self.trace = trace_of(schedule)
         self.resources: Sequence[Resources] = ()  # of each kernel, once it has been built for a GPU
+
+    @cached_property
+    def features(self) -> list[float]:
+        return features(self.schedule.mod)
 
     @cached_property
     def lowering(self) -> Lowered | LoweringError:

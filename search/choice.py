@@ -14,7 +14,7 @@ from torch_autosched.lowering.errors import LoweringError, ScheduleError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
-from torch_autosched.search.database import Database, Record, Winner, best_records
+from torch_autosched.search.database import Database, Record, Winner, fastest_first
 from torch_autosched.search.space.analysis import is_product
 from torch_autosched.search.space.default import default_schedule
 from torch_autosched.search.task import Task, fits_reference
@@ -22,7 +22,8 @@ from torch_autosched.search.task import Task, fits_reference
 if TYPE_CHECKING:
     from torch_autosched.lowering.kernel import Kernel
 
-_LIBRARY_MARGIN = 1.02  # a tie goes to the library
+_LEAST_MARGIN = 0.02  # for what repeats do not show, such as where memory happens to lie
+_UNCOMPARED_NOISE = 0.03  # of times that were not taken in turns
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class TuneResult:
     trials: int = 0
     reused: int = 0
     error: str | None = None
+    noise: float = 0.0  # the relative standard error of `library_us / generated_us`
 
     @property
     def time_us(self) -> float | None:
@@ -95,16 +97,19 @@ def fastest_time(records: list[Record], source: str) -> float | None:
 
 
 def _stored(task: Task, database: Database, records: list[Record]) -> TuneResult | None:
-    """A run that was cut short left measurements but no winner."""
+    """A run that was cut short left trials that no comparison has seen."""
     default_us, library_us = fastest_time(records, "default"), fastest_time(records, "library")
     with suppress(ScheduleError, LoweringError):  # such as a trace with a primitive that is not registered here
         winner = database.winner(task)
-        for record in best_records(database, task, 1) if winner is None else ():
-            assert record.trace is not None and record.measurement.time_us is not None
-            winner = Winner(record.source, record.trace, record.measurement.time_us, default_us, library_us)
+        unseen = records if winner is None else [] if winner.records is None else records[winner.records :]
+        for record in fastest_first(unseen)[:1]:
+            time_us = record.measurement.time_us
+            assert record.trace is not None and time_us is not None
+            if winner is None or time_us * (1 + _UNCOMPARED_NOISE) < winner.time_us:
+                winner = Winner(record.source, record.trace, time_us, default_us, library_us, _UNCOMPARED_NOISE)
         if winner is not None:
-            schedule = replay(task, winner.trace)
-            return TuneResult(task, winner.source, schedule, winner.time_us, winner.default_us, winner.library_us)
+            times = winner.time_us, winner.default_us, winner.library_us
+            return TuneResult(task, winner.source, replay(task, winner.trace), *times, noise=winner.noise)
     return None
 
 
@@ -121,7 +126,8 @@ def _unmeasured(task: Task, records: list[Record]) -> TuneResult:
 
 def _library_wins(result: TuneResult) -> bool:
     if result.generated_us is not None:
-        return result.library_us is not None and result.library_us <= result.generated_us * _LIBRARY_MARGIN
+        margin = max(_LEAST_MARGIN, 2 * result.noise)
+        return result.library_us is not None and result.library_us <= result.generated_us * (1 + margin)
     # Vendors' matrix products are hard to beat untuned: on a GPU, in types other than float32, and when huge.
     task = result.task
     products = [compute for compute in task.program.computes if is_product(compute)]

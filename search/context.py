@@ -6,14 +6,17 @@ import inspect
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import Protocol
 
 from torch_autosched.lowering.errors import AutoschedError, ScheduleError
+from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.database import Database
 from torch_autosched.search.measure.results import Builder, Measurement, Runner
+from torch_autosched.search.model.analytic_gpu import estimate_us
 from torch_autosched.search.model.cost_model import CostModel
 from torch_autosched.search.space.generator import RuleSpace, ScheduleFn, SpaceGenerator
 from torch_autosched.search.space.mutators import Mutator, default_mutators
@@ -33,7 +36,9 @@ _METHODS = {
     "builder": "build",
     "runner": "run",
     "callbacks": "__call__",
+    "seed_traces": "with_decisions",
 }
+_HOPELESS = 3  # times the analytic estimate of the best first guess
 
 
 class SearchStrategy(Protocol):
@@ -78,6 +83,7 @@ class TuneContext:
     runner: Runner | None = None
     callbacks: Sequence[Callback] = ()
     seed: int = 0
+    seed_traces: Sequence[Trace] = ()
 
     def __post_init__(self) -> None:
         if inspect.isfunction(self.space_generator):
@@ -90,9 +96,18 @@ class TuneContext:
                 if isinstance(part, type) or not hasattr(part, method):
                     raise AutoschedError(f"{name} needs an instance with the method {method}, not {part!r}")
         self.rng = random.Random(self.seed)
+        self._hopeless_us = inf
 
     def generate_design_spaces(self) -> list[Schedule]:
-        return self.space_generator.generate(self.task, self.rng.getrandbits(31))
+        spaces = self.space_generator.generate(self.task, self.rng.getrandbits(31))
+        if self.task.target.kind == "cuda":
+            self._hopeless_us = min([self._hopeless_us, *(_HOPELESS * estimate_us(space.mod) for space in spaces)])
+        return spaces
+
+    def is_worth_measuring(self, candidate: Candidate) -> bool:
+        """Whether the target can run it, and on a GPU, whether it is not hopeless."""
+        is_hopeless = self._hopeless_us < inf and self._hopeless_us < estimate_us(candidate.schedule.mod)
+        return not is_hopeless and isinstance(candidate.lowering, Lowered)
 
     def replay(self, trace: Trace, resample: bool = False) -> Candidate | None:
         """The candidate that a trace gives, with its decisions or with new ones; None if it is rejected."""

@@ -8,42 +8,51 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
+from math import inf
 
 from torch_autosched.lowering.errors import LoweringError, ScheduleError
 from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.search.candidate import Candidate
-from torch_autosched.search.choice import TuneResult, choose, library_competes, replay
+from torch_autosched.lowering.schedule.trace import Trace
+from torch_autosched.search.candidate import Candidate, trace_of
+from torch_autosched.search.choice import TuneResult, choose, fastest_time, library_competes
 from torch_autosched.search.context import TuneContext
-from torch_autosched.search.database import Record, Winner, best_records
+from torch_autosched.search.database import Record, SqliteDatabase
+from torch_autosched.search.finals import comparing_seconds, finalists, winner_among
 from torch_autosched.search.measure.results import UNCHECKABLE, Measurement
 from torch_autosched.search.measure.screening import flaw
+from torch_autosched.search.model.cost_model import learnt_row
+from torch_autosched.search.similarity import adapted
 from torch_autosched.search.space.default import default_schedule
 
-ROUND_SIZE = 8
+_ROUND_SIZES = {"cpu": 4, "interpreter": 4, "cuda": 8}  # a GPU's kernels are slow to compile, and its host has cores
 _EMPTY_ROUNDS = 3
-_FINALISTS = 4
-_CLOSE = 1.3  # a candidate measured within this of the best may only have been unlucky
-_NOISE = 1.01  # a tie goes to the default schedule
 _RELEARNED = 128
+_DONORS = 2
+_FEWEST_ROUNDS, _NEAR_ROOFLINE = 2, 0.93
+_PATIENCE, _GAIN = 48, 1.01  # trials without so much gain
 
 
 class TaskOptimizer:
-    """`context` has every part filled in."""
+    """`context` has every part filled in. Unless its model `remembers` the task's earlier trials, it is taught them."""
 
-    def __init__(self, context: TuneContext, library: bool) -> None:
+    def __init__(self, context: TuneContext, library: bool, remembers: bool) -> None:
         assert context.search_strategy and context.cost_model and context.database
         assert context.builder and context.runner
         self.task = context.task
         self._context = context
         self._strategy, self._model, self._database = context.search_strategy, context.cost_model, context.database
         self._builder, self._runner = context.builder, context.runner
-        self._library = library
+        self._library, self._with_library = library, library_competes(self.task, library)
+        self._remembers = remembers
         self._records = self._database.records(self.task)
         self._reused = len(self._records)
         self._is_searching = False
+        self._needs_finals = self._with_library and all(record.source != "library" for record in self._records)
         self._empty_rounds = 0
         self._flaw: LoweringError | None = None  # of the first design space, as it was generated
+        self._last_gain = 0, inf  # the trial, and the time that it reached
         self.is_done = False
         self.trials = 0
         self.best_by_round: list[float] = []
@@ -53,6 +62,25 @@ class TaskOptimizer:
         return min(
             (r.measurement.time_us for r in self._records if r.trace_json and r.measurement.time_us), default=None
         )
+
+    @property
+    def library_us(self) -> float | None:
+        return fastest_time(self._records, "library") if self._with_library else None
+
+    @cached_property
+    def least_us(self) -> float:
+        """The task's roofline, or 0 if the runner knows none."""
+        return getattr(self._runner, "least_us", lambda task: 0.0)(self.task)
+
+    @property
+    def has_converged(self) -> bool:
+        if (best_us := self.best_us) is None or len(self.best_by_round) < _FEWEST_ROUNDS:
+            return False
+        return self.trials - self._last_gain[0] >= _PATIENCE or self.least_us >= _NEAR_ROOFLINE * best_us
+
+    @property
+    def finals_seconds(self) -> float:
+        return comparing_seconds(self._records, self._with_library) if self._needs_finals else 0.0
 
     def missing_default(self) -> Candidate | None:
         """The default schedule, unless it has already been timed."""
@@ -64,7 +92,11 @@ class TaskOptimizer:
         return None if is_known else candidate
 
     def measure_default(self, candidate: Candidate) -> None:
-        self._measure([candidate], "default", float("inf"))
+        """It meets the library at once, which settles a task that is never searched."""
+        is_first = self.best_us is None
+        self._measure([candidate], "default", inf)
+        if is_first and self.best_us:
+            self._hold_finals({candidate: "default"})
 
     def search_round(self, trials_left: int, deadline: float) -> None:
         if not self._is_searching:
@@ -79,22 +111,30 @@ class TaskOptimizer:
         self.is_done |= proposed is None or self._empty_rounds >= _EMPTY_ROUNDS
         if self._empty_rounds >= _EMPTY_ROUNDS and self._flaw and all(r.source != "search" for r in self._records):
             warnings.warn(f"no candidate for {self.task.name} could be built: {self._flaw}", stacklevel=1)
-        self.best_by_round.append(self.best_us or float("inf"))
+        self.best_by_round.append(self.best_us or inf)
 
     def _begin_search(self, max_trials: int) -> None:
         earlier = [record for record in self._records[: self._reused] if record.trace_json][-_RELEARNED:]
-        for record in earlier:
+        for record in () if self._remembers else earlier:
             with suppress(ScheduleError):
                 assert record.trace is not None
                 self._model.update(
                     self.task, [Candidate(record.trace.apply(Schedule(self.task)))], [record.measurement]
                 )
-        self._strategy.initialize(self._context)
         spaces = self._context.generate_design_spaces()
-        self._strategy.pre_tuning(max_trials, min(ROUND_SIZE, max_trials), spaces, self._database, self._model)
+        self._context.seed_traces = [*self._context.seed_traces, *self._borrowed(spaces)]
+        self._strategy.initialize(self._context)
+        round_size = min(_ROUND_SIZES[self.task.target.kind], max_trials)
+        self._strategy.pre_tuning(max_trials, round_size, spaces, self._database, self._model)
         if isinstance(first := Candidate(spaces[0]).lowering, LoweringError):
             self._flaw = first
         self._is_searching = True
+
+    def _borrowed(self, spaces: Sequence[Schedule]) -> list[Trace]:
+        """The best traces of the most similar tasks, adapted to this one."""
+        donors = self._database.similar(self.task, _DONORS) if isinstance(self._database, SqliteDatabase) else []
+        traces = [trace_of(space).simplified(remove_postproc=True) for space in spaces]
+        return [trace for donor in donors if (trace := adapted(donor, traces))]
 
     def _measure(
         self, candidates: Sequence[Candidate], source: str, deadline: float
@@ -122,8 +162,11 @@ class TaskOptimizer:
                 warnings.warn(f"{self.task.name} is not searched, as {result.error}", stacklevel=1)
                 self.is_done = True
                 break
-            self._add(Record(source, json.dumps(candidate.trace.as_json()), candidate.fingerprint, result))
-            self.trials += 1
+            trace_json = json.dumps(candidate.trace.as_json())
+            self._add(Record(source, trace_json, candidate.fingerprint, result, learnt_row(candidate)))
+            self.trials, self._needs_finals = self.trials + 1, True
+            if result.time_us and result.time_us * _GAIN < self._last_gain[1]:
+                self._last_gain = self.trials, result.time_us
             results.append(result)
         self._model.update(self.task, candidates[: len(results)], results)
         for callback in self._context.callbacks:
@@ -134,39 +177,24 @@ class TaskOptimizer:
         self._database.add(self.task, record)
         self._records.append(record)
 
+    def compare_finalists(self) -> None:
+        """Times taken minutes apart are not comparable, so the best few meet their rivals in one run."""
+        if self._needs_finals and self.best_us:
+            self._hold_finals(finalists(self.task, self._records, self._database.winner(self.task)))
+
+    def _hold_finals(self, sources: dict[Candidate, str]) -> None:
+        kernels = [candidate.lowering for candidate in sources if isinstance(candidate.lowering, Lowered)]
+        if len(kernels) + self._with_library > 1:
+            self._builder.build(kernels)
+            results = self._runner.run(self.task, [*kernels, *[None] * self._with_library])
+            library = results[-1] if self._with_library else None
+            if library:
+                self._add(Record("library", None, None, library))
+            if winner := winner_among(sources, results, library, len(self._records)):
+                self._database.set_winner(self.task, winner)
+        self._needs_finals = False
+
     def finish(self) -> TuneResult:
         if self._is_searching:
             self._strategy.post_tuning()
-        with_library = library_competes(self.task, self._library)
-        if self.trials or (with_library and self.best_us and all(r.source != "library" for r in self._records)):
-            self._compare_finalists(with_library)
         return choose(self.task, self._database, self._library, self.trials, self._reused)
-
-    def _compare_finalists(self, with_library: bool) -> None:
-        """Times taken minutes apart are not comparable, so the best few meet their rivals in one run."""
-        best = best_records(self._database, self.task, _FINALISTS)
-        close = [r for r in best if (r.measurement.time_us or 0) <= _CLOSE * (self.best_us or 0)]
-        defaults = [r for r in self._records if r.source == "default" and r.measurement.time_us][-1:]
-        finalists: dict[str, tuple[str, Candidate]] = {}
-        with suppress(ScheduleError, LoweringError):
-            if holder := self._database.winner(self.task):
-                candidate = Candidate(replay(self.task, holder.trace))
-                finalists[candidate.fingerprint] = (holder.source, candidate)
-        for record in close + defaults:
-            with suppress(ScheduleError, LoweringError):
-                candidate = Candidate(replay(self.task, record.trace))
-                finalists[candidate.fingerprint] = (record.source, candidate)
-
-        kernels = [c.lowering for _, c in finalists.values() if isinstance(c.lowering, Lowered)]
-        if not with_library and len(kernels) < 2:
-            return
-        self._builder.build(kernels)
-        results = self._runner.run(self.task, [*kernels, *[None] * with_library])
-        library_us = results[-1].time_us if with_library else None
-        if with_library:
-            self._add(Record("library", None, None, results[-1]))
-        timed = [(r.time_us, source, c) for r, (source, c) in zip(results, finalists.values()) if r.time_us]
-        if timed:
-            time_us, source, candidate = min(timed, key=lambda e: e[0] * (1 if e[1] == "default" else _NOISE))
-            default_us = next((time_us for time_us, source, _ in reversed(timed) if source == "default"), None)
-            self._database.set_winner(self.task, Winner(source, candidate.trace, time_us, default_us, library_us))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torch_autosched.example import Example
 from torch_autosched.graph.sizes import Parameters, Sizes
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.ir.program import Program
@@ -36,11 +37,11 @@ def optimize(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
     """
     model = _checked(model, args, kwargs)
     session = Session(Options.parse(options))
-    wrapper = Wrapper(model, session)
-    wrapper.capture(model, args, kwargs or {})
+    wrapper, example = Wrapper(model, session), Example(model, args, kwargs or {})
+    wrapper.capture(example)
     if session.foreign_device and not session.pending_tasks():
         raise AutoschedError(f"target={session.options.target!r} cannot run tensors on {session.foreign_device}")
-    session.settle(replace(session.budget))
+    wrapper.tune(example)
     return wrapper.wrap(model)
 
 
@@ -57,7 +58,7 @@ def extract_tasks(
     fn = _checked(fn, args, kwargs)
     options = Options.parse({"target": target, "arch": arch, "freeze": freeze, "dynamic": dynamic})
     session = Session(options, runs_kernels=False)
-    Wrapper(fn, session).capture(fn, args, kwargs or {})
+    Wrapper(fn, session).capture(Example(fn, args, kwargs or {}))
     return session.pending_tasks()
 
 
@@ -105,7 +106,7 @@ def tune(tasks: Task | TuneContext | Iterable[Task | TuneContext], **options: An
     for kind in {context.task.target.kind for context in contexts if context.runner is None}:
         replace(settings, target=kind).require_runnable()
     with progress_bar(budget, settings.verbose) as advance:
-        results = tune_tasks(contexts, budget, database, settings.library, advance)
+        results = tune_tasks(contexts, budget, database, settings.policy(), advance)
     if settings.verbose and results:
         flops = [(result.task.count * result.task.program.flops, result.source) for result in results]
         rows = {result.task.identity: TaskRow.of(result, result.task.count) for result in results}

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -13,6 +15,8 @@ from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.options import Options
 from torch_autosched.search.scheduler import Budget
 from torch_autosched.session import Session
+
+_RACE_SHARE = 0.1
 
 
 def autosched(
@@ -31,6 +35,30 @@ def autosched(
     more_may_follow = tracer.output.compile_subgraph_reason.graph_break
 
     def allowance() -> Budget:
-        return session.budget.half() if more_may_follow else Budget(session.budget.seconds, session.budget.trials)
+        share = session.budget.half() if more_may_follow else replace(session.budget)
+        share.spend(_RACE_SHARE * (share.seconds or 0) * (session.may_keep_original and frame.is_repeatable), 0)
+        return share
 
-    return Frame(session, None if is_recompile else allowance).compile(module, example_inputs)
+    frame = Frame(session, None if is_recompile else allowance)
+    return _the_faster(module.forward, frame.compile(module, example_inputs), frame, session)
+
+
+def _the_faster(
+    original: Callable[..., Any], tuned: Callable[..., Any], frame: Frame, session: Session
+) -> Callable[..., Any]:
+    """No whole model is in sight here, so each graph meets its own original, after the call that tunes it."""
+
+    chosen: Callable[..., Any]
+
+    def first_call(*args: Any) -> Any:
+        nonlocal chosen
+        results = tuned(*args)
+        with session.lock:
+            if chosen is first_call:
+                entrants = (lambda: partial(original, *args)), (lambda: partial(tuned, *args))
+                keeps = session.conclude(frame.settled(session), entrants if frame.is_repeatable else None)
+                chosen = original if keeps else tuned
+        return results
+
+    chosen = first_call
+    return lambda *args: chosen(*args)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -24,7 +24,7 @@ from torch_autosched.graph.repetition import merge_duplicates
 from torch_autosched.graph.sizes import Sizes, Symbols
 from torch_autosched.ops.decompositions import decompositions
 from torch_autosched.search.scheduler import Budget
-from torch_autosched.session import Compiled, Session
+from torch_autosched.session import Compiled, GraphKey, Session
 
 ACTIVE_SESSION: ContextVar[Session | None] = ContextVar("autosched_session", default=None)
 
@@ -39,6 +39,14 @@ class Frame:
         self.owner = self.latest_session = session
         self.allowance = allowance
         self.graphs: list[CapturedGraph] = []
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a call leaves no trace but in the random state."""
+        return len(self.graphs) == 1 and not self.graphs[0].changes_inputs
+
+    def settled(self, session: Session) -> list[Compiled]:
+        return [compiled for (graph, _), compiled in session.graphs.items() if graph in self.graphs]
 
     def compile(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         def capture(graph: GraphModule, _: object) -> CapturedGraph:
@@ -61,6 +69,7 @@ class CapturedGraph:
         traced: Any = TracingContext.get().fw_metadata if self._is_forward else None
         self._static = set(traced.static_input_indices if traced else ())  # parameters and buffers
         self._mutated = {n for n, info in enumerate(traced.input_info if traced else ()) if info.mutates_data}
+        self.changes_inputs = bool(self._mutated) or bool(traced and any(i.mutates_metadata for i in traced.input_info))
 
     def __call__(self, args: list[Any]) -> Any:
         frame = self._frame
@@ -76,7 +85,7 @@ class CapturedGraph:
                 session.graphs[graph._key(session, values)].calls += 1
         return compiled.run(args)
 
-    def _key(self, session: Session, values: Mapping[Any, int]) -> Hashable:
+    def _key(self, session: Session, values: Mapping[Any, int]) -> GraphKey:
         return self, Sizes.limits({s: values[s] for s in self._symbols.all}, exact=not session.runs_kernels)
 
     def _with_backward(self, values: Mapping[Any, int]) -> list[CapturedGraph]:

@@ -15,7 +15,7 @@ from torch_autosched.lowering.cpu.compile import require_compiler
 from torch_autosched.lowering.errors import AutoschedError, CompileError
 from torch_autosched.lowering.gpus import GPU_PRESETS
 from torch_autosched.lowering.target import TARGET_KINDS, Target, make_target
-from torch_autosched.search.scheduler import Budget
+from torch_autosched.search.scheduler import SCHEDULERS, Budget, Policy
 
 DEFAULT_BUDGET_S = 60.0
 
@@ -40,6 +40,8 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "dynamic": (lambda value: value is None or isinstance(value, bool), "None, True or False"),
     "seed": (lambda value: _is_number(value, Integral), "an integer"),
     "verbose": _FLAG,
+    "scheduler": (lambda value: value in list(SCHEDULERS), f"one of {', '.join(SCHEDULERS)}"),
+    "early_stop": _FLAG,
 }
 
 
@@ -56,6 +58,8 @@ class Options:
     seed: int = 0
     verbose: bool = True
     cuda_graphs: bool = False
+    scheduler: str = "gain"
+    early_stop: bool = True
 
     @staticmethod
     def parse(given: Mapping[str, Any], without: Collection[str] = (), also: Collection[str] = ()) -> Options:
@@ -73,6 +77,9 @@ class Options:
     def budget(self) -> Budget:
         unlimited = self.budget_s is None and self.trials is None
         return Budget(DEFAULT_BUDGET_S if unlimited else self.budget_s, self.trials)
+
+    def policy(self) -> Policy:
+        return Policy(self.library, self.scheduler, self.early_stop)
 
     def target_for(self, device: torch.device) -> Target:
         """The target for a graph whose work is on `device`."""

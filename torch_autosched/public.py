@@ -22,6 +22,7 @@ from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.choice import TuneResult
 from torch_autosched.search.context import SearchStrategy, TuneContext
 from torch_autosched.search.database import Database, DatabaseError, Record, SqliteDatabase, Winner
+from torch_autosched.search.knobs import KnobResult, tune_knobs
 from torch_autosched.search.measure.builder import LocalBuilder
 from torch_autosched.search.measure.results import Builder, BuildResult, Measurement, Runner
 from torch_autosched.search.measure.runner import LocalRunner
@@ -49,6 +50,7 @@ __all__ = [
     "EvolutionarySearch",
     "ExprRV",
     "Kernel",
+    "KnobResult",
     "LightGbmModel",
     "LocalBuilder",
     "LocalRunner",
@@ -92,4 +94,5 @@ __all__ = [
     "primitive",
     "report",
     "tune",
+    "tune_knobs",
 ]

@@ -17,6 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from torch_autosched.search.choice import TuneResult
+from torch_autosched.search.database import Verdict
 from torch_autosched.search.scheduler import Budget
 from torch_autosched.search.task import Task
 
@@ -58,6 +59,7 @@ class Report:
     fallbacks: dict[tuple[str, str], int] = field(default_factory=dict)  # how often, by operator and reason
     generated_flops: int = 0
     total_flops: int = 0
+    verdicts: list[Verdict] = field(default_factory=list)  # on each model, or under `torch.compile` on each graph
 
     @staticmethod
     def merged(reports: Sequence[Report]) -> Report:
@@ -73,6 +75,7 @@ class Report:
                 total.fallbacks[fallback] = total.fallbacks.get(fallback, 0) + count
             total.generated_flops += report.generated_flops
             total.total_flops += report.total_flops
+            total.verdicts += report.verdicts
         return total
 
     def to_dict(self) -> dict[str, Any]:
@@ -84,6 +87,7 @@ class Report:
             "generated_flop_share": self.generated_flops / self.total_flops if self.total_flops else 0.0,
             "tasks": [asdict(row) for row in rows],
             "fallbacks": [{"op": op, "reason": reason, "count": n} for (op, reason), n in self.fallbacks.items()],
+            "verdicts": [asdict(verdict) | {"keeps_original": verdict.keeps_original} for verdict in self.verdicts],
         }
 
     def __str__(self) -> str:
@@ -96,6 +100,12 @@ class Report:
             lines.append(self._task_table())
         for kind, hardware in dict.fromkeys((r.target, r.hardware) for r in self.tasks.values() if r.time_us):
             lines.append(f"Times are {_CLOCKS[kind]} {hardware}.")
+        for verdict in self.verdicts:
+            outcome = "it is not faster, so the original is kept" if verdict.keeps_original else "it is used"
+            lines.append(
+                f"As a whole, the tuned code takes {verdict.tuned_us:,.0f} us and the original "
+                f"{verdict.original_us:,.0f} us: {outcome}."
+            )
         for reason in dict.fromkeys(reason for _, reason in self.fallbacks):
             ops = (op + f" x{n}" * (n > 1) for (op, why), n in self.fallbacks.items() if why == reason)
             lines.append(f"Left to PyTorch ({reason}): {', '.join(ops)}")

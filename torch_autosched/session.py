@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import threading
 import time
 import warnings
@@ -21,19 +23,21 @@ from torch_autosched.graph.passes import rewritten
 from torch_autosched.graph.replay import replay_obstacle
 from torch_autosched.graph.sizes import Sizes, Symbols
 from torch_autosched.graph.substitution import substitute
-from torch_autosched.lowering.errors import CompileError
+from torch_autosched.lowering.errors import AutoschedError, CompileError
 from torch_autosched.lowering.kernel import Kernel
 from torch_autosched.lowering.target import Target
 from torch_autosched.options import Options
+from torch_autosched.race import Entrant, race
 from torch_autosched.reporting import Report, TaskRow, progress_bar, show
 from torch_autosched.search.choice import TuneResult, borrowing, choose
 from torch_autosched.search.context import TuneContext
-from torch_autosched.search.database import SqliteDatabase
+from torch_autosched.search.database import SqliteDatabase, Verdict
 from torch_autosched.search.measure.runner import shared_runner
 from torch_autosched.search.scheduler import Budget, tune_tasks
 from torch_autosched.search.task import Task, deduplicate
 
 REPORTS: list[Report] = []  # of every session in this process
+GraphKey = tuple[Hashable, Hashable]  # a graph, and a range of its sizes
 
 
 @dataclass(eq=False)
@@ -44,6 +48,7 @@ class Compiled:
     run: Callable[[list[Any]], Any]  # it empties the list, so that each input is freed after its last use
     may_replay: bool
     calls: int = 0
+    generated_flops: int = 0
 
 
 class Session:
@@ -52,12 +57,13 @@ class Session:
     def __init__(self, options: Options, runs_kernels: bool = True) -> None:
         self.options = options
         self.is_capturing = False
-        self.graphs: dict[Hashable, Compiled] = {}
+        self.graphs: dict[GraphKey, Compiled] = {}
         self.report = Report(None if options.target == "auto" else options.target)
         self.foreign_device: torch.device | None = None  # holds a graph's tensors, and the target cannot run there
         self.lock = threading.RLock()
         self.budget = options.budget()
         self.runs_kernels = runs_kernels
+        self._has_searched = False  # since the last conclusion
         self._pending: list[Compiled] = []
         self._results: dict[tuple[str, str], TuneResult] = {}
         self._targets: dict[torch.device, Target] = {}
@@ -72,7 +78,7 @@ class Session:
     def database(self) -> SqliteDatabase:
         return SqliteDatabase(self.options.database)
 
-    def add(self, key: Hashable, module: GraphModule, weights: Weights, sizes: Sizes, is_inference: bool) -> Compiled:
+    def add(self, key: GraphKey, module: GraphModule, weights: Weights, sizes: Sizes, is_inference: bool) -> Compiled:
         devices = Counter(tensor.device for node in module.graph.nodes for tensor in tensors_of(node))
         device = max(devices, key=lambda d: (d.type == "cuda", devices[d]), default=torch.device("cpu"))
         if device not in self._targets:
@@ -102,7 +108,7 @@ class Session:
             start = time.monotonic()
             contexts = [TuneContext(task, seed=self.options.seed + number) for number, task in enumerate(new)]
             with progress_bar(searches, self.options.verbose) as advance:
-                results = tune_tasks(contexts, searches, self.database, self.options.library, advance)
+                results = tune_tasks(contexts, searches, self.database, self.options.policy(), advance)
             self.budget.spend(time.monotonic() - start, sum(result.trials for result in results))
         else:
             results = [self._without_measuring(task) for task in new]
@@ -119,8 +125,52 @@ class Session:
         for graph in self._pending:
             self._substitute(graph)
         self._pending.clear()
-        if searches and self.options.verbose:
+        self._has_searched |= bool(searches)
+
+    @property
+    def may_keep_original(self) -> bool:
+        return self.options.library and self.report.target != "interpreter"
+
+    def conclude(self, graphs: Sequence[Compiled], entrants: tuple[Entrant, Entrant] | None) -> bool:
+        """Whether to keep the original of these settled graphs. After a search it races the tuned one, if it can."""
+        has_searched, self._has_searched, verdict = self._has_searched, False, None
+        if self.may_keep_original and graphs:
+            if has_searched and entrants and (verdict := self._race(*entrants)):
+                self.database.set_verdict(self._key(graphs), verdict)
+            if verdict := verdict or self.database.verdict(self._key(graphs)):
+                self.report.verdicts.append(verdict)
+                self.report.generated_flops -= verdict.keeps_original * sum(graph.generated_flops for graph in graphs)
+        if has_searched and self.options.verbose:
             show(self.report)
+        return bool(verdict and verdict.keeps_original)
+
+    def _race(self, original: Entrant, tuned: Entrant) -> Verdict | None:
+        start, known = time.monotonic(), len(self.graphs)
+
+        def unchanged() -> Callable[[], object]:
+            if len(self.graphs) > known:
+                raise AutoschedError("each call of it compiles anew")
+            return tuned()
+
+        try:
+            return race(original, unchanged, self.budget.seconds)
+        except Exception as error:
+            warnings.warn(f"the tuned model could not be timed against the original: {error}", stacklevel=1)
+            return None
+        finally:
+            self.budget.spend(time.monotonic() - start, 0)
+
+    def _key(self, graphs: Sequence[Compiled]) -> str:
+        """Equal for models with the same work, in the same graphs."""
+        work = [
+            (
+                graph.calls,
+                [site.task.identity for site in graph.extraction.sites],
+                [f.op for f in graph.extraction.fallbacks],
+            )
+            for graph in graphs
+        ]
+        return hashlib.sha256(json.dumps([work, self.options.cuda_graphs]).encode()).hexdigest()[:32]
 
     def _without_measuring(self, task: Task) -> TuneResult:
         result = choose(task, self.database, self.options.library)
@@ -154,7 +204,8 @@ class Session:
             self.note_fallback(op, reason, count * calls)
         parts: Sequence[Any] = (*extraction.sites, *extraction.fallbacks)
         self.report.total_flops += calls * sum(part.flops for part in parts)
-        self.report.generated_flops += calls * sum(site.flops for site in kernels)
+        graph.generated_flops = calls * sum(site.flops for site in kernels)
+        self.report.generated_flops += graph.generated_flops
 
 
 def _built(result: TuneResult) -> TuneResult:

@@ -1,27 +1,24 @@
-"""What `optimize` returns, and the example call that captures its graphs."""
+"""What `optimize` returns."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import itertools
-import operator
-import random
+import time
 import types
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch._dynamo.utils import counters
-from torch._subclasses import FakeTensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from torch_autosched.dynamo import ACTIVE_SESSION, shared_backend
-from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.example import Example
+from torch_autosched.race import reserved_seconds
 from torch_autosched.session import Session
 
 _serial_numbers = itertools.count()
@@ -41,6 +38,7 @@ class Wrapper:
 
     def __init__(self, model: Any, session: Session) -> None:
         self.session = session
+        self.keeps_original = False
         self._kind = getattr(model, "__qualname__", type(model).__qualname__)
         _wrappers_by_kind[self._kind] += 1
         # Dynamo caches, and counts recompiles, by code object: this gives each wrapper its own.
@@ -75,7 +73,7 @@ class Wrapper:
             return self.run(model, args, kwargs)
 
         members = {
-            "forward": property(lambda _: forward),
+            "forward": property(lambda _: model.forward if self.keeps_original else forward),
             "report": property(lambda _: self.session.report),
             "__deepcopy__": lambda _, memo: self.wrap(copy.deepcopy(model, memo)),
             "__reduce_ex__": lambda _, protocol: (copy.copy, (model,)),  # pickles as the plain model
@@ -89,30 +87,33 @@ class Wrapper:
         object.__setattr__(twin, "__dict__", model.__dict__)
         return twin
 
-    def capture(self, model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        """Call a copy of the model on copies of the inputs, so that the session sees its graphs."""
-        is_training = isinstance(model, torch.nn.Module) and model.training
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        memo: dict[int, Any] = {
-            id(tensor.fake_mode): tensor.fake_mode for tensor in tensors if isinstance(tensor, FakeTensor)
-        }
-        wants_grad = torch.is_grad_enabled() and (is_training or any(t.requires_grad for t in tensors))
-        try:
-            with _CopyAnyTensor():
-                model = _with_own_closure(model, memo)
-                model, args, kwargs = copy.deepcopy((model, args, dict(kwargs)), memo)
-        except Exception as error:
-            raise AutoschedError(
-                f"tuning runs on copies, and the model or an input cannot be copied: {error}"
-            ) from error
+    def capture(self, example: Example) -> None:
+        """Make the example call, so that the session sees its graphs."""
         self.session.is_capturing, earlier_breaks = True, Counter(counters["unimplemented"] + counters["graph_break"])
         try:
-            with _random_state_kept(), torch.set_grad_enabled(wants_grad):
-                self.wrap(model)(*args, **kwargs)
+            example.run(self.wrap)
         finally:
             self.session.is_capturing = False
         for message in counters["unimplemented"] + counters["graph_break"] - earlier_breaks:
             self.session.note_fallback("Python code", f"Dynamo cannot trace it: {message.strip().splitlines()[0]}")
+
+    def tune(self, example: Example) -> None:
+        """Search for the captured graphs, and then keep the original unless the result is faster."""
+        session, call_s = self.session, None
+        graphs, allowance = list(session.graphs.values()), replace(session.budget)
+        if session.may_keep_original and session.pending_tasks() and not allowance.is_spent:
+            start = time.monotonic()
+            with suppress(Exception):  # such as a backward pass that PyTorch does not implement
+                call_s = example.rehearse()
+            session.budget.spend(time.monotonic() - start, 0)
+        if session.budget.seconds and call_s:
+            allowance.seconds = session.budget.seconds - reserved_seconds(call_s, session.budget.seconds)
+        session.settle(allowance)
+        entrants = (
+            functools.partial(example.prepared, lambda model: model),
+            functools.partial(example.prepared, self.wrap),
+        )
+        self.keeps_original = session.conclude(graphs, entrants if call_s else None)
 
 
 class TunedFunction:
@@ -123,49 +124,6 @@ class TunedFunction:
         self.report = wrapper.session.report
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._wrapper.keeps_original:
+            return self._autosched_original(*args, **kwargs)
         return self._wrapper.run(self._autosched_original, args, kwargs)
-
-
-def _with_own_closure(function: Any, memo: dict[int, Any]) -> Any:
-    """`deepcopy` leaves a function alone, and with it the modules and tensors that it closes over."""
-    if not isinstance(function, types.FunctionType) or not function.__closure__ or id(function) in memo:
-        return memo.get(id(function), function)
-    memo[id(function)] = function  # for one that refers to itself
-
-    def copied(cell: types.CellType) -> types.CellType:
-        with suppress(ValueError):  # an empty cell
-            if any(isinstance(leaf, (torch.nn.Module, torch.Tensor)) for leaf in tree_leaves(cell.cell_contents)):
-                return types.CellType(copy.deepcopy(cell.cell_contents, memo))
-            if (inner := _with_own_closure(cell.cell_contents, memo)) is not cell.cell_contents:
-                return types.CellType(inner)
-        return cell
-
-    closure = tuple(map(copied, function.__closure__))
-    if all(map(operator.is_, closure, function.__closure__)):
-        return function
-    twin = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, closure)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    vars(twin).update(vars(function))
-    memo[id(function)] = twin
-    return twin
-
-
-class _CopyAnyTensor(TorchFunctionMode):
-    """PyTorch refuses to deep-copy a tensor that autograd computed."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
-            with torch.enable_grad():
-                return args[0].detach().requires_grad_().clone()
-        return func(*args, **(kwargs or {}))
-
-
-@contextmanager
-def _random_state_kept() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()):
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])

@@ -189,11 +189,11 @@ class Program:
                 limit(node.args[1], zero=False)
         return found
 
-    @property
+    @cached_property
     def flops(self) -> int:
         return sum(compute.points * len(compute.operations) for compute in self.computes)
 
-    @property
+    @cached_property
     def bytes_moved(self) -> int:
         return sum(min(prod(b.shape), b.span) * b.dtype.bytes for b in self.inputs + self.outputs)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torch_autosched.lowering.errors import ScheduleError
@@ -67,8 +66,14 @@ class Trace:
         for position, decision in decisions.items():
             if not (0 <= position < len(steps) and steps[position].kind.sampled):
                 raise ScheduleError(f"instruction {position} takes no decision; {list(self.decisions)} do")
-            steps[position] = replace(steps[position], decision=decision)
+            step = steps[position]
+            steps[position] = Instruction(step.kind, step.inputs, step.attrs, decision, step.outputs)
         return Trace(steps)
+
+    def has_same_steps(self, other: Trace) -> bool:
+        """Whether `with_decisions` made one of the two from the other."""
+        pairs = zip(self.instructions, other.instructions)
+        return len(self) == len(other) and all(a.inputs is b.inputs and a.attrs is b.attrs for a, b in pairs)
 
     def without_postproc(self) -> Trace:
         """The searchable part: everything before `enter_postproc`."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle
+from math import inf
 from typing import Any
 
 import torch
@@ -13,20 +14,31 @@ from torch_autosched.lowering.build import load
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.launcher import Launcher, allocate
 from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.search.measure import roofline
 from torch_autosched.search.measure.accuracy import check, make_cases
-from torch_autosched.search.measure.timing import Call, Stopwatch, stopwatch, time_calls, wall_seconds
+from torch_autosched.search.measure.timing import (
+    CHOOSING_S,
+    RANKING_S,
+    Call,
+    Stopwatch,
+    Timing,
+    stopwatch,
+    time_calls,
+    wall_seconds,
+)
 from torch_autosched.search.task import Task
 
 _COLD_BYTES = 64 << 20  # more than a processor's caches keep of one model
 _MOST_COPIES = 128
 _KEPT_BYTES = 2 << 30
-_RANKING_S, _CHOOSING_S = 0.02, 0.1  # for each kernel: as a candidate, and as a finalist
+_CLEARLY_SLOW = 1.5  # times the best so far: one run is enough to tell
 
 
 class Bench:
     def __init__(self, task: Task) -> None:
         self.task = task
         self._yardstick: tuple[Stopwatch, float] | None = None
+        self._best_us = inf
         self.cases = make_cases(task.program, task.target.device, task.example_inputs, task.example_sizes)
         inputs = self.cases[0].inputs
         weights = {n: task.program.inputs[n] for n in task.weights if task.target.kind != "interpreter"}
@@ -42,35 +54,35 @@ class Bench:
 
         # Each run takes other copies of the weights, as each layer of a model does.
         others = ([clone(n) if n in weights else tensor for n, tensor in enumerate(inputs)] for _ in range(copies))
-        self._copies = [inputs, *others]
-        self._turns = cycle(range(len(self._copies)))
+        self.copies = [inputs, *others]
+        self._turns = cycle(range(len(self.copies)))
 
-    def measure(self, kernels: Sequence[Lowered | None]) -> list[float | str]:
+    def measure(self, kernels: Sequence[Lowered | None]) -> list[Timing | str]:
         target = self.task.target
         calls = [self._checked(kernel) for kernel in kernels]
         passed = [call for call in calls if not isinstance(call, str)]
         if target.kind == "interpreter":  # too slow to repeat, and the check has warmed it up
-            times = iter([wall_seconds(call) * 1e6 for call in passed])
+            times = iter([Timing(wall_seconds(call) * 1e6, 0) for call in passed])
         else:
-            watches = [stopwatch(call, target.device, len(self._copies)) for call in passed]
-            times = (
-                map(self._time_alone, watches)
-                if len(kernels) == 1 or not watches
-                else iter(time_calls(watches, _CHOOSING_S))
-            )
+            watches = [stopwatch(call, target.device, len(self.copies)) for call in passed]
+            is_trial = len(kernels) == 1 or not watches
+            times = map(self._time_alone, watches) if is_trial else iter(time_calls(watches, CHOOSING_S))
         return [call if isinstance(call, str) else next(times) for call in calls]
 
-    def _time_alone(self, call: Stopwatch) -> float:
+    def _time_alone(self, call: Stopwatch) -> Timing:
         """A shared machine's speed drifts, so a kernel runs in turns with an earlier one, whose time sets the scale."""
         if self._yardstick is None:
-            (time_us,) = time_calls([call], _RANKING_S)
+            (timing,) = time_calls([call], RANKING_S)
         else:
             earlier, earlier_us = self._yardstick
-            time_us, yardstick_us = time_calls([call, earlier], _RANKING_S)
-            time_us *= earlier_us / yardstick_us
-        if self._yardstick is None or time_us < self._yardstick[1] / 2:  # a slow yardstick wastes time
-            self._yardstick = call, time_us
-        return time_us
+            timing = Timing(call() / earlier() * earlier_us, 0)
+            if timing.us < _CLEARLY_SLOW * self._best_us:
+                timing, yardstick = time_calls([call, earlier], RANKING_S)
+                timing = timing._replace(us=timing.us * earlier_us / yardstick.us)
+        if self._yardstick is None or timing.us < self._yardstick[1] / 2:  # a slow yardstick wastes time
+            self._yardstick = call, timing.us
+        self._best_us = min(self._best_us, timing.us)
+        return timing
 
     def _rotating(self, function: Callable[..., Any], copies: Sequence[Sequence[torch.Tensor]]) -> Call:
         return lambda: function(*copies[next(self._turns)])
@@ -78,7 +90,7 @@ class Bench:
     def _checked(self, kernel: Lowered | None) -> Call | str:
         if kernel is None:
             library = self.task.library
-            return self._rotating(library, self._copies) if library else "the task has no library call"
+            return self._rotating(library, self.copies) if library else "the task has no library call"
         try:
             entry = load(kernel)
             problem = next(filter(None, (check(kernel, entry, case) for case in self.cases)), None)
@@ -86,7 +98,7 @@ class Bench:
             return f"run failed: {error}"
         if problem:
             return problem
-        copies = self._copies
+        copies = self.copies
         if early := kernel.preparation:  # a model runs it once, so it is not timed
             prepare = Launcher.of_part(early)
             copies = [inputs + prepare(*early.select(inputs)) for inputs in copies]
@@ -112,6 +124,10 @@ def prepare(task: Task) -> None:
     _benches[task.identity] = bench
 
 
-def measure(identity: tuple[str, str], kernels: Sequence[Lowered | None]) -> list[float | str]:
-    """For each kernel of a prepared task, its microseconds or what went wrong."""
+def measure(identity: tuple[str, str], kernels: Sequence[Lowered | None]) -> list[Timing | str]:
+    """For each kernel of a prepared task, its time or what went wrong."""
     return _benches[identity].measure(kernels)
+
+
+def least_us(identity: tuple[str, str]) -> float:
+    return roofline.least_us(_benches[identity].task, _benches[identity].copies)

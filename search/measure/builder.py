@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import cache
 from queue import LifoQueue
 
@@ -29,7 +30,8 @@ class LocalBuilder:
     def build(self, kernels: Sequence[Lowered]) -> list[BuildResult]:
         threads = ThreadPoolExecutor(len(self._workers))
         try:
-            return list(threads.map(self._build, kernels))
+            builds = [threads.submit(copy_context().run, self._build, kernel) for kernel in kernels]  # for the deadline
+            return [build.result() for build in builds]
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch_autosched.lowering.lowered import Lowered, Resources
@@ -21,11 +21,15 @@ class BuildResult:
 
 @dataclass(frozen=True)
 class Measurement:
-    """`time_us` is the kernel's own time, or None with an `error`. `elapsed_s` is all that the trial took."""
+    """`time_us` is the kernel's own time, or None with an `error`. `elapsed_s` is all that the trial took.
+
+    `noise` is the time's relative standard error, against the kernels that it was timed with.
+    """
 
     time_us: float | None
     elapsed_s: float
     error: str | None = None
+    noise: float = field(default=0.0, compare=False)
 
 
 class Builder(Protocol):
@@ -34,5 +38,7 @@ class Builder(Protocol):
 
 
 class Runner(Protocol):
+    """A runner may also have `least_us(task)`, a time that no kernel can beat. A search stops near it."""
+
     def run(self, task: Task, kernels: Sequence[Lowered | None]) -> list[Measurement]:
         """Check each kernel's results, then time them in turns. None stands for the task's library call."""

@@ -40,9 +40,17 @@ class LocalRunner:
             outcomes = [f"{failure}: {error}"] * len(kernels)
         elapsed = (time.perf_counter() - start) / len(kernels)
         return [
-            Measurement(None, elapsed, outcome) if isinstance(outcome, str) else Measurement(outcome, elapsed)
-            for outcome in outcomes
+            Measurement(None, elapsed, got) if isinstance(got, str) else Measurement(got.us, elapsed, None, got.noise)
+            for got in outcomes
         ]
+
+    def least_us(self, task: Task) -> float:
+        """The task's roofline on this machine, or 0 if there is none."""
+        try:
+            self._worker.call(bench.prepare, task, timeout_s=_PREPARE_S)
+            return self._worker.call(bench.least_us, task.identity, timeout_s=self.timeout_s)
+        except WorkerError:
+            return 0.0
 
 
 @cache

@@ -6,19 +6,27 @@ import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from statistics import median
+from typing import NamedTuple
 
 import torch
 
 from torch_autosched.lowering.ir.index import ceil_div
 from torch_autosched.lowering.triton.capture import captured
 
+RANKING_S, CHOOSING_S = 0.02, 0.1  # for each kernel: as a candidate, and as a finalist
 _FEWEST_RUNS, _MOST_RUNS = 3, 200
 _SLOW_S = 0.5  # a call this slow is timed well enough by one run
 _SMALL_GPU_S = 2e-4  # below this, launching or an event's resolution would show in a kernel's time
 _FEWEST_IN_GRAPH = 16
+_ERROR_PER_DEVIATION = 1.4826 * 1.2533  # for normal noise: to a standard deviation, then from mean to median
 
 Call = Callable[[], object]
 Stopwatch = Callable[[], float]  # runs a call, and returns its seconds
+
+
+class Timing(NamedTuple):
+    us: float
+    noise: float  # the relative standard error, against the other calls of the same rounds
 
 
 def stopwatch(call: Call, device: str, period: int) -> Stopwatch:
@@ -39,8 +47,8 @@ def stopwatch(call: Call, device: str, period: int) -> Stopwatch:
     return lambda alive=call: _gpu_seconds(replay) / repeats  # type: ignore[misc]
 
 
-def time_calls(calls: Sequence[Stopwatch], seconds_each: float) -> list[float]:
-    """Microseconds for each call: its median share of a round, of the lower quartile of the rounds' times.
+def time_calls(calls: Sequence[Stopwatch], seconds_each: float) -> list[Timing]:
+    """Each call's time: its median share of a round, of the lower quartile of the rounds' times.
 
     Interference only ever adds time, and changes little within one round.
     """
@@ -51,8 +59,20 @@ def time_calls(calls: Sequence[Stopwatch], seconds_each: float) -> list[float]:
     rounds = 1 if min(warm_up) > _SLOW_S else max(_FEWEST_RUNS, min(wanted, _MOST_RUNS))
     times = [[call() for call in calls] for _ in range(rounds)]
     totals = [sum(row) for row in times]
-    shares = [median(seconds / total for seconds, total in zip(column, totals)) for column in zip(*times)]
-    return [share * sorted(totals)[rounds // 4] * 1e6 for share in shares]
+    shares = [[seconds / total for seconds, total in zip(column, totals)] for column in zip(*times)]
+    return [Timing(median(column) * sorted(totals)[rounds // 4] * 1e6, _error_of_median(column)) for column in shares]
+
+
+def _error_of_median(values: Sequence[float]) -> float:
+    """Relative, and from the median deviation, which ignores the rounds that an interrupt spoilt."""
+    middle = median(values)
+    return _ERROR_PER_DEVIATION * median(abs(value / middle - 1) for value in values) / len(values) ** 0.5
+
+
+def expected_seconds(time_us: float, seconds_each: float) -> float:
+    """Roughly what checking one kernel and timing it with `time_calls` will take."""
+    run_s = 2 * time_us / 1e6
+    return 0.01 + 2 * run_s + max(_FEWEST_RUNS * run_s, min(seconds_each, _MOST_RUNS * run_s))
 
 
 def wall_seconds(call: Call) -> float:

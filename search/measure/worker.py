@@ -15,8 +15,11 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from math import inf
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -25,10 +28,25 @@ from torch_autosched.lowering.errors import AutoschedError
 
 _IDLE_S = 20.0
 _START_S = 120.0  # importing torch from a cold network disk
+_DEADLINE = ContextVar("deadline", default=inf)
 
 
 class WorkerError(AutoschedError):
     """The call raised, crashed its process or ran out of time."""
+
+
+class OutOfTime(Exception):
+    """The search's time ran out during a call, which is no fault of the candidate."""
+
+
+@contextmanager
+def giving_up_at(deadline: float) -> Iterator[None]:
+    """A call that is still waiting at this `time.monotonic()` raises `OutOfTime`."""
+    token = _DEADLINE.set(deadline)
+    try:
+        yield
+    finally:
+        _DEADLINE.reset(token)
 
 
 class Worker:
@@ -71,8 +89,9 @@ class Worker:
                 error, result = self._receive(timeout_s)
             except (EOFError, OSError):
                 raise WorkerError(f"the worker died: {self.stop()}") from None
-            except BaseException:
-                self.stop()
+            except BaseException as interruption:
+                if self._is_ready or not isinstance(interruption, OutOfTime):  # let it go on starting
+                    self.stop()
                 raise
             self._restart_idle_timer()
         if error:
@@ -92,8 +111,9 @@ class Worker:
         return f"exit status {status}" if status >= 0 else signal.strsignal(-status) or f"signal {-status}"
 
     def _receive(self, timeout_s: float) -> Any:
-        if not self._connection.poll(timeout_s):
-            raise WorkerError(f"timed out after {timeout_s:.3g} s")
+        left_s = max(0, _DEADLINE.get() - time.monotonic())
+        if not self._connection.poll(min(timeout_s, left_s)):
+            raise OutOfTime if left_s < timeout_s else WorkerError(f"timed out after {timeout_s:.3g} s")
         return self._connection.recv()
 
     def _restart_idle_timer(self) -> None:

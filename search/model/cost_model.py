@@ -1,38 +1,35 @@
-"""The cost model's protocol, and the LightGBM one."""
+"""The cost model's protocol, and the shipped one."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from math import inf
 from typing import Any, Protocol
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.measure.results import Measurement
-from torch_autosched.search.model.analytic import estimate_us
-from torch_autosched.search.model.features import compiled_features, features
+from torch_autosched.search.model import prior
+from torch_autosched.search.model.features import COMPILED_WIDTH, compiled_features
+from torch_autosched.search.model.process import GaussianProcess
+from torch_autosched.search.model.trees import Array, Samples, corrections, train
 from torch_autosched.search.task import Task
 
-_FEWEST_SAMPLES = 4
-_TREES = 60
-_PARAMETERS = {
-    "objective": "l2",
-    "learning_rate": 0.12,
-    "num_leaves": 15,
-    "min_data_in_leaf": 2,
-    "min_data_in_bin": 1,
-    "max_bin": 63,
-    "extra_trees": True,
-    "feature_fraction": 0.7,
-    "num_threads": 1,  # more would compete with the runner, and hang a process that later forks
-    "deterministic": True,
-    "force_col_wise": True,
-    "verbosity": -1,
-}
+_SETTINGS = {"num_iterations": 50, "learning_rate": 0.08, "num_leaves": 15}
+_FEWEST_FOR_TREES = 8  # samples, in each of two tasks
+_MOST_FOR_TREES = 4096
+_GROWTH = 1.2  # of the samples, before the trees are trained again
+_FEWEST_FOR_PROCESS = (12, 4)  # without an estimate to start from, and with one
+_MOST_FOR_PROCESS = 192
 
 
 class CostModel(Protocol):
+    """A model may also have `upper_bounds`, as `LightGbmModel` does. The search then explores where it is unsure."""
+
     def update(self, task: Task, candidates: Sequence[Candidate], results: Sequence[Measurement]) -> None:
         """Learn from measurements, failed ones included."""
 
@@ -40,52 +37,96 @@ class CostModel(Protocol):
         """A score for each candidate: the higher, the faster it is expected to be."""
 
 
+@dataclass
+class _TaskState:
+    rows: list[Sequence[float]] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)
+    process: GaussianProcess | None = None
+    fitted_to: object = None
+    reference: float = 0  # the log speed that the trees expect of the best
+
+    @property
+    def samples(self) -> Samples:
+        return Samples(np.array(self.rows), np.array(self.times))
+
+
 class LightGbmModel:
-    """Predicts a task's best time divided by a candidate's. Tasks share what is learnt; targets never do."""
+    """Three layers, each of which corrects the one below.
+
+    The prior knows what was measured elsewhere. LightGBM learns from all tasks of a target, and never from another
+    target's. A Gaussian process learns each task's own quirks, for which trees would need more trials than it gets.
+    """
 
     def __init__(self, seed: int = 0) -> None:
         self._seed = seed
-        self._samples: dict[str, dict[str, list[tuple[list[float], float]]]] = {}  # by target, then task
-        self._boosters: dict[tuple[str, bool], Any] = {}  # by target, and whether it sees what the compiler said
-        self._features: WeakKeyDictionary[Candidate, list[float]] = WeakKeyDictionary()
+        self._tasks: dict[str, dict[str, _TaskState]] = defaultdict(lambda: defaultdict(_TaskState))  # by target
+        self._trees: dict[tuple[str, bool], tuple[int, Any]] = {}  # by target, and if they see the compiler's figures
 
-    def _row(self, candidate: Candidate) -> list[float]:
-        if candidate not in self._features:
-            self._features[candidate] = features(candidate.schedule.mod)
-        return self._features[candidate] + compiled_features(candidate.resources)
+    def remember(self, target_key: str, samples: Iterable[tuple[str, Sequence[float], float | None]]) -> None:
+        """Learn from earlier runs: a task's key, the `learnt_row` of a candidate, and its time."""
+        for key, row, time_us in samples:
+            state = self._tasks[target_key][key]
+            state.rows.append(row)
+            state.times.append(inf if time_us is None else time_us)
 
     def update(self, task: Task, candidates: Sequence[Candidate], results: Sequence[Measurement]) -> None:
-        samples = self._samples.setdefault(task.target.key, {}).setdefault(task.key, [])
-        samples += [(self._row(c), 1 / r.time_us if r.time_us else 0.0) for c, r in zip(candidates, results)]
-        for is_built in (False, True):
-            self._boosters.pop((task.target.key, is_built), None)
+        key, target = task.identity
+        self.remember(target, ((key, learnt_row(c), result.time_us) for c, result in zip(candidates, results)))
 
     def predict(self, task: Task, candidates: Sequence[Candidate]) -> Sequence[float]:
-        kind = task.target.key, 2 * sum(bool(candidate.resources) for candidate in candidates) > len(candidates)
-        if kind not in self._boosters:
-            self._boosters[kind] = self._train(*kind)
-        if self._boosters[kind] is None or not candidates:
-            is_gpu = task.target.kind == "cuda"
-            return [1 / estimate_us(candidate.schedule.mod) if is_gpu else 0.0 for candidate in candidates]
-        rows = _matrix([self._row(candidate) for candidate in candidates], kind[1])
-        return self._boosters[kind].predict(rows, num_threads=1).tolist()
+        return self.upper_bounds(task, candidates, 0)
 
-    def _train(self, target: str, is_built: bool) -> Any:
-        rows, labels = [], []
-        for samples in self._samples.get(target, {}).values():
-            fastest = max((speed for _, speed in samples), default=0)
-            if fastest and len(samples) > 1:
-                rows += [row for row, _ in samples]
-                labels += [speed / fastest for _, speed in samples]
-        if len(rows) < _FEWEST_SAMPLES:
-            return None
-        import lightgbm
+    def upper_bounds(self, task: Task, candidates: Sequence[Candidate], deviations: float) -> Sequence[float]:
+        """Each score, raised by so many standard deviations of the model's doubt."""
+        if not candidates:
+            return []
+        key, target = task.identity
+        state, rows = self._tasks[target][key], np.array([learnt_row(candidate) for candidate in candidates])
+        trees = self._current_trees(target, is_built=2 * sum(bool(c.resources) for c in candidates) > len(candidates))
+        expected, known = _log_speeds(target, trees, rows), rows[:, :-COMPILED_WIDTH]
+        state.process = state.process or GaussianProcess(known.shape[1])
+        state.process.widen(known)
+        if len(state.times) < _FEWEST_FOR_PROCESS[bool(expected.any())] or min(state.times) == inf:
+            return expected.tolist()
+        if state.fitted_to != (len(state.times), trees):
+            measured, times = _most_telling(state.samples)
+            trend = _log_speeds(target, trees, measured)
+            state.fitted_to, state.reference = (len(state.times), trees), trend.max()
+            state.process.fit(measured[:, :-COMPILED_WIDTH], np.exp(trend - state.reference), _labels(times))
+        mean, doubt = state.process.predict(known, np.exp(np.minimum(expected - state.reference, 1)))
+        return (mean + deviations * doubt).tolist()
 
-        # Errors matter most among the fast candidates, which are the ones that get picked.
-        label = np.array(labels)
-        data = lightgbm.Dataset(_matrix(rows, is_built), label, weight=0.2 + label)
-        return lightgbm.train({**_PARAMETERS, "seed": self._seed}, data, _TREES)
+    def _current_trees(self, target: str, is_built: bool) -> Any:
+        states = self._tasks[target].values()
+        count, (trained_on, trees) = sum(len(s.times) for s in states), self._trees.get((target, is_built), (0, None))
+        if count <= _GROWTH * trained_on:
+            return trees
+        rich = [s for s in states if len(s.times) >= _FEWEST_FOR_TREES and 0 < min(s.times) < inf]
+        if len(rich) > 1 or any(len(state.times) > _MOST_FOR_PROCESS for state in rich):
+            share, width = max(_FEWEST_FOR_TREES, _MOST_FOR_TREES // len(rich)), None if is_built else -COMPILED_WIDTH
+            tasks = [Samples(rows[-share:, :width], times[-share:]) for rows, times in (s.samples for s in rich)]
+            trees = train(tasks, partial(_log_speeds, target, None), {**_SETTINGS, "seed": self._seed})
+            self._trees[target, is_built] = count, trees
+        return trees
 
 
-def _matrix(rows: Sequence[Sequence[float]], is_built: bool) -> Any:
-    return np.array(rows, dtype=np.float32)[:, : None if is_built else -len(compiled_features(()))]
+def learnt_row(candidate: Candidate) -> list[float]:
+    return candidate.features + compiled_features(candidate.resources)
+
+
+def _log_speeds(target: str, trees: Any, rows: Array) -> Array:
+    return prior.log_speeds(prior.prior_name(target), rows) + (corrections(trees, rows) if trees else 0)
+
+
+def _most_telling(samples: Samples) -> Samples:
+    """The fastest, and the latest, which show where the search has just looked in vain."""
+    count, latest = len(samples.times), _MOST_FOR_PROCESS // 2
+    earlier = np.argsort(samples.times[: max(0, count - latest)])[: _MOST_FOR_PROCESS - latest]
+    kept = [*earlier, *range(max(0, count - latest), count)]
+    return Samples(samples.rows[kept], samples.times[kept])
+
+
+def _labels(times: Array) -> Array:
+    """Half speed and half rank: speeds alone would hide the differences among the best."""
+    ranks = 1 - np.searchsorted(np.sort(times), times) / len(times)
+    return (ranks + times.min() / times) / 2 if times.min() > 0 else ranks

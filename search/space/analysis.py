@@ -11,6 +11,8 @@ from torch_autosched.lowering.ir.index import Size, Var
 from torch_autosched.lowering.ir.nest import Block, Nest, blocks_under, kernel_of, loops_around
 from torch_autosched.lowering.ir.program import Compute
 
+COSTLY_OPERATIONS = 8
+_COSTLY = frozenset((*TRANSCENDENTAL, "div", "sqrt"))
 _CHEAP_OPERATIONS = 4
 
 
@@ -43,7 +45,12 @@ def as_contraction(compute: Compute) -> Contraction | None:
 
 
 def is_costly(compute: Compute) -> bool:
-    return any(name in (*TRANSCENDENTAL, "div", "sqrt") for name in compute.operations)
+    return not _COSTLY.isdisjoint(compute.operations)
+
+
+def cost_in_operations(compute: Compute) -> int:
+    """Of one point, in simple operations such as additions."""
+    return sum(COSTLY_OPERATIONS if name in _COSTLY else 1 for name in compute.operations)
 
 
 def is_cheap_to_repeat(compute: Compute) -> bool:

@@ -12,7 +12,7 @@ from torch_autosched.lowering.ir.nest import Block, Nest, blocks_under
 from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.search.model.analytic import WARP_GROUP_ROWS
+from torch_autosched.search.model.analytic_gpu import WARP_GROUP_ROWS
 from torch_autosched.search.space.analysis import as_contraction, is_product, is_untouched
 from torch_autosched.search.space.steps import (
     THREADED_WORK,

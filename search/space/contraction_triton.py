@@ -10,7 +10,7 @@ from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.index import ceil_div
 from torch_autosched.lowering.schedule.instruction import LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.search.model.analytic import WARP_GROUP_ROWS
+from torch_autosched.search.model.analytic_gpu import WARP_GROUP_ROWS
 from torch_autosched.search.space.steps import (
     TMA_POINTS,
     MatmulLoops,

@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from math import prod
+
+import numpy as np
 
 from torch_autosched.lowering.build import lower
 from torch_autosched.lowering.errors import LoweringError, ScheduleError
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
-from torch_autosched.search.model.analytic import estimate_us, footprints
+from torch_autosched.search.model import prior
+from torch_autosched.search.model.analytic_gpu import footprints
+from torch_autosched.search.model.features import features
 from torch_autosched.search.space.generator import RuleSpace
+from torch_autosched.search.space.postprocs import FitsRegisters
 from torch_autosched.search.task import Task
 
-_GAIN = 1.05  # the analytic model is rough, so the rules' guess stands unless it sees this much to gain
-_WORTH_REFINING = 2.0
+_FEWEST_CPU_FLOPS = 1 << 22  # less work is not worth the time that predicting takes
 _MOST_MOVES = 8
 
 Scored = tuple[float, Schedule]
 
 
 def default_schedule(task: Task) -> Schedule:
-    """The first of the rules' guesses that can run. For a GPU, the analytic model improves and ranks them."""
+    """The rules' guesses, improved and ranked by the prior: the first of them that can run."""
     spaces, failure = RuleSpace().generate(task), None
-    for space in _by_estimate(spaces) if task.target.is_triton else spaces:
+    is_predicted = task.target.is_triton or task.program.flops >= _FEWEST_CPU_FLOPS
+    for space in _Descent(task).ranked(spaces) if is_predicted else spaces:
         try:
             lower(space.mod)
         except LoweringError as error:
@@ -35,36 +40,51 @@ def default_schedule(task: Task) -> Schedule:
     raise LoweringError(f"no design space of {task.name} can run on {task.target.kind}: {failure}")
 
 
-def _by_estimate(spaces: list[Schedule]) -> list[Schedule]:
-    guesses = [(_cost(space), space) for space in spaces]
-    bar = _WORTH_REFINING * min(cost for cost, _ in guesses)
-    ranked = [
-        (cost * (_GAIN if position else 1), schedule)
-        for position, guess in enumerate(guesses)
-        for cost, schedule in (_descent(guess) if not position or estimate_us(guess[1].mod) <= bar else [guess])
-    ]
-    return [schedule for _, schedule in sorted(ranked, key=lambda pair: pair[0])]
+class _Descent:
+    """Takes one decision at a time to its next candidate, for as long as the predicted time falls."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._prior = task.target.gpu.arch if task.target.is_triton else "cpu"
+        self._is_learnt = prior.packaged_trees(self._prior) is not None
+        # An analytic estimate alone is rough: it must see more to gain, and a poor guess may yet be the best.
+        self._least_gain, self._worth_refining = (1.01, 1.1) if self._is_learnt else (1.05, 2.0)
+
+    def ranked(self, spaces: list[Schedule]) -> list[Schedule]:
+        guesses = self._scored(spaces)
+        bar, ranked = self._worth_refining * min(cost for cost, _ in guesses), []
+        for position, (guess, time) in enumerate(zip(guesses, self._times(spaces))):
+            path = self._descend(guess) if not position or time <= bar else [guess]
+            ranked += [(cost * (self._least_gain if position else 1), schedule) for cost, schedule in path]
+        return [schedule for _, schedule in sorted(ranked, key=lambda pair: pair[0])]
+
+    def _descend(self, start: Scored) -> list[Scored]:
+        """Each schedule on the way down."""
+        path = [start]
+        while len(path) <= _MOST_MOVES and (neighbours := list(_neighbours(path[-1][1]))):
+            best = min(self._scored(neighbours), key=lambda pair: pair[0])
+            if best[0] * self._least_gain > path[-1][0]:
+                break
+            path.append(best)
+        return path
+
+    def _times(self, schedules: Sequence[Schedule]) -> list[float]:
+        """In no particular unit."""
+        return np.exp(-prior.log_speeds(self._prior, np.array([features(sch.mod) for sch in schedules]))).tolist()
+
+    def _scored(self, schedules: Sequence[Schedule]) -> list[Scored]:
+        return [(time * _penalty(sch), sch) for time, sch in zip(self._times(schedules), schedules)]
 
 
-def _cost(schedule: Schedule) -> float:
-    """What does not fit costs by how much it overflows, so that a descent finds its way to what does."""
+def _penalty(schedule: Schedule) -> float:
+    """What does not fit a GPU costs by how much it overflows, so that a descent finds its way to what does."""
+    if not schedule.task.target.is_triton:
+        return 1 if FitsRegisters().apply(schedule) else 100
     gpu, kernels = schedule.task.target.gpu, footprints(schedule.mod)
     overflow = prod(
         max(k.registers / k.most_registers(gpu), 1) * max(k.shared_bytes / gpu.shared_bytes, 1) for k in kernels
     )
-    return sum(kernel.microseconds(gpu) for kernel in kernels) * (1 if overflow == 1 else 100 * overflow**4)
-
-
-def _descent(start: Scored) -> list[Scored]:
-    """Each schedule on the way down, taking one decision at a time to the next candidate."""
-    path = [start]
-    while len(path) <= _MOST_MOVES:
-        cost, schedule = path[-1]
-        best = min(((_cost(other), other) for other in _neighbours(schedule)), key=lambda pair: pair[0], default=None)
-        if best is None or best[0] * _GAIN > cost:
-            break
-        path.append(best)
-    return path
+    return 1 if overflow == 1 else 100 * overflow**4
 
 
 def _neighbours(schedule: Schedule) -> Iterator[Schedule]:

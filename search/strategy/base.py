@@ -5,20 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
-from math import inf
 from typing import Self
 
 from torch_autosched.lowering.errors import AutoschedError
-from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.search.candidate import Candidate
+from torch_autosched.search.candidate import Candidate, trace_of
 from torch_autosched.search.context import TuneContext
 from torch_autosched.search.database import Database
 from torch_autosched.search.measure.results import Measurement
-from torch_autosched.search.model.analytic import estimate_us
 from torch_autosched.search.model.cost_model import CostModel
-
-_HOPELESS = 3  # times the analytic estimate of the best first guess
 
 
 @dataclass(eq=False)
@@ -28,8 +23,9 @@ class Strategy(ABC):
     def __post_init__(self) -> None:
         for setting in fields(self):
             value = getattr(self, setting.name)
-            if setting.type == "float" and not (isinstance(value, (int, float)) and 0 <= value <= 1):
-                raise AutoschedError(f"{setting.name} must be between 0 and 1, not {value!r}")
+            most = setting.metadata.get("max", 1)
+            if setting.type == "float" and not (isinstance(value, (int, float)) and 0 <= value <= most):
+                raise AutoschedError(f"{setting.name} must be between 0 and {most}, not {value!r}")
             if setting.type == "int" and not (isinstance(value, int) and value >= setting.metadata.get("min", 1)):
                 raise AutoschedError(f"{setting.name} must be an integer of at least {setting.metadata.get('min', 1)}")
         self._context: TuneContext | None = None
@@ -55,12 +51,10 @@ class Strategy(ABC):
         if not design_spaces or num_trials_per_iter < 1:
             raise AutoschedError("a search needs at least one design space, and at least one trial a round")
         task = self.context.task
-        self.spaces = [Candidate(space).trace.simplified(remove_postproc=True) for space in design_spaces]
+        self.spaces = [trace_of(space).simplified(remove_postproc=True) for space in design_spaces]
         self.database, self.cost_model = database, cost_model
         self._seen = {record.fingerprint for record in database.records(task)} if database else set()
         self._trials_left, self._round_size = max_trials, num_trials_per_iter
-        is_gpu = task.target.kind == "cuda"
-        self._hopeless_us = _HOPELESS * min(estimate_us(space.mod) for space in design_spaces) if is_gpu else inf
         self._is_searching = True
 
     def generate_measure_candidates(self) -> list[Candidate] | None:
@@ -77,12 +71,10 @@ class Strategy(ABC):
         """Up to `count` candidates, passed through `take_new`."""
 
     def take_new(self, candidates: Iterable[Candidate | None], count: int) -> list[Candidate]:
-        """The first `count` that the target can run, that are not hopeless, and whose code is new."""
+        """The first `count` that are worth measuring, and whose code is new."""
         taken: list[Candidate] = []
         for candidate in candidates if count > 0 else ():
-            if candidate and self._hopeless_us < inf and self._hopeless_us < estimate_us(candidate.schedule.mod):
-                continue
-            if candidate and candidate.fingerprint not in self._seen and isinstance(candidate.lowering, Lowered):
+            if candidate and self.context.is_worth_measuring(candidate) and candidate.fingerprint not in self._seen:
                 self._seen.add(candidate.fingerprint)
                 taken.append(candidate)
                 if len(taken) == count:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from torch_autosched.lowering.errors import ScheduleError
-from torch_autosched.search.candidate import Candidate
+from torch_autosched.search.candidate import Candidate, trace_of
 from torch_autosched.search.strategy.base import Strategy
 
 
@@ -34,5 +34,5 @@ class ReplayFunc(ReplayTrace):
             spaces = self.context.generate_design_spaces()
         except ScheduleError:
             return None
-        trace = Candidate(self.context.rng.choice(spaces)).trace.simplified(remove_postproc=True)
+        trace = trace_of(self.context.rng.choice(spaces)).simplified(remove_postproc=True)
         return self.context.replay(trace, resample=getattr(self.context.space_generator, "fixes_decisions", False))

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from math import prod
 
 from torch_autosched.lowering.gpus import Gpu
-from torch_autosched.lowering.ir.expr import TRANSCENDENTAL, Buffer, Load, factors, free_vars, gathers, substitute
+from torch_autosched.lowering.ir.expr import Buffer, Load, factors, free_vars, gathers, substitute
 from torch_autosched.lowering.ir.index import Scaled, Var, ceil_div, next_power_of_two
 from torch_autosched.lowering.ir.nest import Block, Loop, Nest, Node, blocks_under, loops_around, walk
 from torch_autosched.lowering.triton.descriptors import has_aligned_rows, is_aligned
 from torch_autosched.lowering.triton.reductions import MIN_DOT_DEPTH
+from torch_autosched.search.space.analysis import COSTLY_OPERATIONS, cost_in_operations
 
 MOST_REGISTERS = 255
 WARP_GROUP_ROWS = 64
@@ -25,8 +26,6 @@ _SECTOR, _VECTOR = 32, 16  # bytes: the least that memory moves, and the most th
 _SHARED_BYTES_PER_CYCLE, _L2_BYTES_PER_CYCLE = 128, 64  # for one multiprocessor
 _L2_SPEEDUP = 2.5  # over memory, for the whole GPU
 _MOST_RESIDENT = 32  # programs on one multiprocessor
-_COSTLY = (*TRANSCENDENTAL, "div", "sqrt")
-_COSTLY_OPERATIONS = 8
 
 
 @dataclass
@@ -128,11 +127,11 @@ class _Kernel:
             self._add_dot(block, dot, loads, tile, trips, total)
             total.registers += self._rows(dot[0], total) * dot[1] / total.threads + passing
             return 0
-        work = sum(_COSTLY_OPERATIONS if name in _COSTLY else 1 for name in compute.operations)
+        work = cost_in_operations(compute)
         total.other_cycles += trips * max(prod(tile.values()), total.threads) * work / self._gpu.lanes
         total.waiting_cycles += _LATENCY * trips * bool(loads and trips > 1) + 100 * results * bool(compute.reducer)
         if self._dots:  # values are worked on in the accumulators, unless a long formula needs its own
-            is_long = block.role == "whole" and work > _COSTLY_OPERATIONS
+            is_long = block.role == "whole" and work > COSTLY_OPERATIONS
             return _LIVE_SHARE * (passing + words * (1.4 if is_long else 0.25))
         return _LIVE_SHARE * (passing + words * (1.5 + (trips > results)))  # a looped reduction has a sum in each lane
 

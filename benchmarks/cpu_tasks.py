@@ -1,0 +1,121 @@
+"""CPU tasks: ten layers of real models to judge the search on, and drawn ones to train the prior on."""
+
+import random
+from itertools import count
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import torch_autosched as tas
+
+
+class Layer(nn.Module):
+    """A module and what follows it."""
+
+    def __init__(self, inner, after=None):
+        super().__init__()
+        self.inner, self.after = inner, after
+
+    def forward(self, x):
+        return self.after(self.inner(x)) if self.after else self.inner(x)
+
+
+def heaviest(function, *args, freeze=False):
+    torch.compiler.reset()
+    function = function.eval() if isinstance(function, nn.Module) else function
+    return tas.extract_tasks(function, args, target="cpu", freeze=freeze)[0]
+
+
+def linear(m, n, k, after=None, freeze=True, bias=True):
+    return heaviest(Layer(nn.Linear(k, n, bias), after), torch.randn(m, k), freeze=freeze)
+
+
+def matmul(*shape):
+    *batch, m, n, k = shape
+    return heaviest(torch.matmul, torch.randn(*batch, m, k), torch.randn(*batch, k, n))
+
+
+def convolution(side, inputs, outputs, window, stride=1, groups=1, freeze=True, layout=torch.channels_last):
+    layer = Layer(nn.Conv2d(inputs, outputs, window, stride, window // 2, groups=groups), F.relu)
+    x = torch.randn(1, inputs, side, side)
+    return heaviest(layer.to(memory_format=layout), x.to(memory_format=layout), freeze=freeze)
+
+
+def attention(heads, tokens, width, causal=False):
+    def attend(*qkv):
+        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in qkv), is_causal=causal)
+
+    return heaviest(attend, *(torch.randn(1, tokens, heads, width) for _ in "qkv"))
+
+
+def residual_norm(rows, width):
+    def normalised(x, residual, weight, bias):
+        return F.layer_norm(x + residual, (width,), weight, bias)
+
+    return heaviest(normalised, *(torch.randn(shape) for shape in [(rows, width)] * 2 + [width] * 2))
+
+
+def rowwise(function, rows, width):
+    return heaviest(function, torch.randn(rows, width))
+
+
+# Frozen, so that oneDNN's prepacked weights are a fair rival.
+REAL = {
+    "MiniLM up + GELU": lambda: linear(128, 1536, 384, F.gelu),
+    "BERT down": lambda: linear(512, 768, 3072),
+    "GPT-2 QKV": lambda: linear(128, 2304, 768),
+    "ViT output": lambda: linear(197, 768, 768),
+    "SmolLM2 down": lambda: linear(32, 576, 1536, bias=False),
+    "ResNet 3x3": lambda: convolution(28, 128, 128, 3),
+    "ResNet 1x1": lambda: convolution(14, 1024, 256, 1),
+    "ViT attention": lambda: attention(12, 197, 64),
+    "BERT add + norm": lambda: residual_norm(512, 768),
+    "GPT-2 log-softmax": lambda: rowwise(lambda x: x.log_softmax(-1), 32, 50257),
+}
+
+_ROWS = (8, 16, 24, 49, 64, 77, 100, 160, 256, 257, 384, 577, 640, 1024)
+_WIDTHS = (64, 128, 192, 256, 320, 448, 512, 640, 896, 1000, 1024, 1280, 2048, 2560, 4096)
+_CHANNELS = (32, 48, 64, 96, 160, 192, 320, 384, 512, 640)
+_ROW_FUNCTIONS = (
+    lambda x: x.softmax(-1),
+    lambda x: x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6),
+    lambda x: x.sum(0),
+    lambda x: F.silu(x) * x,
+    lambda x: x.t().contiguous(),
+)
+_FEWEST_FLOPS, _MOST_FLOPS = 2e7, 3e9
+
+
+def drawn(seed):
+    """Endless tasks. Their numbers of rows and tokens, and their images' sides, are none of those in `REAL`."""
+    pick = random.Random(seed).choice
+
+    def some_linear():
+        return linear(pick(_ROWS), pick(_WIDTHS), pick(_WIDTHS), pick([None, F.gelu, F.relu]), pick([True, False]))
+
+    def some_convolution():
+        sizes = pick([7, 10, 16, 20, 32, 40, 64]), pick(_CHANNELS), pick(_CHANNELS), pick([1, 3, 3])
+        layout = pick([torch.channels_last, torch.contiguous_format])
+        return convolution(*sizes, pick([1, 1, 2]), freeze=pick([True, True, False]), layout=layout)
+
+    products = [
+        some_linear,
+        some_convolution,
+        some_linear,
+        lambda: attention(pick([4, 6, 8, 16]), pick(_ROWS[3:]), pick([32, 64, 128]), pick([True, False])),
+        some_linear,
+        some_convolution,
+        lambda: matmul(*pick([(), (), (6,)]), pick(_ROWS), pick(_WIDTHS), pick(_WIDTHS)),
+    ]
+    others = [
+        lambda: rowwise(pick(_ROW_FUNCTIONS), pick(_ROWS[4:]), pick(_WIDTHS[3:])),
+        lambda: residual_norm(pick(_ROWS[4:]), pick(_WIDTHS[3:])),
+        lambda: rowwise(pick(_ROW_FUNCTIONS), pick(_ROWS[:4]), pick([8192, 32000])),
+        lambda: linear(1, pick(_WIDTHS[5:]), pick(_WIDTHS[5:]), freeze=False),
+        lambda: convolution(pick([20, 40, 64]), *[(channels := pick(_CHANNELS))] * 2, 3, groups=channels),
+    ]
+    for turn in count():
+        for make in products:
+            yield next(task for _ in count() if _FEWEST_FLOPS <= (task := make()).program.flops <= _MOST_FLOPS)
+        yield from (others[(2 * turn + n) % len(others)]() for n in range(2))

@@ -1,0 +1,103 @@
+"""Train a packaged prior on the measurements in a database. For the CPU, this can take them too.
+
+With `--measure N` it first searches the N first drawn tasks, and goes on where an earlier call stopped. For a GPU, give
+it the database of `benchmarks.gpu_suite`. The interpreter's times are never used.
+"""
+
+import argparse
+import gzip
+import json
+import sqlite3
+from collections import defaultdict
+from contextlib import closing
+from itertools import islice
+from math import inf
+from pathlib import Path
+from statistics import mean
+
+import numpy as np
+from scipy.stats import spearmanr
+
+import torch_autosched as tas
+from benchmarks.cpu_tasks import drawn
+from torch_autosched.lowering.gpus import GPU_PRESETS
+from torch_autosched.lowering.ir.serialize import program_from_json
+from torch_autosched.lowering.signature import Signature
+from torch_autosched.lowering.target import Cpu, Target
+from torch_autosched.search.model.features import features
+from torch_autosched.search.model.prior import prior_name, prior_path, train_prior
+from torch_autosched.search.model.trees import Samples, corrections
+
+_GUIDED, _RANDOM = 32, 16  # trials for each task: near its best, and anywhere
+_FOLDS = 4
+
+
+def measure(database, count):
+    for number, task in enumerate(islice(drawn(0), count)):
+        if not tas.SqliteDatabase(database).records(task):
+            options = {"library": False, "database": database, "seed": number, "verbose": False, "early_stop": False}
+            tas.tune(task, trials=_GUIDED, **options)
+            (result,) = tas.tune(task, trials=_RANDOM, search_strategy=tas.ReplayTrace(), **options)
+            print(
+                f"{number:4} {task.name:44} {result.default_us:9.1f} us by default, {result.time_us:9.1f}", flush=True
+            )
+
+
+def target_of(key):
+    kind, limits, hardware = key.split("/", 2)
+    if kind == "cuda":
+        return Target(kind, hardware, GPU_PRESETS[limits])
+    bits, (threads, hardware) = int(limits.removesuffix("-bit")), hardware.split(" threads/", 1)
+    return Target(kind, hardware, Cpu(bits // 8, 32 if bits == 512 else 16, int(threads)))
+
+
+def samples(database):
+    """By prior, those of each task. Features are read off the replayed traces, so old measurements stay useful."""
+    query = (
+        "SELECT target, program, trace, time_us FROM measurements JOIN tasks ON task = key "
+        "WHERE trace IS NOT NULL AND target NOT LIKE 'interpreter/%'"
+    )
+    trials, found = defaultdict(list), defaultdict(list)
+    with closing(sqlite3.connect(database)) as connection:
+        for target, program, trace, time_us in connection.execute(query):
+            trials[target, program].append((tas.Trace.from_json(trace), time_us or inf))
+    for (target, text), timed in trials.items():
+        program = program_from_json(json.loads(text))
+        task = tas.Task(program, target_of(target), Signature.of(program.inputs))
+        rows = [features(trace.apply(tas.Schedule(task)).mod) for trace, _ in timed]
+        if sum(time_us < inf for _, time_us in timed) > 1:
+            found[prior_name(target)].append(Samples(np.array(rows), np.array([time_us for _, time_us in timed])))
+    return found
+
+
+def cross_validate(tasks):
+    scores = defaultdict(list)
+    for fold in range(_FOLDS):
+        trees = train_prior([task for n, task in enumerate(tasks) if n % _FOLDS != fold])
+        for rows, times in tasks[fold::_FOLDS]:
+            for name, speeds in {"analytic": rows[:, 0], "prior": rows[:, 0] + corrections(trees, rows)}.items():
+                correlation = spearmanr(speeds, -times).statistic if np.ptp(speeds) else 0
+                scores[name].append((correlation, times.min() / times[speeds.argmax()]))
+    for name, pairs in scores.items():
+        correlation, first_pick = map(mean, zip(*pairs))
+        print(f"{name:9} on unseen tasks: Spearman {correlation:.3f}; its first pick has {first_pick:.3f} of the best")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("database", type=Path)
+    parser.add_argument("--measure", type=int, default=0, metavar="N")
+    settings = parser.parse_args()
+    if not settings.measure and not settings.database.is_file():
+        parser.exit(1, f"{settings.database} does not exist; --measure creates it\n")
+    measure(settings.database, settings.measure)
+    for name, tasks in samples(settings.database).items():
+        print(f"{name}: {sum(len(task.times) for task in tasks)} measurements of {len(tasks)} tasks")
+        if len(tasks) >= _FOLDS:
+            cross_validate(tasks)
+            prior_path(name).write_bytes(gzip.compress(train_prior(tasks).model_to_string().encode(), mtime=0))
+            print(f"wrote {prior_path(name)}")
+
+
+if __name__ == "__main__":
+    main()

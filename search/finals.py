@@ -1,0 +1,53 @@
+"""The comparison that ends a task's search: who takes part, and who wins."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from math import hypot
+
+from torch_autosched.lowering.errors import LoweringError, ScheduleError
+from torch_autosched.search.candidate import Candidate
+from torch_autosched.search.choice import replay
+from torch_autosched.search.database import Record, Winner, fastest_first
+from torch_autosched.search.measure.results import Measurement
+from torch_autosched.search.measure.timing import CHOOSING_S, expected_seconds
+from torch_autosched.search.task import Task
+
+_FINALISTS = 4
+_CLOSE = 1.2  # a candidate measured within this of the best may only have been unlucky
+_TIE = 1.005  # goes to the default schedule
+
+
+def _close_to_best(records: Sequence[Record]) -> list[Record]:
+    best = fastest_first(records)[:_FINALISTS]
+    return [r for r in best if (r.measurement.time_us or 0) <= _CLOSE * (best[0].measurement.time_us or 0)]
+
+
+def finalists(task: Task, records: Sequence[Record], holder: Winner | None) -> dict[Candidate, str]:
+    """The fastest few, the last winner and the default schedule, each with its source."""
+    defaults = [record for record in records if record.source == "default" and record.measurement.time_us][-1:]
+    found: dict[str, tuple[Candidate, str]] = {}
+    entrants: list[Record | Winner] = [*filter(None, [holder]), *_close_to_best(records), *defaults]
+    for entrant in entrants:
+        with suppress(ScheduleError, LoweringError):
+            candidate = Candidate(replay(task, entrant.trace))
+            found[candidate.fingerprint] = candidate, entrant.source
+    return dict(found.values())
+
+
+def comparing_seconds(records: Sequence[Record], with_library: bool) -> float:
+    times = [record.measurement.time_us or 0 for record in _close_to_best(records)]
+    return (len(times) + 1 + with_library) * expected_seconds(times[0], CHOOSING_S) if times else 0.0
+
+
+def winner_among(
+    sources: Mapping[Candidate, str], results: Sequence[Measurement], library: Measurement | None, records: int
+) -> Winner | None:
+    timed = [(r.time_us, r.noise, source, c) for r, (c, source) in zip(results, sources.items()) if r.time_us]
+    if not timed:
+        return None
+    time_us, noise, source, candidate = min(timed, key=lambda entry: entry[0] * (1 if entry[2] == "default" else _TIE))
+    default_us = next((time_us for time_us, _, source, _ in reversed(timed) if source == "default"), None)
+    library_us, library_noise = (library.time_us, library.noise) if library else (None, 0.0)
+    return Winner(source, candidate.trace, time_us, default_us, library_us, hypot(noise, library_noise), records)

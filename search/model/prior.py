@@ -1,0 +1,43 @@
+"""What is known before anything is measured: the analytic estimate, corrected by packaged trees where there are any."""
+
+from __future__ import annotations
+
+import gzip
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from torch_autosched.search.model.features import FEATURE_SET
+from torch_autosched.search.model.trees import Array, Samples, corrections, train
+
+_SETTINGS = {"num_iterations": 300, "learning_rate": 0.06, "num_leaves": 31, "seed": 0}
+
+
+def prior_name(target_key: str) -> str:
+    """CPUs share a prior, and so do the GPUs of one architecture."""
+    kind, _, rest = target_key.partition("/")
+    return rest.partition("/")[0] if kind == "cuda" else kind
+
+
+def prior_path(name: str) -> Path:
+    return Path(__file__).with_name("priors") / f"{name}-{FEATURE_SET}.txt.gz"
+
+
+@cache
+def packaged_trees(name: str) -> Any:
+    if not prior_path(name).exists():
+        return None
+    import lightgbm
+
+    return lightgbm.Booster(model_str=gzip.decompress(prior_path(name).read_bytes()).decode())
+
+
+def log_speeds(name: str, rows: Array) -> Array:
+    """Comparable among the candidates of one task. Nothing is known of the interpreter's."""
+    trees = packaged_trees(name)
+    return rows[:, 0] * (name != "interpreter") + (corrections(trees, rows) if trees else 0)
+
+
+def train_prior(tasks: Iterable[Samples]) -> Any:
+    return train(tasks, lambda rows: rows[:, 0], _SETTINGS)

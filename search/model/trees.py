@@ -1,0 +1,53 @@
+"""LightGBM trees that correct the logarithm of a speed, learnt across tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+
+_SLOWEST = 0.1  # of a task's best speed: how much slower still, or a failure, is of no interest
+_PARAMETERS = {
+    "min_data_in_leaf": 10,
+    "min_sum_hessian_in_leaf": 0,
+    "max_bin": 63,
+    "extra_trees": True,
+    "feature_fraction": 0.5,
+    "num_threads": 1,  # more would compete with the runner, and hang a process that later forks
+    "deterministic": True,
+    "force_col_wise": True,
+    "verbosity": -1,
+}
+
+
+class Samples(NamedTuple):
+    """Of one task: a row of features and a time for each candidate. A failure's time is infinite."""
+
+    rows: Array
+    times: Array
+
+
+def train(tasks: Iterable[Samples], base: Callable[[Array], Array], settings: Mapping[str, Any]) -> Any:
+    """A booster whose predictions, added to `base(rows)`, are each task's log speeds up to a constant of its own."""
+    import lightgbm
+
+    useful = [task for task in tasks if 0 < task.times.min() < np.inf]
+    rows = np.concatenate([task.rows for task in useful])
+    speeds = np.concatenate([np.maximum(task.times.min() / task.times, _SLOWEST) for task in useful])
+    owners = np.repeat(range(len(useful)), [len(task.times) for task in useful])
+    labels, weights = np.log(speeds), speeds**2  # errors matter most among the fast, which are the ones picked
+
+    def within_tasks(scores: Array, _: object) -> tuple[Array, Array]:
+        errors = scores - labels
+        errors -= (np.bincount(owners, weights * errors) / np.bincount(owners, weights))[owners]
+        return weights * errors, weights
+
+    data = lightgbm.Dataset(rows, labels, init_score=base(rows), params={"feature_pre_filter": False})
+    return lightgbm.train({**_PARAMETERS, **settings, "objective": within_tasks}, data)
+
+
+def corrections(booster: Any, rows: Array) -> Array:
+    return booster.predict(rows[:, : booster.num_feature()], num_threads=1)
