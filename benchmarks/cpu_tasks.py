@@ -1,6 +1,8 @@
 """CPU tasks: ten layers of real models to judge the search on, and drawn ones to train the prior on."""
 
 import random
+from dataclasses import replace
+from functools import cache
 from itertools import count
 
 import torch
@@ -119,3 +121,29 @@ def drawn(seed):
         for make in products:
             yield next(task for _ in count() if _FEWEST_FLOPS <= (task := make()).program.flops <= _MOST_FLOPS)
         yield from (others[(2 * turn + n) % len(others)]() for n in range(2))
+
+
+def with_onednn(task):
+    """The task with oneDNN's fused kernel as its library call, on weights packed beforehand. None if there is none."""
+    ops, shapes = torch.ops.mkldnn, [buffer.shape for buffer in task.program.inputs]
+    if not task.weights or not torch.backends.mkldnn.is_available():
+        return None
+    (x,) = (n for n in range(len(shapes)) if n not in task.weights)
+    weight, *bias = sorted(task.weights, key=lambda n: -len(shapes[n]))
+    activation = next((name for name in ("gelu", "relu") if name in task.name), "none")
+    fused = activation, [], "none" if activation == "gelu" else ""
+    geometry = [shapes[weight][-1] // 2] * 2, [1, 1], [1, 1], 1  # padding, stride, dilation and groups
+
+    @cache  # by the tensor's identity
+    def packed(tensor):
+        if tensor.dim() == 2:
+            return ops._reorder_linear_weight(tensor.t(), shapes[x][0])
+        return ops._reorder_convolution_weight(tensor, *geometry, shapes[x])
+
+    def call(*inputs):
+        operands = inputs[x], packed(inputs[weight]), inputs[bias[0]] if bias else None
+        if len(shapes[x]) == 2:
+            return ops._linear_pointwise(*operands, *fused)
+        return ops._convolution_pointwise(*operands, *geometry, *fused)
+
+    return replace(task, library=call)

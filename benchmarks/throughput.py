@@ -5,8 +5,9 @@ import time
 
 import torch_autosched as tas
 from benchmarks.cpu_tasks import REAL
+from torch_autosched.search.strategy.base import collector_paused
 
-_BATCH, _MOST, _SECONDS = 48, 3000, 2
+_BATCH, _BATCHES_IN_ROUND, _MOST, _SECONDS = 48, 4, 3000, 2
 
 
 def candidates_per_second(task):
@@ -15,12 +16,13 @@ def candidates_per_second(task):
         found for space in context.generate_design_spaces() if (found := context.replay(space.trace.simplified()))
     ]
     model.predict(task, parents)  # loads the prior
-    count, start = 0, time.perf_counter()
+    mutator, count, start = context.mutators[0], 0, time.perf_counter()
     while count < _MOST and time.perf_counter() - start < _SECONDS:
-        traces = (context.mutators[0].mutate(p.trace, context.rng) for p in context.rng.choices(parents, k=_BATCH))
-        children = [child for trace in traces if trace and (child := context.replay(trace))]
-        model.predict(task, children)
-        count, parents = count + len(children), children
+        with collector_paused():  # as for each round of a search
+            for _ in range(_BATCHES_IN_ROUND):
+                traces = (mutator.mutate(p.trace, context.rng) for p in context.rng.choices(parents, k=_BATCH))
+                parents = [child for trace in traces if trace and (child := context.replay(trace))]
+                count += len(model.predict(task, parents))
     return count / (time.perf_counter() - start)
 
 

@@ -7,7 +7,7 @@ from math import log
 from typing import Any
 
 from torch_autosched.lowering.ir.program import Program
-from torch_autosched.lowering.schedule.instruction import ExprRV, Handle, Instruction, handles_in, map_leaves
+from torch_autosched.lowering.schedule.instruction import ExprRV, Handle, Instruction, handles_in, leaves, map_leaves
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.space.analysis import is_product
 
@@ -45,7 +45,7 @@ def adapted(donor: Trace, spaces: Sequence[Trace]) -> Trace | None:
     sampled, decisions = {step.outputs: position for position, step in _categorical(space)}, {}
     for role, step in _by_role(space).items():
         is_count = step.kind.name == "split" and step.inputs[1][-1] is None
-        for mine, other in zip(_leaves(step.inputs), _leaves(theirs[role].inputs)) if role in theirs else ():
+        for mine, other in zip(leaves(step.inputs), leaves(theirs[role].inputs)) if role in theirs else ():
             if mine in sampled and not is_count:
                 options = space.instructions[sampled[mine]].attrs["candidates"]
                 decisions[sampled[mine]] = _nearest(options, taken.get(other, other))
@@ -55,10 +55,6 @@ def adapted(donor: Trace, spaces: Sequence[Trace]) -> Trace | None:
 def _categorical(trace: Trace) -> Iterator[tuple[int, Instruction]]:
     steps = ((position, step) for position, step in enumerate(trace) if step.kind.name == "sample_categorical")
     return ((position, step) for position, step in steps if step.decision is not None)
-
-
-def _leaves(value: Any) -> list[Any]:
-    return [leaf for item in value for leaf in _leaves(item)] if isinstance(value, list) else [value]
 
 
 def _by_role(trace: Trace) -> dict[Hashable, Instruction]:
@@ -71,7 +67,7 @@ def _by_role(trace: Trace) -> dict[Hashable, Instruction]:
 
     steps: dict[Hashable, Instruction] = {}
     for step in trace:
-        role = hash((step.kind.name, *_leaves(map_leaves(origin, step.inputs))))
+        role = hash((step.kind.name, *leaves(map_leaves(origin, step.inputs))))
         # From the innermost, so that a further batch loop changes no other's role.
         origins |= {handle: (role, depth) for depth, handle in enumerate(reversed(handles_in(step.outputs)))}
         if not step.kind.pure:

@@ -49,7 +49,7 @@ def _allocate(kernel: KernelPlan, buffer: Buffer) -> Panel:
         Access(load.indices, (*(loop.var for loop in statement.loops[len(scope) :]), *statement.tile))
         for statement, load in uses
     ]
-    region = cover(buffer.shape, accesses)
+    region = cover(buffer.shape, *accesses)
 
     # A copy made for one reader is packed in the order of that reader's loops. Anything else is a box
     # that is contiguous along its writer's innermost loop.

@@ -17,18 +17,18 @@ _STEPS, _RUNS = 100_000, 20
 _SOURCE = """
 typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef int bits __attribute__((vector_size(VECTOR_BYTES), aligned(1)));
+volatile floats opaque, sink;  // not local, or GCC would see through them and drop the work
 
 void multiply_add(long steps, int threads) {
     #pragma omp parallel num_threads(threads)
     {
-        volatile floats opaque = {0};
         floats sums[SUMS], factor = opaque;
         for (int n = 0; n < SUMS; n++) sums[n] = opaque;
         for (long step = 0; step < steps; step++) {
             #pragma GCC unroll 32
             for (int n = 0; n < SUMS; n++) sums[n] = sums[n] * factor + factor;
         }
-        for (int n = 0; n < SUMS; n++) opaque = sums[n];
+        for (int n = 0; n < SUMS; n++) sink = sums[n];
     }
 }
 
@@ -44,7 +44,7 @@ void read_all(const bits *const *starts, const long *vectors, int count, int thr
                 seen |= at[0] | at[quarter] | at[2 * quarter] | at[3 * quarter];
             }
         }
-        volatile bits opaque = seen;
+        sink = (floats)seen;
     }
 }
 """

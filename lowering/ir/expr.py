@@ -36,6 +36,7 @@ _BINARY = (*COMPARISONS, "add", "sub", "mul", "div", "pow", "max", "min", "maxnu
 ARITY = dict.fromkeys((*_FLOAT_ONLY, "neg", "abs", "not"), 1) | dict.fromkeys(_BINARY, 2) | {"where": 3}
 
 
+@lru_cache(maxsize=1 << 12)
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
@@ -83,7 +84,7 @@ class Buffer:
     def dense(name: str, shape: Sequence[Extent], dtype: DType) -> Buffer:
         return Buffer.of(name, shape, None, dtype)
 
-    @property
+    @cached_property
     def span(self) -> int:
         """Elements from the first to the last, gaps included."""
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
@@ -213,7 +214,7 @@ class Load(Expr):
         return tuple(g for index, size in dims if isinstance(size, Size) for g in less_than(index - size.index, 0))
 
     def substitute(self, values: Mapping[Var, Index]) -> Load:
-        return Load(self.buffer, tuple(index.substitute(values) for index in self.indices))
+        return Load(self.buffer, tuple([index.substitute(values) for index in self.indices]))
 
 
 @dataclass(eq=False)

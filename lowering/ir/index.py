@@ -145,8 +145,9 @@ class Index(Symbolic):
         return step
 
     def substitute(self, values: Mapping[Var, Index]) -> Index:
-        changes = tuple((var, values[var]) for var in self.vars if var in values)
-        return _substitute(self, changes) if changes else self
+        if self.vars.isdisjoint(values):
+            return self
+        return _substitute(self, tuple([(var, values[var]) for var in self.vars if var in values]))
 
     def separate(self, inner: Collection[Var]) -> tuple[Index, Index] | None:
         """Write the index as a part free of `inner` plus a part in `inner` alone, with the constant."""
@@ -196,6 +197,11 @@ def next_power_of_two(number: int) -> int:
 
 
 def variables(indices: Iterable[Index]) -> frozenset[Var]:
+    return _variables(*indices)
+
+
+@lru_cache(maxsize=1 << 14)
+def _variables(*indices: Index) -> frozenset[Var]:
     return frozenset().union(*(index.vars for index in indices))
 
 

@@ -78,11 +78,11 @@ class Block:
 
     @property
     def spatial_vars(self) -> frozenset[Var]:
-        return variables(self.bindings[axis] for axis in self.compute.axes)
+        return variables(map(self.bindings.__getitem__, self.compute.axes))
 
     @property
     def reduce_vars(self) -> frozenset[Var]:
-        return variables(self.bindings[axis] for axis in self.compute.reduce_axes)
+        return variables(map(self.bindings.__getitem__, self.compute.reduce_axes))
 
     @property
     def reduce_guards(self) -> tuple[Guard, ...]:
@@ -93,8 +93,7 @@ class Block:
         return tuple(guard for guard in self.guards if not guard.index.vars & self.reduce_vars)
 
     def uses(self, var: Var) -> bool:
-        indices = (*self.bindings.values(), *(guard.index for guard in self.guards))
-        return any(var in index.vars for index in indices)
+        return var in variables(self.bindings.values()) or any(var in guard.index.vars for guard in self.guards)
 
     def substitute(self, values: Mapping[Var, Index]) -> None:
         self.bindings = {axis: index.substitute(values) for axis, index in self.bindings.items()}
@@ -121,7 +120,13 @@ def walk(node: Node) -> Iterator[Node]:
 
 
 def blocks_under(node: Node) -> list[Block]:
-    return [child for child in walk(node) if isinstance(child, Block)]
+    blocks, stack = [], [node]  # not by `walk`: this is where a replay spends most of its time
+    while stack:
+        if isinstance(node := stack.pop(), Loop):
+            stack += node.children
+        else:
+            blocks.append(node)
+    return blocks[::-1]
 
 
 def loops_around(node: Node) -> list[Loop]:

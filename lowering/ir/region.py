@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 
 from torch_autosched.lowering.ir.expr import Load
@@ -35,12 +36,13 @@ class Region:
     its dimensions are `tangled`: every access then indexes them alike, through its own `tangled_vars`.
     """
 
-    intervals: dict[int, Interval]
+    intervals: Mapping[int, Interval]
     tangled: tuple[int, ...]
     tangled_vars: tuple[tuple[Var, ...], ...]
 
 
-def cover(shape: Sequence[int], accesses: Sequence[Access]) -> Region:
+@lru_cache(maxsize=1 << 12)
+def cover(shape: tuple[int, ...], *accesses: Access) -> Region:
     intervals: dict[int, Interval] = {}
     tangled = []
     for dim in range(len(shape)):
@@ -73,7 +75,8 @@ def _interval(parts: list[tuple[Index, Index] | None]) -> Interval | None:
     return Interval(known[0][0] + low, high - low + 1, tuple(inner - low for _, inner in known))
 
 
-def invert(load: Load, element: Sequence[Index]) -> dict[Var, Index] | None:
+@lru_cache(maxsize=1 << 12)
+def invert(load: Load, element: tuple[Index, ...]) -> Mapping[Var, Index] | None:
     """The values of its variables at which `load` reads `element`.
 
     None unless the load reads each element of its buffer for exactly one value of the variables that it

@@ -12,6 +12,7 @@ from torch_autosched.lowering.ir.nest import Node
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Attrs = dict[str, Any]
+_NESTED = (list, tuple, range)
 
 
 class Handle:
@@ -125,12 +126,17 @@ class Instruction:
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """Apply `function` throughout nested lists. Tuples become lists, as they would in JSON."""
-    if isinstance(value, (list, tuple, range)):
-        return [map_leaves(function, item) for item in value]
+    if isinstance(value, _NESTED):
+        return [map_leaves(function, item) if isinstance(item, _NESTED) else function(item) for item in value]
     return function(value)
 
 
+def leaves(value: Any) -> list[Any]:
+    """All that nested lists hold, in order."""
+    if not isinstance(value, _NESTED):
+        return [value]
+    return [leaf for item in value for leaf in (leaves(item) if isinstance(item, _NESTED) else (item,))]
+
+
 def handles_in(value: Any) -> list[Handle]:
-    if isinstance(value, list):
-        return [handle for item in value for handle in handles_in(item)]
-    return [value] if isinstance(value, Handle) else []
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Handle)]

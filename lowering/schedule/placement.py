@@ -4,7 +4,7 @@ A moved block takes over the other's index expressions instead of a bounding box
 work as well as rectangular ones.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch_autosched.lowering.ir.expr import Load
 from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, substitute_guards, variables, within
@@ -156,7 +156,7 @@ def _covering_loops(
     nest: Nest, block: Block, accesses: Sequence[Access], below: dict[Var, Loop]
 ) -> tuple[list[Loop], list[Index]]:
     """Loops that visit, once each, a set of elements that covers all the accesses."""
-    region = cover(block.output.shape, accesses)
+    region = cover(block.output.shape, *accesses)
     tiles = {var for var, loop in below.items() if loop.kind == "vector"}
     loops, renamed = clone_loops(nest, [below[var] for var in region.tangled_vars[0]])
     element = [index.substitute(renamed) for index in accesses[0].indices]
@@ -170,7 +170,7 @@ def _covering_loops(
     return loops, element
 
 
-def _find_anchor(block: Block, loop: Loop, producers: Sequence[Block]) -> tuple[Block, dict[Var, Index]]:
+def _find_anchor(block: Block, loop: Loop, producers: Sequence[Block]) -> tuple[Block, Mapping[Var, Index]]:
     """The producer under `loop` that determines most of the block's axes, and their values in its loops."""
     under = [producer for producer in producers if loop in loops_around(producer)]
     if not under:
@@ -207,7 +207,7 @@ def _check_available(
     inner = (*(loop.var for loop in shared if loop.var not in common), *fresh)
 
     def is_covered(load: Load) -> bool:
-        region = cover(load.buffer.shape, [written, Access(load.substitute(bindings).indices, inner)])
+        region = cover(load.buffer.shape, written, Access(load.substitute(bindings).indices, inner))
         same_tile = all(dim in region.tangled or region.intervals[dim].origin.vars for dim in tiled)
         return same_tile and invert(load, producer.store.indices) is not None
 

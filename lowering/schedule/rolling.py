@@ -52,7 +52,7 @@ def rolling_update(nest: Nest, block: Block, loop: Loop) -> None:
     whole = _match(nest, block.compute, peak.factored[0]) if peak.factored and not found else None
     if not (term := found or whole):
         raise Refusal(f"choose a sum of exp(x - m) * g, where m is {peak} of that x; divide after the sum", block, peak)
-    if invert(term.row, [ZERO] * len(term.row.indices)) is None:
+    if invert(term.row, (ZERO,) * len(term.row.indices)) is None:
         raise Refusal(f"{block} must use each row of {peak} once; give it a maximum of its own", block, peak)
     earlier = {b.output for kernel in nest.root.children[: place_of(kernel_of(loop))[1]] for b in blocks_under(kernel)}
     if term.other and not earlier.union(nest.program.inputs).issuperset(load.buffer for load in loads(term.other)):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import random
 from collections.abc import Callable
+from dataclasses import replace
+from types import GenericAlias
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,6 +27,7 @@ from torch_autosched.lowering.schedule.instruction import (
     LoopRV,
     Refusal,
     handles_in,
+    leaves,
     map_leaves,
 )
 from torch_autosched.lowering.schedule.trace import Trace
@@ -114,7 +117,7 @@ class Schedule:
         if handle not in self._values:
             raise ScheduleError("this handle was removed, or belongs to another schedule")
         value = self._values[handle]
-        if not isinstance(handle, ExprRV) and value not in self._nest:
+        if isinstance(value, (Block, Loop)) and value not in self._nest:
             raise ScheduleError(
                 f"stale handle: an earlier primitive replaced or removed {value}; "
                 "use the handles that it returned, or query the nest again"
@@ -154,36 +157,61 @@ class Schedule:
         return [*super().__dir__(), *KINDS]
 
     def execute(self, kind: InstructionKind, inputs: list[Any], attrs: Attrs, decision: Any = None) -> Any:
-        """Apply one instruction and record it. Every primitive call and every replay comes through here."""
-        try:
-            arguments = [self._resolve(value, *typed) for value, typed in zip(inputs, kind.inputs.items())]
-            if not kind.pure and any(self._values[handle] is self._nest.root for handle in handles_in(inputs)):
-                raise Refusal("the root only lists blocks; pass it to get_child_blocks")
-            arguments = arguments[0] if kind.variadic else arguments
-            if kind.sampled:
-                result, decision = kind.apply(self._nest, *arguments, **attrs, rng=self._random, decision=decision)
-            else:
-                result = kind.apply(self._nest, *arguments, **attrs)
-        except Refusal as refusal:
-            raise ScheduleError(self._explain(kind, refusal)) from None
+        """Apply one instruction and record it."""
+        result, decision = self._apply(kind, inputs, attrs, decision)
         outputs = None if result is None else map_leaves(self._new_handle, result)
-        if self._instructions is not None:
-            self._instructions.append(Instruction(kind, inputs, attrs, decision, outputs))
-        if self._debug:
-            verify(self._nest)
+        self._record(Instruction(kind, inputs, attrs, decision, outputs))
         return copy.copy(outputs) if isinstance(outputs, list) else outputs
 
-    def _resolve(self, value: Any, name: str, expected: Any) -> Any:
-        if getattr(expected, "__origin__", None) is list:
+    @property
+    def is_blank(self) -> bool:
+        """Whether it has given out no handle."""
+        return not self._values and not self._instructions
+
+    def repeat(self, trace: Trace) -> None:
+        """What `Trace.apply` does. The trace's handles, and its very instructions, become this schedule's too."""
+        for step in trace.instructions:
+            result, decision = self._apply(step.kind, step.inputs, step.attrs, step.decision)
+            if result is not None or step.outputs is not None:
+                handles, values = handles_in(step.outputs), [] if result is None else leaves(result)
+                if len(handles) != len(values):
+                    raise ScheduleError(
+                        f"{step.kind.name} gave {len(values)} results where the trace has {len(handles)}: "
+                        "the trace was recorded on a different computation"
+                    )
+                self._values.update(zip(handles, values))
+            self._record(step if decision is step.decision else replace(step, decision=decision))
+
+    def _apply(self, kind: InstructionKind, inputs: list[Any], attrs: Attrs, decision: Any) -> tuple[Any, Any]:
+        """Its result and its decision. Every primitive call and every replay comes through here."""
+        try:
+            arguments = [self._resolve(value, kind, *typed) for value, typed in zip(inputs, kind.inputs.items())]
+            arguments = arguments[0] if kind.variadic else arguments
+            if kind.sampled:
+                return kind.apply(self._nest, *arguments, **attrs, rng=self._random, decision=decision)
+            return kind.apply(self._nest, *arguments, **attrs), decision
+        except Refusal as refusal:
+            raise ScheduleError(self._explain(kind, refusal)) from None
+
+    def _record(self, instruction: Instruction) -> None:
+        if self._instructions is not None:
+            self._instructions.append(instruction)
+        if self._debug:
+            verify(self._nest)
+
+    def _resolve(self, value: Any, kind: InstructionKind, name: str, expected: Any) -> Any:
+        if isinstance(expected, GenericAlias):
             if not isinstance(value, list):
                 raise Refusal(f"{name} must be a list, not {value!r}")
-            return [self._resolve(item, name, expected.__args__[0]) for item in value]
+            return [self._resolve(item, kind, name, expected.__args__[0]) for item in value]
         found = self.get(value) if isinstance(value, Handle) else value
-        if isinstance(found, (Block, Loop)) and found is value:
+        if found is value and isinstance(found, (Block, Loop)):
             raise Refusal(f"{name} must be a handle, not the node that get returned for it")
         if not isinstance(found, expected):
-            kinds = " or ".join(kind.__name__ for kind in getattr(expected, "__args__", (expected,)))
+            kinds = " or ".join(option.__name__ for option in getattr(expected, "__args__", (expected,)))
             raise Refusal(f"{name} must be a {kinds.lower().replace('nonetype', 'None')}, not {found!r}")
+        if found is self._nest.root and not kind.pure:
+            raise Refusal("the root only lists blocks; pass it to get_child_blocks")
         return found
 
     def _new_handle(self, value: Any) -> Handle:

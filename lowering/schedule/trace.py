@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch_autosched.lowering.errors import ScheduleError
@@ -77,7 +79,7 @@ class Trace:
 
     def without_postproc(self) -> Trace:
         """The searchable part: everything before `enter_postproc`."""
-        names = [step.kind.name for step in self]
+        names = [step.kind.name for step in self.instructions]
         return Trace(self.instructions[: names.index("enter_postproc")]) if "enter_postproc" in names else self
 
     def simplified(self, remove_postproc: bool = False) -> Trace:
@@ -92,20 +94,16 @@ class Trace:
 
     def apply(self, schedule: Schedule) -> Schedule:
         """Replay onto `schedule`, and return it. If a step is refused, the ones before it stay applied."""
-        if not hasattr(schedule, "execute"):
+        if not hasattr(schedule, "repeat"):
             raise ScheduleError(f"a trace applies to a schedule, such as tas.Schedule(task), not {schedule!r}")
-        renamed: dict[Handle, Handle] = {}
-        for step in self:
-            inputs = map_leaves(lambda leaf: renamed[leaf] if isinstance(leaf, Handle) else leaf, step.inputs)
-            recorded = handles_in(step.outputs)
-            outputs = handles_in(schedule.execute(step.kind, inputs, step.attrs, step.decision))
-            if len(outputs) != len(recorded):
-                raise ScheduleError(
-                    f"{step.kind.name} gave {len(outputs)} results where the trace has {len(recorded)}: "
-                    "the trace was recorded on a different computation"
-                )
-            renamed.update(zip(recorded, outputs))
+        schedule.repeat(self if schedule.is_blank else self._with_new_handles())
         return schedule
+
+    def _with_new_handles(self) -> Trace:
+        """For a schedule that may already use these, as it does when a trace is applied twice."""
+        renamed = {handle: type(handle)() for handle in self._names()}
+        rename = partial(map_leaves, lambda leaf: renamed[leaf] if isinstance(leaf, Handle) else leaf)
+        return Trace(replace(step, inputs=rename(step.inputs), outputs=rename(step.outputs)) for step in self)
 
     def _names(self) -> dict[Handle, str]:
         handles = (handle for step in self for handle in handles_in(step.outputs))

@@ -16,7 +16,7 @@ from torch_autosched.lowering.ir.index import ceil_div
 from torch_autosched.lowering.ir.nest import Block
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.search.space.analysis import is_frozen, is_untouched
+from torch_autosched.search.space.analysis import by_stride, is_frozen, is_untouched, largest_load
 from torch_autosched.search.space.steps import (
     THREADED_WORK,
     MatmulLoops,
@@ -182,9 +182,10 @@ def _pack_once(sch: Schedule, loops: MatmulLoops, position: int, lanes: LoopRV, 
     node = sch.get(loops.block)
     axes = [axis for axis in node.compute.all_axes if axis in node.compute.loads[position].vars]
     around = [sch.get(loop).var for loop in sch.get_loops(loops.block)]
+    as_fused = by_stride(axes, largest_load(node.compute))
 
-    def place(dim: int) -> int:
-        return max((around.index(var) for var in node.bindings[axes[dim]].vars), default=-1)
+    def place(dim: int) -> tuple[int, int]:
+        return max((around.index(var) for var in node.bindings[axes[dim]].vars), default=-1), as_fused.index(axes[dim])
 
     copy = sch.cache_read(loops.block, position, "global", sorted(range(len(axes)), key=place))
     sch.pack_layout(copy, [node.bindings[axis].as_var for axis in axes].index(sch.get(lanes).var), width)

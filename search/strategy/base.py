@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import Self
 
@@ -14,6 +16,18 @@ from torch_autosched.search.context import TuneContext
 from torch_autosched.search.database import Database
 from torch_autosched.search.measure.results import Measurement
 from torch_autosched.search.model.cost_model import CostModel
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A round's nests die young. Collected on the way, they would age, and set off scans of all of torch's objects."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @dataclass(eq=False)
@@ -62,7 +76,8 @@ class Strategy(ABC):
             raise AutoschedError("call pre_tuning on the strategy first")
         if self._trials_left <= 0:
             return None
-        candidates = self.propose(min(self._round_size, self._trials_left))
+        with collector_paused():
+            candidates = self.propose(min(self._round_size, self._trials_left))
         self._trials_left -= len(candidates)
         return candidates
 
