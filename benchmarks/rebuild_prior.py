@@ -25,8 +25,8 @@ from torch_autosched.lowering.ir.serialize import program_from_json
 from torch_autosched.lowering.signature import Signature
 from torch_autosched.lowering.target import Cpu, Target
 from torch_autosched.search.model.features import features
-from torch_autosched.search.model.prior import prior_name, prior_path, train_prior
-from torch_autosched.search.model.trees import Samples, corrections
+from torch_autosched.search.model.prior import predicted, prior_name, prior_path, train_prior
+from torch_autosched.search.model.trees import Samples
 
 _GUIDED, _RANDOM = 32, 16  # trials for each task: near its best, and anywhere
 _FOLDS = 4
@@ -75,7 +75,7 @@ def cross_validate(tasks):
     for fold in range(_FOLDS):
         trees = train_prior([task for n, task in enumerate(tasks) if n % _FOLDS != fold])
         for rows, times in tasks[fold::_FOLDS]:
-            for name, speeds in {"analytic": rows[:, 0], "prior": rows[:, 0] + corrections(trees, rows)}.items():
+            for name, speeds in {"analytic": rows[:, 0], "prior": predicted(trees, rows)}.items():
                 correlation = spearmanr(speeds, -times).statistic if np.ptp(speeds) else 0
                 scores[name].append((correlation, times.min() / times[speeds.argmax()]))
     for name, pairs in scores.items():

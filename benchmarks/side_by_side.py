@@ -9,12 +9,11 @@ import torch
 _CALLS_PER_TURN = 3  # the first call of a turn finds its rival's data in the caches, and is not counted
 
 
-def median_ms(calls: Mapping[str, Callable[[], object]], turns: int, pause_s: float = 0) -> dict[str, float]:
+def median_ms(calls: Mapping[str, Callable[[], object]], turns: int) -> dict[str, float]:
     """The median wall time of each call, which on a GPU includes launching it and waiting for it."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(turns):
         for name, call in calls.items():
-            time.sleep(pause_s)
             times[name] += [_seconds(call) for _ in range(_CALLS_PER_TURN)][1:]
     return {name: statistics.median(seconds) * 1e3 for name, seconds in times.items()}
 

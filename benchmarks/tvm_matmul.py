@@ -1,62 +1,69 @@
 """Tune one fp32 matmul here and with TVM MetaSchedule, from cold caches, and time the two kernels in turns.
 
-It needs `pip install apache-tvm apache-tvm-ffi==0.1.14 xgboost`.
+TVM needs a Python of its own, without torch, which each of its many worker processes would otherwise import:
+`pip install apache-tvm xgboost cloudpickle psutil tornado`, then `pip install apache-tvm-ffi==0.1.14`.
 """
 
 import argparse
 import os
+import subprocess
 import tempfile
 import time
+from pathlib import Path
+from statistics import median
 
 import torch
-import tvm
-from tvm import te
-from tvm.s_tir import meta_schedule
 
 import torch_autosched as tas
 from benchmarks.side_by_side import median_ms
+from torch_autosched.lowering.cpu.peaks import peak_flops
 
 M, N, K = 512, 768, 768
-_SPIN_S = 0.1  # each side's threads spin for a while after a call, on the cores that the other needs
+_TURNS = 30
+_SPIN_S = 0.2  # each side's threads spin for a while after a call, on the cores that the other needs
 
 
-def ours(a, b, trials, folder):
+def ours(trials):
+    """The seconds of tuning, and a function that times the winner."""
+    a, b, start = torch.randn(M, K), torch.randn(K, N), time.perf_counter()
     (task,) = tas.extract_tasks(torch.mm, (a, b), target="cpu")
     (result,) = tas.tune(task, trials=trials, library=False, early_stop=False, verbose=False)
+    kernel, seconds = result.kernel, time.perf_counter() - start
     assert result.trials == trials
-    return lambda: result.kernel(a, b)
+    torch.testing.assert_close(kernel(a, b), a @ b, rtol=1e-4, atol=1e-3)
+    print(f"the multiply-add peak is {peak_flops(task.target.cpu) / 1e9:.0f} GFLOP/s")
+    return seconds, lambda: median_ms({"ours": lambda: kernel(a, b)}, turns=2)["ours"]
 
 
-def theirs(a, b, trials, folder):
-    left, right, k = te.placeholder((M, K)), te.placeholder((K, N)), te.reduce_axis((0, K))
-    product = te.compute((M, N), lambda i, j: te.sum(left[i, k] * right[k, j], axis=k))
-    function = te.create_prim_func([left, right, product])
-    processor = tvm.target.codegen.llvm_get_system_cpu()
-    target = tvm.target.Target({"kind": "llvm", "mcpu": processor, "num-cores": torch.get_num_threads()})
-    database = meta_schedule.tune_tir(function, target, folder, max_trials_global=trials, seed=0)
-    kernel = tvm.compile(meta_schedule.tir_integration.compile_tir(database, function, target).mod, target=target)
-    result = torch.empty(M, N)
-    arguments = [tvm.runtime.from_dlpack(tensor) for tensor in (a, b, result)]
-    return lambda: (kernel(*arguments), result)[1]
+def theirs(trials, python, folder):
+    arguments = M, N, K, trials, torch.get_num_threads(), folder
+    command = [python, "-P", Path(__file__).with_name("tvm_peer.py"), *map(str, arguments)]
+    peer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def answer():
+        return float(next(line for line in peer.stdout if line.startswith("= "))[2:])
+
+    def time_it():
+        print(file=peer.stdin, flush=True)
+        return answer()
+
+    return answer(), time_it
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("python", help="the Python that has TVM")
     parser.add_argument("--trials", type=int, default=128)
-    trials = parser.parse_args().trials
-    os.environ["TVM_NUM_THREADS"] = str(torch.get_num_threads())  # by default it takes half of them
-    a, b, kernels, seconds = torch.randn(M, K), torch.randn(K, N), {}, {}
-    for name, tuner in {"torch-autosched": ours, "TVM": theirs}.items():
-        with tempfile.TemporaryDirectory() as folder:
-            os.environ["TORCH_AUTOSCHED_CACHE"], start = folder, time.perf_counter()
-            kernels[name] = tuner(a, b, trials, folder)
-            torch.testing.assert_close(kernels[name](), a @ b, rtol=1e-4, atol=1e-3)
-            seconds[name] = time.perf_counter() - start
-    times = median_ms(kernels, turns=30, pause_s=_SPIN_S)
-    for name in kernels:
-        print(f"{name:16} tuned in {seconds[name]:6.1f} s, to {2 * M * N * K / times[name] / 1e6:4.0f} GFLOP/s")
-    (our_s, their_s), (our_ms, their_ms) = seconds.values(), times.values()
-    print(f"{our_s / their_s:.3f} of its time, and a kernel {their_ms / our_ms:.2f} times as fast")
+    settings = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TORCH_AUTOSCHED_CACHE"] = folder
+        sides = {"torch-autosched": ours(settings.trials), "TVM": theirs(settings.trials, settings.python, folder)}
+        turns = [[time.sleep(_SPIN_S) or time_it() for _, time_it in sides.values()] for _ in range(_TURNS)]
+    times = [median(column) for column in zip(*turns)]
+    for (name, (seconds, _)), ms in zip(sides.items(), times):
+        print(f"{name:16} tuned in {seconds:6.1f} s, to {2 * M * N * K / ms / 1e6:4.0f} GFLOP/s")
+    (our_s, _), (their_s, _) = sides.values()
+    print(f"{our_s / their_s:.3f} of its time, and a kernel {times[1] / times[0]:.2f} times as fast")
 
 
 if __name__ == "__main__":

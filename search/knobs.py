@@ -115,8 +115,9 @@ class _KnobSpace:
         self.trace = Trace(Instruction(kind, [], {"candidates": list(range(n))}, None, ExprRV()) for n in self._counts)
 
     def replay(self, trace: Trace, resample: bool = False) -> _Point | None:
+        """The design space's own trace arrives empty, as nothing uses its samples. It stands for any config."""
         positions = tuple(step.decision for step in trace)
-        return next(self._draws, None) if resample or None in positions else self._point(positions)
+        return next(self._draws, None) if resample or not positions else self._point(positions)
 
     def is_worth_measuring(self, point: _Point) -> bool:
         return True

@@ -11,6 +11,11 @@ import torch_autosched as tas
 ROOT = Path(__file__).parent.parent
 
 
+class NoBuilder:
+    def build(self, kernels):
+        return [tas.BuildResult(0.0) for _ in kernels]
+
+
 def on_target(target, value):
     """The tensors in `value` on the target's device, with their strides and offsets."""
     if target != "cuda":

@@ -3,7 +3,7 @@
 import runpy
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, run_python
 
 
 @pytest.mark.parametrize(
@@ -18,3 +18,8 @@ from helpers import ROOT
 def test_example(name, text, count, capsys, launches):
     runpy.run_path(f"{ROOT}/examples/{name}.py", run_name=name)
     assert capsys.readouterr().out.count(text) == count and launches
+
+
+def test_the_hand_written_kernel():
+    """In its own process, since it switches all of Triton to the interpreter."""
+    assert "The best of 24 trials is {'ROWS'" in run_python("examples/hand_written_kernel.py")

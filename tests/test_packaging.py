@@ -8,10 +8,12 @@ from helpers import ROOT, run_python
 
 SCRIPT = """
 import torch, torch_autosched as tas, torch_autosched.lowering.ir.index as deep
+from torch_autosched.search.model import prior
 model, x = torch.nn.Linear(16, 16).eval(), torch.randn(8, 16)
 fast = tas.optimize(model, (x,), trials=2, library=False, database="measurements.sqlite")
 with torch.no_grad():
     torch.testing.assert_close(fast(x), model(x))
+assert prior.packaged_trees("cpu")
 print(deep.__file__, fast.report.to_dict()["tasks"][0]["time_us"] > 0)
 """
 

@@ -6,7 +6,7 @@ It rests on one law. If `m` moves to `n`, then a sum of `exp(x - m) * g` is repa
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -102,7 +102,7 @@ def _roll(nest: Nest, block: Block, peak: Block, loop: Loop, term: _Term) -> Non
 
     _insert(nest, Block(start, {}), "init", peak, loop, spatial, place_of(loop))
     _insert(nest, Block(rescale, {}), "rescale", peak, loop, spatial, (loop, len(loop.children)))
-    bindings = spatial | {depth: peak.bindings[axis] for depth, axis in zip(depths, peak.compute.reduce_axes)}
+    bindings = dict(spatial) | {depth: peak.bindings[axis] for depth, axis in zip(depths, peak.compute.reduce_axes)}
     _insert(nest, block, "update", peak, loop, bindings, (loop, len(loop.children)))
 
 
@@ -214,7 +214,7 @@ def _running_blocks(nest: Nest, peak: Block, loop: Loop, power: str) -> tuple[Bu
 
 
 def _insert(
-    nest: Nest, block: Block, role: Role, peak: Block, loop: Loop, known: dict[Var, Index], place: tuple[Loop, int]
+    nest: Nest, block: Block, role: Role, peak: Block, loop: Loop, known: Mapping[Var, Index], place: tuple[Loop, int]
 ) -> None:
     """Place `block` under copies of the loops of `peak` that the `known` bindings use, and new ones for the rest."""
     around, sweeps_row = loops_around(peak), any(index.vars & peak.reduce_vars for index in known.values())

@@ -32,6 +32,7 @@ _COLD_BYTES = 64 << 20  # more than a processor's caches keep of one model
 _MOST_COPIES = 128
 _KEPT_BYTES = 2 << 30
 _CLEARLY_SLOW = 1.5  # times the best so far: one run is enough to tell
+_HICCUP_S = 0.008  # unless it is so short that one pause of a thread could explain it
 
 
 class Bench:
@@ -75,8 +76,12 @@ class Bench:
             (timing,) = time_calls([call], RANKING_S)
         else:
             earlier, earlier_us = self._yardstick
-            timing = Timing(call() / earlier() * earlier_us, 0)
-            if timing.us < _CLEARLY_SLOW * self._best_us:
+            scale = earlier_us / earlier()
+            bar, runs = _CLEARLY_SLOW * self._best_us / scale, [call()]
+            while runs[-1] > bar and sum(runs) < _HICCUP_S:
+                runs.append(call())
+            timing = Timing(min(runs) * scale, 0)
+            if min(runs) <= bar:
                 timing, yardstick = time_calls([call, earlier], RANKING_S)
                 timing = timing._replace(us=timing.us * earlier_us / yardstick.us)
         if self._yardstick is None or timing.us < self._yardstick[1] / 2:  # a slow yardstick wastes time

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import log, log2, nan, prod
 
+from torch_autosched.lowering.ir.expr import Load
 from torch_autosched.lowering.ir.index import ceil_div, next_power_of_two
 from torch_autosched.lowering.ir.nest import Block, Loop, Nest, loops_around, walk
 from torch_autosched.lowering.lowered import Resources
@@ -19,7 +20,7 @@ FEATURE_SET = 1  # raise it when a feature changes, and rebuild the priors
 COMPILED_WIDTH = 5
 _ACCESSES, _LEVELS = 3, 6
 _ANNOTATIONS = ("num_warps", "num_stages", "unroll_factor", "prefetch", "tma_loads", "tma_store", "flatten")
-_ACCESS_WIDTH = 3 + _LEVELS + 1
+_ACCESS_WIDTH = 3 + 4 + _LEVELS + 1
 _BLOCK_WIDTH = 16 + _LEVELS
 
 Loops = dict[Block, list[Loop]]  # around each block, without those of one iteration
@@ -116,6 +117,13 @@ def _block_features(block: Block, loops: list[Loop], target: Target) -> list[flo
     ]
 
 
+def _steps(access: Load, loops: list[Loop], kind: str) -> list[float]:
+    """The bytes between turns of the last loop of a kind, and their power of two, at which cache sets collide."""
+    var = next((loop.var for loop in reversed(loops) if loop.kind == kind), None)
+    step = abs(access.offset.stride(var) or 0) * access.dtype.bytes if var else 0
+    return [log2(1 + step), (step & -step).bit_length()]
+
+
 def _access_features(block: Block, loops: list[Loop], nest: Nest) -> list[float]:
     """For each big access: how it meets the vector lanes, and the bytes that it touches under each loop."""
     lanes = next((loop.var for loop in reversed(loops) if loop.kind == "vector"), None)
@@ -128,6 +136,8 @@ def _access_features(block: Block, loops: list[Loop], nest: Nest) -> list[float]
             log2(access.buffer.span * size),
             any(access.buffer is buffer for buffer in nest.program.inputs),
             -1 if stride is None else min(abs(stride), 2),
+            *_steps(access, loops, "unrolled"),
+            *_steps(access, loops, "serial"),
         ]
         levels = []
         for loop in reversed(loops):

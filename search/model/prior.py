@@ -11,7 +11,8 @@ from typing import Any
 from torch_autosched.search.model.features import FEATURE_SET
 from torch_autosched.search.model.trees import Array, Samples, corrections, train
 
-_SETTINGS = {"num_iterations": 300, "learning_rate": 0.06, "num_leaves": 31, "seed": 0}
+_SETTINGS = {"num_iterations": 500, "learning_rate": 0.06, "num_leaves": 31, "seed": 0}
+_TRUST = 0.5  # in the analytic estimate, where there are measurements to go by
 
 
 def prior_name(target_key: str) -> str:
@@ -36,8 +37,12 @@ def packaged_trees(name: str) -> Any:
 def log_speeds(name: str, rows: Array) -> Array:
     """Comparable among the candidates of one task. Nothing is known of the interpreter's."""
     trees = packaged_trees(name)
-    return rows[:, 0] * (name != "interpreter") + (corrections(trees, rows) if trees else 0)
+    return predicted(trees, rows) if trees else rows[:, 0] * (name != "interpreter")
+
+
+def predicted(trees: Any, rows: Array) -> Array:
+    return _TRUST * rows[:, 0] + corrections(trees, rows)
 
 
 def train_prior(tasks: Iterable[Samples]) -> Any:
-    return train(tasks, lambda rows: rows[:, 0], _SETTINGS)
+    return train(tasks, lambda rows: _TRUST * rows[:, 0], _SETTINGS)

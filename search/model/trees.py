@@ -10,8 +10,9 @@ import numpy as np
 Array = np.ndarray[Any, Any]
 
 _SLOWEST = 0.1  # of a task's best speed: how much slower still, or a failure, is of no interest
+_OUTLIER = 0.25  # an error past this pulls no harder, as it may be a measurement's
 _PARAMETERS = {
-    "min_data_in_leaf": 10,
+    "min_data_in_leaf": 5,
     "min_sum_hessian_in_leaf": 0,
     "max_bin": 63,
     "extra_trees": True,
@@ -43,11 +44,11 @@ def train(tasks: Iterable[Samples], base: Callable[[Array], Array], settings: Ma
     def within_tasks(scores: Array, _: object) -> tuple[Array, Array]:
         errors = scores - labels
         errors -= (np.bincount(owners, weights * errors) / np.bincount(owners, weights))[owners]
-        return weights * errors, weights
+        return weights * errors.clip(-_OUTLIER, _OUTLIER), weights
 
     data = lightgbm.Dataset(rows, labels, init_score=base(rows), params={"feature_pre_filter": False})
     return lightgbm.train({**_PARAMETERS, **settings, "objective": within_tasks}, data)
 
 
 def corrections(booster: Any, rows: Array) -> Array:
-    return booster.predict(rows[:, : booster.num_feature()], num_threads=1)
+    return booster.predict(rows[:, : booster.num_feature()].copy(), num_threads=1)

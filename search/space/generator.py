@@ -20,7 +20,7 @@ MAX_SPACES = 16
 
 class SpaceGenerator(Protocol):
     def generate(self, task: Task, seed: int) -> list[Schedule]:
-        """The task's design spaces. The decisions that each has taken are tried before any others."""
+        """The task's design spaces. The decisions that each has taken are its first guess."""
 
 
 class Rule(Protocol):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from helpers import assert_matches, matmul_task, on_target, only_task
+from helpers import NoBuilder, assert_matches, matmul_task, on_target, only_task
 
 import torch_autosched as tas
 
@@ -24,11 +24,6 @@ def tiles(sch, sizes=(2, 4, 8, 16, 32)):
 
 def formula(sizes):
     return 1 + sum((math.log2(size) - best) ** 2 for size, best in zip(sizes, (2, 4, 3)))
-
-
-class NoBuilder:
-    def build(self, kernels):
-        return [tas.BuildResult(0.0) for _ in kernels]
 
 
 class FormulaRunner:

@@ -1,0 +1,75 @@
+"""The tuned model against its original. The race's outcome is dictated, so no test depends on a time."""
+
+import pytest
+import torch
+from torch import nn
+
+import torch_autosched as tas
+from torch_autosched import race, session
+from torch_autosched.search import optimizer
+from torch_autosched.search.database import Verdict
+
+
+@pytest.fixture
+def dictate(monkeypatch):
+    """Makes generated kernels win their tasks, and the whole take so long against 100 us. Gives the races run."""
+    monkeypatch.setattr("torch_autosched.search.choice._library_wins", lambda result: False)
+    monkeypatch.setattr(optimizer, "library_competes", lambda task, library: False)
+
+    def dictate(tuned_us):
+        races = []
+
+        def dictated(*arguments):
+            races.append(race.race(*arguments))
+            return Verdict(100, tuned_us)
+
+        monkeypatch.setattr(session, "race", dictated)
+        return races
+
+    return dictate
+
+
+def by_optimize(model, x, **options):
+    return tas.optimize(model, (x,), **options)
+
+
+def by_compile(model, x, **options):
+    torch.compiler.reset()
+    fast = torch.compile(model, backend="autosched", options=options)
+    fast(x)
+    return fast
+
+
+@pytest.mark.parametrize("wrap", [by_optimize, by_compile])
+@pytest.mark.parametrize("tuned_us", [90, 110])
+@torch.no_grad()
+def test_the_faster_is_kept_and_remembered(wrap, tuned_us, dictate, database, launches, capsys):
+    model, x, races = nn.Sequential(nn.Linear(16, 24), nn.GELU()).eval(), torch.randn(5, 16), dictate(tuned_us)
+    for trials in (2, 0):
+        fast = wrap(model, x, trials=trials, database=database)
+        launches.clear()
+        torch.testing.assert_close(fast(x), model(x))
+        assert bool(launches) == (tuned_us < 100)
+        assert tas.report().to_dict()["verdicts"][-1]["keeps_original"] == (tuned_us > 100)
+    assert len(races) == 1 and races[0].tuned_us > 0
+    assert ("the original is kept" in capsys.readouterr().err) == (tuned_us > 100)
+
+
+@pytest.mark.parametrize("options", [{"library": False}, {"target": "interpreter"}])
+@torch.no_grad()
+def test_forced_and_interpreted_kernels_do_not_race(options, dictate, database, launches):
+    model, x, races = nn.LayerNorm(16).eval(), torch.randn(5, 16), dictate(110)
+    fast = tas.optimize(model, (x,), trials=1, database=database, **options)
+    launches.clear()
+    torch.testing.assert_close(fast(x), model(x))
+    assert launches and not races and not fast.report.verdicts
+
+
+@pytest.mark.parametrize("wrap", [by_optimize, by_compile])
+def test_the_race_leaves_no_trace(wrap, dictate, database):
+    dictate(90)
+    model, x = nn.Sequential(nn.Linear(16, 24), nn.BatchNorm1d(24), nn.Dropout()), torch.randn(5, 16)
+    state = torch.get_rng_state()
+    wrap(model, x, trials=1, database=database)
+    assert model[1].num_batches_tracked == (wrap is by_compile) and model[0].weight.grad is None
+    assert wrap is by_compile or torch.equal(state, torch.get_rng_state())

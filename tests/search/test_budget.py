@@ -1,0 +1,167 @@
+"""Who gets the trials, when a search stops, and what it starts from. No test here times anything."""
+
+import re
+import subprocess
+import time
+import zlib
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from helpers import NoBuilder, matmul_task
+
+import torch_autosched as tas
+from torch_autosched.lowering.cpu import peaks
+from torch_autosched.search import scheduler
+from torch_autosched.search.measure.worker import OutOfTime, Worker, giving_up_at
+from torch_autosched.search.model import prior
+from torch_autosched.search.similarity import adapted
+from torch_autosched.search.space.default import default_schedule
+
+
+class Scattered:
+    """Each kernel takes between one and two times its task's arithmetic."""
+
+    def __init__(self):
+        self.trials = Counter()
+
+    def time_us(self, task, kernel):
+        return task.program.flops * (1 + zlib.crc32(kernel.source.encode()) / 2**32)
+
+    def run(self, task, kernels):
+        self.trials[task.name] += len(kernels) == 1
+        return [tas.Measurement(self.time_us(task, kernel), 0.0) for kernel in kernels]
+
+
+class Flat(Scattered):
+    def time_us(self, task, kernel):
+        return 100.0
+
+
+@pytest.fixture
+def tune(database):
+    def tune(tasks, runner, **options):
+        parts = {"builder": NoBuilder(), "runner": runner, "search_strategy": tas.ReplayTrace()}
+        return tas.tune(tasks, **{"library": False, "database": database, "verbose": False, **parts, **options})
+
+    return tune
+
+
+@pytest.fixture(scope="module")
+def task():
+    return matmul_task(96, 128, 64)
+
+
+@pytest.mark.parametrize(("policy", "trials"), [("gain", [1, 33]), ("round_robin", [17, 17])])
+def test_rounds_go_where_the_model_spends_its_time(tune, task, policy, trials):
+    rare, common = task, replace(matmul_task(64, 128, 96), count=1000)
+    assert [r.trials for r in tune([rare, common], Scattered(), trials=34, scheduler=policy)] == trials
+
+
+def test_a_task_that_no_longer_improves_stops(tune, task):
+    assert tune(task, Flat(), trials=70)[0].trials == 1 + 48
+    assert tune(task, Flat(), trials=60, early_stop=False)[0].trials == 60
+
+
+def test_a_task_at_its_roofline_stops(tune, task):
+    runner = Flat()
+    runner.least_us = lambda task: 99.0
+    assert tune(task, runner, trials=70)[0].trials == 1 + 8
+
+
+def test_the_roofline_is_measured_with_real_work(task):
+    runner = tas.LocalRunner()
+    assert runner.least_us(task) > 0 == runner.least_us(matmul_task(target="interpreter"))
+    listing = subprocess.run(["objdump", "-d", peaks._library(task.target.cpu)._name], capture_output=True, text=True)
+    assert len(re.findall(r"fmadd|fmla|mulps", listing.stdout)) >= task.target.cpu.vector_registers - 2
+
+
+def test_the_budget_holds_on_a_simulated_clock(tune, task, monkeypatch):
+    runner, now = Scattered(), [0.0]
+    monkeypatch.setattr(scheduler.time, "monotonic", lambda: now[0])
+
+    def time_us(task, kernel):
+        now[0] += 0.1
+        return 500.0
+
+    runner.time_us = time_us
+    results = tune([task, matmul_task(64, 128, 96)], runner, budget_s=8, early_stop=False)
+    assert 7.2 <= now[0] <= 8.8 and all(result.trials > 1 for result in results)
+
+
+def test_a_call_past_the_deadline_is_abandoned():
+    with giving_up_at(time.monotonic()), pytest.raises(OutOfTime):
+        Worker().call(time.sleep, 1000, timeout_s=1000)
+
+
+def test_an_interrupted_search_leaves_its_best(tune, task):
+    times = []
+
+    def interrupt(task, candidates, results):
+        times.extend(result.time_us for result in results)
+        if min(times) < 0.9 * times[0]:
+            raise KeyboardInterrupt
+
+    runner = Flat()
+    runner.time_us = lambda task, kernel: 100.0 - sum(runner.trials.values())
+    with pytest.raises(KeyboardInterrupt):
+        tune(task, runner, trials=100, callbacks=[interrupt])
+    assert tune(task, Flat(), trials=0)[0].time_us == min(times) < times[0]
+
+
+@pytest.mark.parametrize(("noise", "source"), [(0.0, "default"), (0.05, "library")])
+def test_the_library_must_lose_by_more_than_the_noise(tune, task, noise, source):
+    class Runner:
+        def run(self, task, kernels):
+            return [tas.Measurement(100.0 if kernel else 108.0, 0.0, noise=noise) for kernel in kernels]
+
+    assert tune(task, Runner(), trials=1, library=True)[0].source == source
+
+
+def tile_of(schedule):
+    return [loop.extent for loop in map(schedule.get, schedule.get_loops(schedule.get_block("mm")))][-2:]
+
+
+class LikesOneTile(Scattered):
+    def time_us(self, task, kernel):
+        return 1.0 if "_acc[3][2]" in kernel.source else 2.0
+
+
+def test_a_similar_task_starts_from_the_winner_of_another(tune, task):
+    (donor,) = tune(task, LikesOneTile(), trials=120, early_stop=False)
+    assert donor.time_us == 1.0
+    other = matmul_task(100, 200, 72)
+    (result,) = tune(other, LikesOneTile(), trials=2, search_strategy=tas.EvolutionarySearch())
+    assert (result.default_us, result.time_us) == (2.0, 1.0) and tile_of(result.schedule) == tile_of(donor.schedule)
+
+
+def test_an_unrelated_trace_is_not_adapted(task):
+    sch = tas.Schedule(task)
+    sch.unroll(sch.get_loops(sch.get_block("mm"))[0])
+    assert adapted(sch.trace, [space.trace for space in tas.RuleSpace().generate(task)]) is None
+
+
+def test_the_model_carries_over_through_the_database(tune, task, database):
+    class LikesNoPrefetch(Scattered):
+        def time_us(self, task, kernel):
+            return 9.0 if "__builtin_prefetch" in kernel.source else 1.0
+
+    def in_favour(model):
+        context = tas.TuneContext(unseen)
+        trace = context.generate_design_spaces()[0].trace
+        switch = next(n for n in trace.decisions if trace.instructions[n].attrs["candidates"] == [0, 1])
+        off, on = model.predict(unseen, [context.replay(trace.with_decision(switch, n)) for n in (0, 1)])
+        return off - on
+
+    unseen, stored = matmul_task(160, 320, 256), tas.SqliteDatabase(database)
+    tune([matmul_task(128, 256, 256), matmul_task(192, 384, 320)], LikesNoPrefetch(), trials=64, early_stop=False)
+    model, _ = scheduler._warm_model([tas.TuneContext(unseen)], stored)
+    assert in_favour(model) > in_favour(tas.LightGbmModel()) + 0.5
+
+
+def test_the_prior_is_for_real_measurements_only_and_shapes_the_default(monkeypatch):
+    assert prior.packaged_trees("cpu") and not any(map(prior.packaged_trees, ["interpreter", "sm_90"]))
+    tasks = [matmul_task(m, 640, 512) for m in (40, 200, 600)]
+    learnt = [default_schedule(task).trace for task in tasks]
+    monkeypatch.setattr(prior, "packaged_trees", lambda name: None)
+    assert learnt != [default_schedule(task).trace for task in tasks]
