@@ -7,6 +7,7 @@ it the database of `benchmarks.gpu_suite`. The interpreter's times are never use
 import argparse
 import gzip
 import json
+import re
 import sqlite3
 from collections import defaultdict
 from contextlib import closing
@@ -83,6 +84,13 @@ def cross_validate(tasks):
         print(f"{name:9} on unseen tasks: Spearman {correlation:.3f}; its first pick has {first_pick:.3f} of the best")
 
 
+def compact(trees):
+    """The model's text without the statistics of its training, and with four digits for a leaf."""
+    unused = "tree_sizes|split_gain|leaf_weight|leaf_count|internal_value|internal_weight|internal_count"
+    text = re.sub(rf"^({unused})=.*\n", "", trees.model_to_string(), flags=re.M)
+    return re.sub(r"(?<=leaf_value=).*", lambda line: " ".join(f"{float(x):.4g}" for x in line[0].split()), text)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("database", type=Path)
@@ -95,7 +103,7 @@ def main():
         print(f"{name}: {sum(len(task.times) for task in tasks)} measurements of {len(tasks)} tasks")
         if len(tasks) >= _FOLDS:
             cross_validate(tasks)
-            prior_path(name).write_bytes(gzip.compress(train_prior(tasks).model_to_string().encode(), mtime=0))
+            prior_path(name).write_bytes(gzip.compress(compact(train_prior(tasks)).encode(), mtime=0))
             print(f"wrote {prior_path(name)}")
 
 

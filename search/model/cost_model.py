@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.measure.results import Measurement
 from torch_autosched.search.model import prior
 from torch_autosched.search.model.features import COMPILED_WIDTH, compiled_features
-from torch_autosched.search.model.process import GaussianProcess
+from torch_autosched.search.model.process import Beliefs, GaussianProcess
 from torch_autosched.search.model.trees import Array, Samples, corrections, train
 from torch_autosched.search.task import Task
 
@@ -23,8 +23,20 @@ _SETTINGS = {"num_iterations": 50, "learning_rate": 0.08, "num_leaves": 15}
 _FEWEST_FOR_TREES = 8  # samples, in each of two tasks
 _MOST_FOR_TREES = 4096
 _GROWTH = 1.2  # of the samples, before the trees are trained again
-_FEWEST_FOR_PROCESS = (12, 4)  # without an estimate to start from, and with one
 _MOST_FOR_PROCESS = 192
+
+
+class _Learning(NamedTuple):
+    """How the Gaussian process learns."""
+
+    fewest_trials: int
+    rank_share: float  # of a label, the rest being speed, which alone would hide the differences among the best
+    beliefs: Beliefs
+
+
+_FROM_NOTHING = _Learning(12, 0.5, Beliefs(relevance=3, noise=0.01, least_deviation=1e-3))
+# An estimate picks only fast candidates, among which differences are local, and largely noise.
+_FROM_AN_ESTIMATE = _Learning(4, 0.0, Beliefs(relevance=20, noise=0.09, least_deviation=0.1))
 
 
 class CostModel(Protocol):
@@ -42,6 +54,7 @@ class _TaskState:
     rows: list[Sequence[float]] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
     process: GaussianProcess | None = None
+    learning: _Learning = _FROM_NOTHING
     fitted_to: object = None
     reference: float = 0  # the log speed that the trees expect of the best
 
@@ -84,15 +97,19 @@ class LightGbmModel:
         state, rows = self._tasks[target][key], np.array([learnt_row(candidate) for candidate in candidates])
         trees = self._current_trees(target, is_built=2 * sum(bool(c.resources) for c in candidates) > len(candidates))
         expected, known = _log_speeds(target, trees, rows), rows[:, :-COMPILED_WIDTH]
-        state.process = state.process or GaussianProcess(known.shape[1])
+        if state.process is None:
+            has_estimate = prior.log_speeds(prior.prior_name(target), rows).any()
+            state.learning = _FROM_AN_ESTIMATE if has_estimate else _FROM_NOTHING
+            state.process = GaussianProcess(known.shape[1], state.learning.beliefs)
         state.process.widen(known)
-        if len(state.times) < _FEWEST_FOR_PROCESS[bool(expected.any())] or min(state.times) == inf:
+        if len(state.times) < state.learning.fewest_trials or min(state.times) == inf:
             return expected.tolist()
         if state.fitted_to != (len(state.times), trees):
             measured, times = _most_telling(state.samples)
             trend = _log_speeds(target, trees, measured)
             state.fitted_to, state.reference = (len(state.times), trees), trend.max()
-            state.process.fit(measured[:, :-COMPILED_WIDTH], np.exp(trend - state.reference), _labels(times))
+            labels = _labels(times, state.learning.rank_share)
+            state.process.fit(measured[:, :-COMPILED_WIDTH], np.exp(trend - state.reference), labels)
         mean, doubt = state.process.predict(known, np.exp(np.minimum(expected - state.reference, 1)))
         return (mean + deviations * doubt).tolist()
 
@@ -126,7 +143,6 @@ def _most_telling(samples: Samples) -> Samples:
     return Samples(samples.rows[kept], samples.times[kept])
 
 
-def _labels(times: Array) -> Array:
-    """Half speed and half rank: speeds alone would hide the differences among the best."""
+def _labels(times: Array, rank_share: float) -> Array:
     ranks = 1 - np.searchsorted(np.sort(times), times) / len(times)
-    return (ranks + times.min() / times) / 2 if times.min() > 0 else ranks
+    return rank_share * ranks + (1 - rank_share) * times.min() / times if times.min() > 0 else ranks

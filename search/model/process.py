@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from torch_autosched.search.model.trees import Array
 
 _STEPS, _STEP_SIZE, _LONGEST_STEP = 6, 0.25, 0.5
 _SPREAD = 1.5  # of the logarithm of each setting, before any data
-_RELEVANCE = 3.0  # of all features together: at 1, opposite corners of the space correlate by 0.6
-_NOISE = 0.01
-_SLOPE_VARIANCE = 0.25
+_SLOPE_VARIANCE = 0.03
+
+
+class Beliefs(NamedTuple):
+    """The settings before any data."""
+
+    relevance: float  # of all features together: at 1, opposite corners of the space correlate by 0.6
+    noise: float  # as a share of the labels' variance
+    least_deviation: float  # of the labels, however alike those so far are
 
 
 class GaussianProcess:
@@ -19,7 +27,8 @@ class GaussianProcess:
     Each fit goes on from the settings of the last, so a few steps up the likelihood are enough.
     """
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, beliefs: Beliefs) -> None:
+        self._beliefs = beliefs
         self._low, self._high = np.full(width, np.inf), np.full(width, -np.inf)
         self._log_factors = np.zeros(width + 2)  # on each feature's relevance, on f's variance, and on the noise's
 
@@ -31,7 +40,8 @@ class GaussianProcess:
         self.widen(rows)
         self._varies = self._high > self._low
         self._origin, self._range = self._low[self._varies], (self._high - self._low)[self._varies]
-        self._mean, self._scale, self._mean_trend = labels.mean(), labels.std() or 1.0, trend.mean()
+        self._mean, self._mean_trend = labels.mean(), trend.mean()
+        self._scale = max(labels.std(), self._beliefs.least_deviation)
         self._points, self._trend = self._scaled(rows, trend)
         residuals, free = (labels - self._mean) / self._scale - self._trend, np.append(self._varies, [True, True])
         for _ in range(_STEPS):
@@ -56,8 +66,8 @@ class GaussianProcess:
     def _gradient(self, residuals: Array) -> Array:
         """Solves for the present settings, and gives the log likelihood's gradient in their logarithms."""
         points, factors = self._points, np.exp(self._log_factors)
-        self._relevance = factors[:-2][self._varies] * _RELEVANCE / max(1, points.shape[1])
-        self._variance, noise = factors[-2], _NOISE * factors[-1] + 1e-3
+        self._relevance = factors[:-2][self._varies] * self._beliefs.relevance / max(1, points.shape[1])
+        self._variance, noise = factors[-2], self._beliefs.noise * factors[-1] + 1e-3
         smooth = self._smooth(points)
         linear = _SLOPE_VARIANCE * np.outer(self._trend, self._trend)
         self._inverse = np.linalg.inv(smooth + linear + noise * np.eye(len(points)))

@@ -15,8 +15,8 @@ _PARAMETERS = {
     "min_data_in_leaf": 5,
     "min_sum_hessian_in_leaf": 0,
     "max_bin": 63,
-    "extra_trees": True,
     "feature_fraction": 0.5,
+    "feature_fraction_bynode": 0.3,  # not `extra_trees`, which never parts a feature's two highest values
     "num_threads": 1,  # more would compete with the runner, and hang a process that later forks
     "deterministic": True,
     "force_col_wise": True,
@@ -39,11 +39,12 @@ def train(tasks: Iterable[Samples], base: Callable[[Array], Array], settings: Ma
     rows = np.concatenate([task.rows for task in useful])
     speeds = np.concatenate([np.maximum(task.times.min() / task.times, _SLOWEST) for task in useful])
     owners = np.repeat(range(len(useful)), [len(task.times) for task in useful])
-    labels, weights = np.log(speeds), speeds**2  # errors matter most among the fast, which are the ones picked
+    labels = np.log(speeds)
 
     def within_tasks(scores: Array, _: object) -> tuple[Array, Array]:
         errors = scores - labels
-        errors -= (np.bincount(owners, weights * errors) / np.bincount(owners, weights))[owners]
+        errors -= (np.bincount(owners, speeds * errors) / np.bincount(owners, speeds))[owners]
+        weights = np.exp(np.minimum(labels + errors.clip(0), 0))  # what is fast, or is taken for fast, gets picked
         return weights * errors.clip(-_OUTLIER, _OUTLIER), weights
 
     data = lightgbm.Dataset(rows, labels, init_score=base(rows), params={"feature_pre_filter": False})
