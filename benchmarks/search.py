@@ -24,7 +24,7 @@ from torch_autosched.search.model import prior
 
 _FEW, _RANDOM, _PLOTTED, _REPEATS, _EQUAL_S = 32, 48, 64, 5, 4
 _FEWEST_TO_RANK = 10
-_COLUMNS = ("trials=0", "32 trials", "library", "with model", "without", "prior rho", "model rho")
+_COLUMNS = ("trials=0", "no prior", "32 trials", "library", "with model", "without", "prior rho", "model rho")
 
 
 class NoModel:
@@ -76,14 +76,15 @@ def judge(task, many):
     _, random_trials = search(task, trials=_RANDOM, search_strategy=tas.ReplayTrace(), early_stop=False, seed=2)
     guided, _ = search(task, budget_s=_EQUAL_S, early_stop=False, seed=3)
     with mock.patch.object(prior, "packaged_trees", lambda name: None):
+        analytic, _ = search(task, trials=0)
         blind, blind_trials = search(task, budget_s=_EQUAL_S, early_stop=False, seed=3, cost_model=NoModel())
-    of_long, *others, of_library = speeds(task, [long, untuned, short, guided, blind])
-    untuned, short, guided, blind = (speed / max(of_long, of_library) for speed in others)
+    of_long, *others, of_library = speeds(task, [long, untuned, analytic, short, guided, blind])
+    untuned, analytic, short, guided, blind = (speed / max(of_long, of_library) for speed in others)
 
     known = {candidate.fingerprint for candidate, _ in short_trials}
     unmeasured = [trial for trial in random_trials if trial[0].fingerprint not in known]
     ranking = [rank_correlation(task, ranker, unmeasured) for ranker in (tas.LightGbmModel(), model)]
-    figures = untuned, short, of_library / max(of_long, of_library), guided, blind, *ranking
+    figures = untuned, analytic, short, of_library / max(of_long, of_library), guided, blind, *ranking
     curves = {"with LightGBM": long_trials, "without": blind_trials, "random search": random_trials}
     least = min(us for _, us in long_trials)
     return dict(zip(_COLUMNS, figures)) | {

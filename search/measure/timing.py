@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -57,7 +58,10 @@ def time_calls(calls: Sequence[Stopwatch], seconds_each: float) -> list[Timing]:
     one_round = time.perf_counter() - start
     wanted = int(seconds_each * len(calls) / one_round)
     rounds = 1 if min(warm_up) > _SLOW_S else max(_FEWEST_RUNS, min(wanted, _MOST_RUNS))
-    times = [[call() for call in calls] for _ in range(rounds)]
+    times, rng = [[0.0] * len(calls) for _ in range(rounds)], random.Random(0)
+    for row in times:
+        for n in rng.sample(range(len(calls)), len(calls)):  # a call's time depends on which one came before it
+            row[n] = calls[n]()
     totals = [sum(row) for row in times]
     shares = [[seconds / total for seconds, total in zip(column, totals)] for column in zip(*times)]
     return [Timing(median(column) * sorted(totals)[rounds // 4] * 1e6, _error_of_median(column)) for column in shares]

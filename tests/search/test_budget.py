@@ -142,19 +142,19 @@ def test_an_unrelated_trace_is_not_adapted(task):
 
 
 def test_the_model_carries_over_through_the_database(tune, task, database):
-    class LikesNoPrefetch(Scattered):
+    class DislikesUnrolling(Scattered):
         def time_us(self, task, kernel):
-            return 9.0 if "__builtin_prefetch" in kernel.source else 1.0
+            return 9.0 if "#pragma GCC unroll 4" in kernel.source else 1.0
 
     def in_favour(model):
         context = tas.TuneContext(unseen)
         trace = context.generate_design_spaces()[0].trace
-        switch = next(n for n in trace.decisions if trace.instructions[n].attrs["candidates"] == [0, 1])
-        off, on = model.predict(unseen, [context.replay(trace.with_decision(switch, n)) for n in (0, 1)])
+        switch = next(n for n in trace.decisions if trace.instructions[n].attrs["candidates"] == [1, 2, 4])
+        off, on = model.predict(unseen, [context.replay(trace.with_decision(switch, n)) for n in (0, 2)])
         return off - on
 
     unseen, stored = matmul_task(160, 320, 256), tas.SqliteDatabase(database)
-    tune([matmul_task(128, 256, 256), matmul_task(192, 384, 320)], LikesNoPrefetch(), trials=64, early_stop=False)
+    tune([matmul_task(128, 256, 256), matmul_task(192, 384, 320)], DislikesUnrolling(), trials=64, early_stop=False)
     model, _ = scheduler._warm_model([tas.TuneContext(unseen)], stored)
     assert in_favour(model) > in_favour(tas.LightGbmModel()) + 0.5
 
