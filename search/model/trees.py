@@ -15,8 +15,7 @@ _PARAMETERS = {
     "min_data_in_leaf": 5,
     "min_sum_hessian_in_leaf": 0,
     "max_bin": 63,
-    "feature_fraction": 0.5,
-    "feature_fraction_bynode": 0.3,  # not `extra_trees`, which never parts a feature's two highest values
+    "feature_fraction": 0.5,  # and not `extra_trees`, which never parts a feature's two highest values
     "num_threads": 1,  # more would compete with the runner, and hang a process that later forks
     "deterministic": True,
     "force_col_wise": True,

@@ -144,7 +144,7 @@ def test_an_unrelated_trace_is_not_adapted(task):
 def test_the_model_carries_over_through_the_database(tune, task, database):
     class DislikesUnrolling(Scattered):
         def time_us(self, task, kernel):
-            return 9.0 if "#pragma GCC unroll 4" in kernel.source else 1.0
+            return 9.0 if re.search(r"unroll 4\s+for \(long k", kernel.source) else 1.0
 
     def in_favour(model):
         context = tas.TuneContext(unseen)
