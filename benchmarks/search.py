@@ -22,7 +22,7 @@ from benchmarks.plots import best_so_far
 from torch_autosched.search.measure import bench
 from torch_autosched.search.model import prior
 
-_FEW, _RANDOM, _PLOTTED, _REPEATS, _EQUAL_S = 32, 48, 64, 5, 4
+_FEW, _RANDOM, _PLOTTED, _REPEATS, _EQUAL_S = 32, 48, 48, 5, 4
 _FEWEST_TO_RANK = 10
 _COLUMNS = ("trials=0", "no prior", "32 trials", "library", "with model", "without", "prior rho", "model rho")
 
@@ -77,7 +77,7 @@ def judge(task, many):
     guided, _ = search(task, budget_s=_EQUAL_S, early_stop=False, seed=3)
     with mock.patch.object(prior, "packaged_trees", lambda name: None):
         analytic, _ = search(task, trials=0)
-        blind, blind_trials = search(task, budget_s=_EQUAL_S, early_stop=False, seed=3, cost_model=NoModel())
+        blind, _ = search(task, budget_s=_EQUAL_S, early_stop=False, seed=3, cost_model=NoModel())
     of_long, *others, of_library = speeds(task, [long, untuned, analytic, short, guided, blind])
     untuned, analytic, short, guided, blind = (speed / max(of_long, of_library) for speed in others)
 
@@ -85,11 +85,13 @@ def judge(task, many):
     unmeasured = [trial for trial in random_trials if trial[0].fingerprint not in known]
     ranking = [rank_correlation(task, ranker, unmeasured) for ranker in (tas.LightGbmModel(), model)]
     figures = untuned, analytic, short, of_library / max(of_long, of_library), guided, blind, *ranking
-    curves = {"with LightGBM": long_trials, "without": blind_trials, "random search": random_trials}
-    least = min(us for _, us in long_trials)
-    return dict(zip(_COLUMNS, figures)) | {
-        "curves": {name: [least / us for us in accumulate((us for _, us in t), min)] for name, t in curves.items()}
-    }
+    curves = {"evolution with the cost model": gains(long_trials), "random search": gains(random_trials)}
+    return dict(zip(_COLUMNS, figures)) | {"curves": curves}
+
+
+def gains(trials):
+    """Over the first trial, which is the default schedule: times from different searches are not comparable."""
+    return [trials[0][1] / us for us in accumulate((us for _, us in trials), min)]
 
 
 def plot(path, rows):
@@ -97,7 +99,7 @@ def plot(path, rows):
         return (curve + curve[-1:] * _PLOTTED)[:_PLOTTED]
 
     curves = {name: np.mean([padded(row["curves"][name]) for row in rows], 0) for name in rows[0]["curves"]}
-    best_so_far(path, curves, "best of the long run ÷ best so far")
+    best_so_far(path, curves, "default schedule ÷ best so far")
 
 
 def main():

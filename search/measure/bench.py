@@ -33,6 +33,8 @@ _MOST_COPIES = 128
 _KEPT_BYTES = 2 << 30
 _CLEARLY_SLOW = 1.5  # times the best so far: one run is enough to tell
 _HICCUP_S = 0.008  # unless it is so short that one pause of a thread could explain it
+# Pauses that fall on the yardstick would set a false record, so a gain of so much is timed again for so long.
+_CONFIRMATIONS = ((1.0, RANKING_S), (1.15, CHOOSING_S))
 
 
 class Bench:
@@ -81,9 +83,16 @@ class Bench:
             while runs[-1] > bar and sum(runs) < _HICCUP_S:
                 runs.append(call())
             timing = Timing(min(runs) * scale, 0)
+
+            def in_turns(seconds: float) -> Timing:
+                timing, yardstick = time_calls([call, earlier], seconds)
+                return timing._replace(us=timing.us * earlier_us / yardstick.us)
+
             if min(runs) <= bar:
-                timing, yardstick = time_calls([call, earlier], RANKING_S)
-                timing = timing._replace(us=timing.us * earlier_us / yardstick.us)
+                timing = in_turns(RANKING_S)
+            for gain, seconds in _CONFIRMATIONS:
+                if timing.us * gain < self._best_us:
+                    timing = max(timing, in_turns(seconds))
         if self._yardstick is None or timing.us < self._yardstick[1] / 2:  # a slow yardstick wastes time
             self._yardstick = call, timing.us
         self._best_us = min(self._best_us, timing.us)

@@ -13,6 +13,8 @@ from helpers import NoBuilder, matmul_task
 import torch_autosched as tas
 from torch_autosched.lowering.cpu import peaks
 from torch_autosched.search import scheduler
+from torch_autosched.search.measure import bench
+from torch_autosched.search.measure.timing import Timing
 from torch_autosched.search.measure.worker import OutOfTime, Worker, giving_up_at
 from torch_autosched.search.model import prior
 from torch_autosched.search.similarity import adapted
@@ -165,3 +167,10 @@ def test_the_prior_is_for_real_measurements_only_and_shapes_the_default(monkeypa
     learnt = [default_schedule(task).trace for task in tasks]
     monkeypatch.setattr(prior, "packaged_trees", lambda name: None)
     assert learnt != [default_schedule(task).trace for task in tasks]
+
+
+def test_one_disturbed_comparison_sets_no_record(task, monkeypatch):
+    comparisons = iter([[1000], [1000, 9000], [1010, 1000], [500, 1000], [510, 1000], [505, 1000]])
+    monkeypatch.setattr(bench, "time_calls", lambda calls, seconds: [Timing(us, 0) for us in next(comparisons)])
+    table = bench.Bench(task)
+    assert [table._time_alone(lambda: 1e-3).us for _ in range(3)] == [1000, 1010, 510]
