@@ -95,6 +95,7 @@ def _interpreting(
         )
         patches.set_attr(_builder, "cast_impl", functools.partial(_cast, _builder.cast_impl))
         patches.set_attr(_builder, "create_dot", functools.partial(_dot, _builder.create_dot))
+        patches.set_attr(_builder, "binary_op", functools.partial(_binary, _builder.binary_op))
         for name, allowed, mask in (("create_masked_load", readable, 1), ("create_masked_store", writable, 2)):
             patches.set_attr(_builder, name, functools.partial(_checked, getattr(_builder, name), allowed, mask))
         for name, numpy_function in _LIBDEVICE.items():
@@ -139,6 +140,12 @@ def _cast(original: Callable[..., Any], source: Any, target: Any) -> Any:
     bits = values.view(np.uint32)
     rounded = (bits + np.uint32(0x7FFF) + (bits >> 16 & 1)) >> 16
     return interpreter.TensorHandle(np.where(np.isnan(values), 0x7FC0, rounded).astype(np.uint16), tl.bfloat16)
+
+
+def _binary(original: Callable[..., Any], *operands: Any) -> Any:
+    """The interpreter labels a comparison with its operands' type, and would broadcast it as that type."""
+    result = original(*operands)
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
 
 def _dot(original: Callable[..., Any], left: Any, right: Any, *rest: Any) -> Any:

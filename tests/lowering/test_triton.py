@@ -124,3 +124,9 @@ def test_launch_arguments_match_the_compiled_signature(monkeypatch):
         assert stream == 77 and grid == launch.grid and compiled.metadata.num_warps == launch.num_warps
         assert compiled.src.signature == {f"{b.name}_ptr": f"*fp{b.dtype.bits}" for b in buffers}
         assert list(compiled.src.signature) == [f"{b.name}_ptr" for b in buffers]
+
+
+def test_a_comparison_of_scalars_is_broadcast_as_a_bool():
+    x, scalar = torch.randn(10, 5).relu(), torch.tensor(2.0)
+    kernel = tas.build(default_schedule(only_task(torch.logical_xor, x, scalar, target="interpreter")))
+    assert torch.equal(kernel(x, scalar), torch.logical_xor(x, scalar))
