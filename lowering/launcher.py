@@ -11,6 +11,7 @@ import torch
 
 from torch_autosched.lowering.arena import Lifetime, plan_arena
 from torch_autosched.lowering.build import load_run
+from torch_autosched.lowering.cpu.memory import prefer_huge_pages, scratch
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer
@@ -107,7 +108,8 @@ class Launcher:
         self._run = load_run([(call.lowered, where) for call, where in zip(calls, placed)])
 
         # Triton's vector loads rely on alignment; the C ones do not.
-        alignment = ALIGNMENT if calls[0].lowered.target.is_triton else 1
+        self._is_cpu = not calls[0].lowered.target.is_triton
+        alignment = 1 if self._is_cpu else ALIGNMENT
 
         @lru_cache(maxsize=_REMEMBERED_SIZES)
         def layouts(sizes: tuple[int, ...]) -> tuple[list[tuple[Buffer, int]], list[tuple[Any, ...]]]:
@@ -148,7 +150,10 @@ class Launcher:
         results = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in created]
         starts += [tensor.data_ptr() for tensor in results]
         if self._arena_bytes:
-            alive.append(torch.empty(self._arena_bytes, dtype=torch.uint8, device=device))
+            size = self._arena_bytes
+            alive.append(scratch(size) if self._is_cpu else torch.empty(size, dtype=torch.uint8, device=device))
+        for tensor in results if self._is_cpu else ():
+            prefer_huge_pages(tensor)
         self._run([*starts, alive[-1].data_ptr() if self._arena_bytes else 0, *sizes], device)
         return results
 

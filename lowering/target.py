@@ -20,6 +20,7 @@ class Cpu:
     vector_registers: int
     threads: int
     compiler_flags: tuple[str, ...] = ("-march=native",)
+    multiplies_pairs: bool = False  # of bfloat16 values, in one instruction
 
     @property
     def lanes(self) -> int:
@@ -69,9 +70,7 @@ def make_target(kind: str, arch: str | None = None, device_index: int = 0) -> Ta
     if kind not in TARGET_KINDS:
         raise AutoschedError(f"unknown target {kind!r}; use one of {', '.join(TARGET_KINDS)}")
     if kind == "cpu":
-        capability = torch.backends.cpu.get_cpu_capability()
-        width, registers = {"AVX512": (64, 32), "AVX2": (32, 16)}.get(capability, (16, 16))
-        return Target(kind, processor().name, Cpu(width, registers, torch.get_num_threads()))
+        return Target(kind, processor().name, _cpu(torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()))
 
     gpu, hardware = GPU_PRESETS["sm_90"], "no device"
     if torch.cuda.is_available():
@@ -84,6 +83,17 @@ def make_target(kind: str, arch: str | None = None, device_index: int = 0) -> Ta
             raise AutoschedError(f"unknown arch {arch!r}; use one of {', '.join(GPU_PRESETS)}")
         gpu = GPU_PRESETS[arch]
     return Target(kind, hardware if kind == "cuda" else processor().name, gpu, device_index)
+
+
+def _cpu(capability: str, threads: int) -> Cpu:
+    """PyTorch's own choice of instructions, which ATEN_CPU_CAPABILITY can lower."""
+    if capability == "AVX512":
+        return Cpu(64, 32, threads, multiplies_pairs="avx512_bf16" in processor().features.split())
+    if capability == "AVX2":
+        return Cpu(32, 16, threads, ("-march=native", "-mno-avx512f"))
+    if platform.machine() == "x86_64":
+        return Cpu(16, 16, threads)
+    return Cpu(16, 32, threads, ("-mcpu=native",) if platform.machine() in ("aarch64", "ppc64le") else ())
 
 
 @dataclass(frozen=True)

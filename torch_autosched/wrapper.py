@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._dynamo import config
 from torch._dynamo.utils import counters
 
 from torch_autosched.dynamo import ACTIVE_SESSION, shared_backend
@@ -21,6 +22,7 @@ from torch_autosched.example import Example
 from torch_autosched.race import reserved_seconds
 from torch_autosched.session import Session
 
+_RECOMPILE_LIMITS = ("recompile_limit", "accumulated_recompile_limit")
 _serial_numbers = itertools.count()
 _wrappers_by_kind: Counter[str] = Counter()
 
@@ -49,18 +51,17 @@ class Wrapper:
 
     @torch.compiler.disable
     def run(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        token = ACTIVE_SESSION.set(self.session)
+        token, sharers = ACTIVE_SESSION.set(self.session), _wrappers_by_kind[self._kind]
+        # Code after a graph break belongs to the class, so its wrappers pool their recompile limits.
+        # `config.patch` would cost more than a small kernel does.
+        limits = {name: getattr(config, name) for name in _RECOMPILE_LIMITS} if sharers > 1 else {}
         try:
-            if (sharers := _wrappers_by_kind[self._kind]) == 1:
-                return self._compiled(model, args, kwargs)
-            # Code after a graph break belongs to the class, so its wrappers pool their recompile limits.
-            config = torch._dynamo.config
-            limits = {
-                name: getattr(config, name) * sharers for name in ("recompile_limit", "accumulated_recompile_limit")
-            }
-            with config.patch(limits):
-                return self._compiled(model, args, kwargs)
+            for name, limit in limits.items():
+                setattr(config, name, limit * sharers)
+            return self._compiled(model, args, kwargs)
         finally:
+            for name, limit in limits.items():
+                setattr(config, name, limit)
             ACTIVE_SESSION.reset(token)
 
     def wrap(self, model: Any) -> Any:

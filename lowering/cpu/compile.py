@@ -16,9 +16,10 @@ from torch_autosched.lowering.target import processor
 # No -ffast-math, which breaks NaN and infinity. No contraction, which would round a recomputed value
 # differently from its first computation: kernels ask for fused multiply-adds where they want them.
 # No vectorising of loops that do not ask for it, either: GCC 12 gets some strided ones wrong.
-_FLAGS = (
-    "-std=c11 -O2 -shared -fPIC -fopenmp -fwrapv -fno-math-errno -ffp-contract=off -fno-tree-vectorize -Wno-psabi -pipe"
-)
+FLAGS = [
+    "-std=c11", "-O2", "-shared", "-fPIC", "-fopenmp", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno",
+    "-ffp-contract=off", "-fno-tree-vectorize", "-Wno-psabi", "-pipe",
+]  # fmt: skip
 
 
 def require_compiler() -> tuple[str, ...]:
@@ -37,7 +38,7 @@ def _version(compiler: tuple[str, ...]) -> str:
 
 def shared_library(source: str, flags: tuple[str, ...] = ()) -> Path:
     compiler = require_compiler()
-    command = [*compiler, *_FLAGS.split(), *flags]
+    command = [*compiler, *FLAGS, *flags]
     # The processor is part of the key, so a cache on a shared disk never hands it another's instructions.
     key = repr((source, command, _version(compiler), processor()))
     path = cache_folder() / "cpu" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from torch_autosched.lowering.bounds import common_guards, ends, unmasked_guards
 from torch_autosched.lowering.cpu.accumulators import RegisterTile, register_tile
 from torch_autosched.lowering.cpu.lanes import SCALAR, assign_lanes
+from torch_autosched.lowering.cpu.pairs import PAIR_PRODUCTS, Pairs, join_pairs
 from torch_autosched.lowering.cpu.panels import allocate_panels
 from torch_autosched.lowering.cpu.prefetch import prefetches
 from torch_autosched.lowering.cpu.values import (
@@ -16,10 +17,11 @@ from torch_autosched.lowering.cpu.values import (
     format_guards,
     format_index,
     identifier,
+    pointer,
 )
 from torch_autosched.lowering.cpu.vectors import C_TYPES, Library
 from torch_autosched.lowering.errors import LoweringError
-from torch_autosched.lowering.ir.expr import Load, factors
+from torch_autosched.lowering.ir.expr import Load, Op, factors
 from torch_autosched.lowering.ir.index import Guard, Var
 from torch_autosched.lowering.ir.nest import Loop, Nest, walk
 from torch_autosched.lowering.ir.program import identity
@@ -73,6 +75,7 @@ class KernelEmitter:
         self._library = library
         self._unmasked = {loop: unmasked_guards(kernel, loop) for loop in kernel.loops}
         self._panels = {panel.buffer: panel for panel in allocate_panels(kernel)}
+        join_pairs(kernel)
         self._lanes = assign_lanes(kernel.body, cpu)
         self._tiles = {
             statement: register_tile(statement, self._lanes[statement], self._panels.get(statement.store.buffer))
@@ -91,9 +94,10 @@ class KernelEmitter:
         for buffer in (buffer for buffer, panel in self._panels.items() if panel.scope is scope):
             name = self._out.name(buffer, f"{buffer.name}_panel")
             self._out.line(f"{C_TYPES[buffer.dtype]} {name}[{buffer.span}] __attribute__((aligned(64)));")
-        for buffer, offset in self._prefetches.get(scope, ()):
-            address = f"{self._out.name(buffer, buffer.name)} + ({format_index(self._out, offset)})"
-            self._out.line(f"__builtin_prefetch({address}, 0, 2);")
+        for buffer, offset, guards in self._prefetches.get(scope, ()):
+            with self._if(format_guards(self._out, guards)):
+                address = f"{pointer(self._out, buffer)} + ({format_index(self._out, offset)})"
+                self._out.line(f"__builtin_prefetch({address}, 0, 2);")
         for step in steps:
             starting = [s for s in statements_in([step]) if s.reducer and (*self._tiles[s].loops, s)[0] is step]
             for statement in starting:
@@ -142,7 +146,8 @@ class KernelEmitter:
 
         def matters(statement: Statement) -> bool:
             """Not if only the other statements see its result."""
-            panel = self._panels.get(statement.store.buffer)
+            buffer = statement.store.buffer
+            panel = self._panels.get(buffer.halves if isinstance(buffer, Pairs) else buffer)
             return not (panel and panel.scope in statement.loops[statement.loops.index(loop) :])
 
         def guards_of(statement: Statement) -> tuple[Guard, ...]:
@@ -192,7 +197,9 @@ class KernelEmitter:
         assert statement.reducer
         accumulator, dtype = self._accumulator(statement), statement.value.dtype
         with self._guarded(statement.term_guards, self._lanes[statement].var) as (writer, lane_guards):
-            if statement.reducer == "add" and (pair := factors(statement.value)):
+            if isinstance(statement.value, Op) and statement.value.name == PAIR_PRODUCTS:
+                total = writer.call(PAIR_PRODUCTS, dtype, *writer.values(statement.value.args), accumulator)
+            elif statement.reducer == "add" and (pair := factors(statement.value)):
                 total = writer.call("fma", dtype, *writer.values(pair), accumulator)
             else:
                 total = writer.operation(statement.reducer, dtype, accumulator, *writer.values([statement.value]))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 
 from torch_autosched.lowering.errors import LoweringError
-from torch_autosched.lowering.ir.expr import Buffer, Load
-from torch_autosched.lowering.ir.index import ZERO, Index, Var, ceil_div
+from torch_autosched.lowering.ir.expr import Buffer, Load, contiguous_strides
+from torch_autosched.lowering.ir.index import ZERO, Index, Var, ceil_div, weighted_sum, within
 from torch_autosched.lowering.ir.region import Access, Interval, cover
 from torch_autosched.lowering.plan import For, KernelPlan, padded_stride, shared_loops
 
@@ -49,11 +50,13 @@ def _allocate(kernel: KernelPlan, buffer: Buffer) -> Panel:
         Access(load.indices, (*(loop.var for loop in statement.loops[len(scope) :]), *statement.tile))
         for statement, load in uses
     ]
-    region = cover(buffer.shape, *accesses)
+    shape, accesses = _with_fused_dims_joined(buffer, accesses)
+    region = cover(shape, *accesses)
 
-    # A copy made for one reader is packed in the order of that reader's loops. Anything else is a box
-    # that is contiguous along its writer's innermost loop.
-    is_packed = len(uses) == 2 and not writers[-1].reducer
+    # A copy made for one reader is packed in the order of that reader's loops, unless it is written in vectors
+    # and read in scalars. Anything else is a box that is contiguous along its writer's innermost loop.
+    is_broadcast = bool(writers[-1].tile) and uses[-1][1].vars.isdisjoint(uses[-1][0].tile)
+    is_packed = len(uses) == 2 and not writers[-1].reducer and not is_broadcast
     digits = [
         _Digit(region.tangled[0], same[0].extent, [var.index for var in same]) for same in zip(*region.tangled_vars)
     ]
@@ -82,6 +85,24 @@ def _allocate(kernel: KernelPlan, buffer: Buffer) -> Panel:
     for (statement, load), offset in zip(uses, offsets):
         statement.redirect({load: Load(panel, (offset,))})
     return Panel(panel, scope[-1] if scope else None)
+
+
+def _with_fused_dims_joined(buffer: Buffer, accesses: list[Access]) -> tuple[tuple[int, ...], list[Access]]:
+    """A tile of fused loops is no box, but it is a range of the dimension that theirs make together."""
+    dims = [dim for dim in range(len(buffer.shape)) if any(a.indices[dim].separate(a.inner) is None for a in accesses)]
+    dims.sort(key=lambda dim: -buffer.strides[dim])
+    sizes = tuple(buffer.shape[dim] for dim in dims)
+    if not dims or any(within(a.indices[dim], buffer.shape[dim]) for a in accesses for dim in dims[1:]):
+        return buffer.shape, accesses
+    joined = []
+    for access in accesses:
+        flat = weighted_sum(tuple(zip((access.indices[dim] for dim in dims), contiguous_strides(sizes))))
+        if flat.separate(access.inner) is None:
+            return buffer.shape, accesses
+        indices = dict(enumerate(access.indices)) | dict.fromkeys(dims, ZERO) | {dims[-1]: flat}
+        joined.append(Access(tuple(indices.values()), access.inner))
+    shape = dict(enumerate(buffer.shape)) | dict.fromkeys(dims, 1) | {dims[-1]: prod(sizes)}
+    return tuple(shape.values()), joined
 
 
 def _digits(dim: int, interval: Interval, is_packed: bool) -> list[_Digit]:

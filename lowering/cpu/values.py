@@ -11,10 +11,22 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 
-from torch_autosched.lowering.bounds import first_failure
+from torch_autosched.lowering.bounds import as_guards, first_failure
+from torch_autosched.lowering.cpu.pairs import Pairs
 from torch_autosched.lowering.cpu.vectors import Library, Vector
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Const, Expr, Gather, IndexValue, Load, Op, free_vars, nodes
+from torch_autosched.lowering.ir.expr import (
+    Buffer,
+    Const,
+    Expr,
+    Gather,
+    IndexValue,
+    Load,
+    Op,
+    free_vars,
+    nodes,
+    operands,
+)
 from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, as_index, within
 from torch_autosched.lowering.writer import Writer, bare
 
@@ -25,6 +37,12 @@ _LONGEST_INLINE = 50
 
 def identifier(out: Writer, var: Var) -> str:
     return out.name(var, var.name.replace("#", "_"))
+
+
+def pointer(out: Writer, buffer: Buffer) -> str:
+    if isinstance(buffer, Pairs):
+        return f"(int *){pointer(out, buffer.halves)}"
+    return out.name(buffer, f"{buffer.name}_ptr")
 
 
 def format_index(out: Writer, index: Index) -> str:
@@ -64,7 +82,7 @@ class VectorWriter:
 
     def values(self, roots: Sequence[Expr], ready: Mapping[Load, str] | None = None) -> list[str]:
         """The expressions as C, after any declarations that they need. `ready` loads are not repeated."""
-        every = dict.fromkeys(node for root in roots for node in nodes(root))
+        every = self._vector_nodes(roots)
         uses = Counter([*roots, *(arg for node in every if isinstance(node, Op) for arg in node.args)])
         texts: dict[Expr, str] = {}
         for node in every:
@@ -82,6 +100,19 @@ class VectorWriter:
                 assert isinstance(node, Const)
                 texts[node] = _literal(node)
         return [self._as_vector(root, texts) for root in roots]
+
+    def _vector_nodes(self, roots: Sequence[Expr]) -> list[Expr]:
+        """The subexpressions, operands first, without the conditions that are tested as scalars."""
+        every, needed = dict.fromkeys(node for root in roots for node in nodes(root)), set(roots)
+        for node in reversed(every):
+            if node in needed:
+                needed.update(operands(node)[self._shared_condition(node) is not None :])
+        return [node for node in every if node in needed]
+
+    def _shared_condition(self, node: Expr) -> tuple[Guard, ...] | None:
+        """For a `where` whose condition is on indices, and is the same in all lanes, its guards."""
+        guards = as_guards(node.args[0]) if isinstance(node, Op) and node.name == "where" else None
+        return None if guards is None or any(self._lane in guard.index.vars for guard in guards) else guards
 
     def _index_value(self, node: IndexValue) -> str:
         stride = node.index.stride(self._lane)
@@ -106,20 +137,25 @@ class VectorWriter:
         dtype = node.args[-1].dtype
         if node.name in _INFIX and dtype.is_float and not all(isinstance(arg, Const) for arg in node.args):
             return self.operation(node.name, dtype, *(texts[arg] for arg in node.args))
-        operands = [self._as_vector(arg, texts) for arg in node.args]
+        if (guards := self._shared_condition(node)) is not None:
+            chosen, otherwise = (self._as_vector(arg, texts) for arg in node.args[1:])
+            return f"({format_guards(self._out, guards)} ? {chosen} : {otherwise})" if guards else chosen
+        values = [self._as_vector(arg, texts) for arg in node.args]
         if node.name == "cast":
-            return self.convert(operands[0], dtype, node.dtype)
-        return self.operation(node.name, dtype, *operands)
+            return self.convert(values[0], dtype, node.dtype)
+        if node.name in ("max", "min") and isinstance(limit := node.args[1], Const) and not math.isnan(limit.value):
+            return self.call(f"{node.name}num", dtype, values[1], values[0])  # a NaN passes as the second operand
+        return self.operation(node.name, dtype, *values)
 
-    def operation(self, name: str, dtype: DType, *operands: str) -> str:
+    def operation(self, name: str, dtype: DType, *values: str) -> str:
         if name in _INFIX:
-            return f"({operands[0]} {_INFIX[name]} {operands[1]})"
+            return f"({values[0]} {_INFIX[name]} {values[1]})"
         if name in _COMPARISONS:
-            test = f"{operands[0]} {_COMPARISONS[name]} {operands[1]}"
+            test = f"{values[0]} {_COMPARISONS[name]} {values[1]}"
             return f"({test})" if dtype.bits == 32 else f"__builtin_convertvector({test}, {self.type(DType.bool)})"
         if name in ("neg", "not"):
-            return f"({'-' if name == 'neg' else '~'}{operands[0]})"
-        return self.call("select" if name == "where" else name, dtype, *operands)
+            return f"({'-' if name == 'neg' else '~'}{values[0]})"
+        return self.call("select" if name == "where" else name, dtype, *values)
 
     def convert(self, text: str, source: DType, target: DType, then_stored: bool = False) -> str:
         if source is target:
@@ -200,13 +236,14 @@ class VectorWriter:
     def _each_lane(self, dtype: DType, scalar: str) -> str:
         name, lane = self._out.names.fresh("gathered"), identifier(self._out, self._lane)
         self._out.line(f"{self._library.memory_type(self.vector(dtype))} {name};")
+        self._out.line(f"#pragma GCC unroll {self._lane.extent}")
         self._out.line(f"for (long {lane} = 0; {lane} < {self._lane.extent}; {lane}++) {name}[{lane}] = {scalar};")
         return name
 
     def _address(self, access: Load, clamped: Collection[int]) -> str:
         buffer = access.buffer
         rest = Load(buffer, tuple(ZERO if dim in clamped else index for dim, index in enumerate(access.indices)))
-        parts = [self._out.name(buffer, f"{buffer.name}_ptr")]
+        parts = [pointer(self._out, buffer)]
         for dim in clamped:
             index = format_index(self._out, access.indices[dim])
             index = f"at_least({index}, 0)" if access.indices[dim].lo < 0 else index

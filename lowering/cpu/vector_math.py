@@ -21,51 +21,51 @@ _ERF = (
 # (2 atanh(s) / s - 2) / s^2, in s^2, for |s| <= 3 - 2 sqrt(2)
 _LOG = (0.298721522, 0.399775267, 0.666667759)
 
+# Adding 1.5 * 2^23 rounds a number to the integer n, and leaves n in the low bits of the `shifted` sum.
 FLOAT32_FUNCTIONS = {
-    "reduce_exp": f"""
-        $V $F($V x, $B *n) {{  // exp(x) = 2^n * (1 + the result)
-            $V shifted = @fma(x, @splat(1.44269502f), @splat(0x1.8p23f)), whole = shifted - 0x1.8p23f;
-            *n = ($B)shifted - 0x4b400000;
-            $V r = @fma(whole, @splat(-0x1.62e4p-1f), x);  // ln(2) in two parts, the first exact
-            r = @fma(whole, @splat(-1.42860677e-6f), r);
-            {_horner("p", "r", _EXP)}
-            return @fma(p, r * r, r);
+    "reduce_exp": """
+        $V $F($V x, $V *shifted) {  // x = n * ln(2) + the result
+            *shifted = @fma(x, @splat(1.44269502f), @splat(0x1.8p23f));
+            $V n = *shifted - 0x1.8p23f, r = @fma(n, @splat(-0x1.62e4p-1f), x);  // ln(2) in two parts, the first exact
+            return @fma(n, @splat(-1.42860677e-6f), r);
+        }""",
+    "exp_near_zero": f"""
+        $V $F($V r) {{
+            {_horner("p", "r", (*_EXP, 1.0, 1.0))}
+            return p;
         }}""",
     "power_of_two": "$V $F($B n) { return ($V)((n + 127) << 23); }",
+    "scale_unless_below": """
+        $V $F($V y, $V shifted, $V x, $V least) {  // y * 2^n; or 0, without the slow path of an underflow
+            $B kept = ~(x < least), n = (($B)shifted - 0x4b400000) & kept;
+            return ($V)(($B)y & kept) * @power_of_two(n >> 1) * @power_of_two(n - (n >> 1));
+        }""",
     "exp": """
         $V $F($V x) {
-            $B n, vanishes = x < -104.0f;  // skip those: an underflow takes the processor's slow path
-            x = @select(x > 89.0f, @splat(89.0f), ($V)(($B)x & ~vanishes));
-            $V y = @reduce_exp(x, &n) + 1.0f;
-            y = y * @power_of_two(n >> 1) * @power_of_two(n - (n >> 1));
-            return ($V)(($B)y & ~vanishes);
+            $V shifted, y = @exp_near_zero(@reduce_exp(@minnum(@splat(89.0f), x), &shifted));
+            return @scale_unless_below(y, shifted, x, @splat(-104.0f));
         }""",
-    "exp2": f"""
-        $V $F($V x) {{
-            $B vanishes = x < -150.0f;
-            x = @select(x > 129.0f, @splat(129.0f), ($V)(($B)x & ~vanishes));
-            $V shifted = x + 0x1.8p23f, r = (x - (shifted - 0x1.8p23f)) * 0.693147182f;
-            $B n = ($B)shifted - 0x4b400000;
+    "exp2": """
+        $V $F($V x) {
+            x = @minnum(@splat(129.0f), x);
+            $V shifted = x + 0x1.8p23f, y = @exp_near_zero((x - (shifted - 0x1.8p23f)) * 0.693147182f);
+            return @scale_unless_below(y, shifted, x, @splat(-150.0f));
+        }""",
+    "expm1_moderate": f"""
+        $V $F($V x) {{  // for |x| < 80
+            $V shifted, r = @reduce_exp(x, &shifted), scale = @power_of_two(($B)shifted - 0x4b400000);
             {_horner("p", "r", _EXP)}
-            $V y = (@fma(p, r * r, r) + 1.0f) * @power_of_two(n >> 1) * @power_of_two(n - (n >> 1));
-            return ($V)(($B)y & ~vanishes);
+            return @fma(@fma(p, r * r, r), scale, scale - 1.0f);
         }}""",
-    "expm1_moderate": """
-        $V $F($V x) {  // for |x| < 80
-            $B n;
-            $V y = @reduce_exp(x, &n), scale = @power_of_two(n);
-            return @fma(y, scale, scale - 1.0f);
-        }""",
     "with_sign": "$V $F($V magnitude, $V sign) { return ($V)(($B)@abs(magnitude) | (($B)sign & ~0x7fffffff)); }",
     "tanh": """
         $V $F($V x) {
-            $V a = @abs(x), grown = @expm1_moderate(@select(a > 10.0f, @splat(10.0f), a) * 2.0f);
+            $V grown = @expm1_moderate(@minnum(@splat(10.0f), @abs(x)) * 2.0f);
             return @with_sign(grown / (grown + 2.0f), x);
         }""",
     "erf": f"""
         $V $F($V x) {{
-            $V a = @abs(x);
-            a = @select(a > 4.0f, @splat(4.0f), a);
+            $V a = @minnum(@splat(4.0f), @abs(x));
             {_horner("p", "a", _ERF)}
             return @with_sign(@expm1_moderate(p * a), x);
         }}""",

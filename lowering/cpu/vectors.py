@@ -50,6 +50,11 @@ _HELPERS = {
     "max": "$V $F($V a, $V b) { return @select(__builtin_convertvector((a > b) | (a != a), $M), a, b); }",
     "min": "$V $F($V a, $V b) { return @select(__builtin_convertvector((a < b) | (a != a), $M), a, b); }",
     "maxnum": "$V $F($V a, $V b) { return @select(__builtin_convertvector(a > b, $M), a, b); }",
+    "minnum": "$V $F($V a, $V b) { return @select(__builtin_convertvector(a < b, $M), a, b); }",
+    "pair_products": """
+        $V $F($B a, $B b, $V c) {  // c, plus the products of the two bfloat16 halves of each lane
+            return @fma(($V)(a << 16), ($V)(b << 16), @fma(($V)(a & ~0xffff), ($V)(b & ~0xffff), c));
+        }""",
     "broadcast": "$V $F(const $S *p) { return @widen(*p - ($R){0}); }",
     "load": "$V $F(const $S *p) { $R x; __builtin_memcpy(&x, p, sizeof x); return @widen(x); }",
     "store": "void $F($S *p, $V value) { $R x = @narrow(value); __builtin_memcpy(p, &x, sizeof x); }",
@@ -122,6 +127,19 @@ _X86_HELPERS = {
     ("fma", DType.float32, 8): ("__FMA__", "return __builtin_ia32_vfmaddps256(a, b, c);"),
     ("fma", DType.float64, 4): ("__FMA__", "return __builtin_ia32_vfmaddpd256(a, b, c);"),
     ("fma", DType.float32, 4): ("__FMA__", "return __builtin_ia32_vfmaddps(a, b, c);"),
+    ("pair_products", DType.float32, 16): (  # the builtin's types differ between versions of GCC
+        "__AVX512BF16__",
+        '__asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));\n    return c;',
+    ),
+    ("maxnum", DType.float32, 16): ("__AVX512F__", "return __builtin_ia32_maxps512_mask(a, b, a, -1, 4);"),
+    ("minnum", DType.float32, 16): ("__AVX512F__", "return __builtin_ia32_minps512_mask(a, b, a, -1, 4);"),
+    ("maxnum", DType.float32, 8): ("__AVX__", "return __builtin_ia32_maxps256(a, b);"),
+    ("minnum", DType.float32, 8): ("__AVX__", "return __builtin_ia32_minps256(a, b);"),
+    ("scale_unless_below", DType.float32, 16): (
+        "__AVX512F__",
+        "unsigned short kept = __builtin_ia32_cmpps512_mask(x, least, 5, -1, 4);"
+        "\n    return __builtin_ia32_scalefps512_mask(y, shifted - 0x1.8p23f, ($V){0}, kept, 4);",
+    ),
     ("load_first", DType.float32, 16): (
         "__AVX512F__",
         "return __builtin_ia32_loadups512_mask(p, ($V){0}, (1 << at_least(at_most(count, 16), 0)) - 1);",
@@ -191,7 +209,7 @@ class Library:
                 header, _, rest = text.partition("{")
                 body = self._expand(special[1], name, vector)
                 condition = f"#if defined({special[0]}) && !defined(__clang__)"
-                text = f"{header}{{\n{condition}\n    {body}\n#else{rest[:-1]}#endif\n}}"
+                text = f"{header}{{\n{condition}\n    {body}\n#else\n    {rest[:-1].strip()}\n#endif\n}}"
             self._helpers[name] = f"INLINE {text}"
         return name
 

@@ -11,4 +11,5 @@ from torch_autosched.lowering.schedule import (  # noqa: F401
     reductions,
     rolling,
     sampling,
+    winograd,
 )

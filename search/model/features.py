@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import log, log2, nan, prod
 
+from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Load
 from torch_autosched.lowering.ir.index import ceil_div, next_power_of_two
 from torch_autosched.lowering.ir.nest import Block, Loop, Nest, loops_around, walk
@@ -15,6 +16,7 @@ from torch_autosched.lowering.lowered import Resources
 from torch_autosched.lowering.target import Target
 from torch_autosched.search.model.analytic_cpu import BlockCost, block_cost, total_cycles
 from torch_autosched.search.model.analytic_gpu import footprints
+from torch_autosched.search.space.analysis import is_frozen
 
 FEATURE_SET = 1  # raise it when a feature changes, and rebuild the priors
 COMPILED_WIDTH = 5
@@ -35,7 +37,10 @@ def features(nest: Nest) -> list[float]:
             settings.update(node.annotations)
         if isinstance(node, Block):
             loops[node] = [loop for loop in loops_around(node) if loop.var.extent > 1]
-    main = max(loops, key=lambda block: block.compute.points * (1 + len(block.compute.operations)))
+            if not nest.target.is_triton and _ends_in_pair(node, loops[node]):
+                loops[node].pop()
+    repeated = [block for block in loops if not is_frozen(nest, block)] or list(loops)
+    main = max(repeated, key=lambda block: block.compute.points * (1 + len(block.compute.operations)))
     copy = next((block for block in loops if block.on_demand and block is not main), None)
     last = next(block for block in reversed(loops))
     chosen = [main, copy, None if last is main else last]
@@ -49,6 +54,12 @@ def features(nest: Nest) -> list[float]:
     for block in chosen:
         row += _block_features(block, loops[block], nest.target) if block else [-1] * _BLOCK_WIDTH
     return row + _access_features(main, loops[main], nest)
+
+
+def _ends_in_pair(block: Block, loops: list[Loop]) -> bool:
+    """Two bfloat16 values that share a lane cost what one value does."""
+    is_tile = len(loops) > 1 and loops[-1].extent == 2 and loops[-1].kind == loops[-2].kind == "vector"
+    return is_tile and all(buffer.dtype is DType.bfloat16 for buffer in block.compute.reads)
 
 
 def compiled_features(kernels: Sequence[Resources]) -> list[float]:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from torch_autosched.lowering.ir.expr import TRANSCENDENTAL, Expr, Load, factors, free_vars, gathers
+from torch_autosched.lowering.bounds import as_guards
+from torch_autosched.lowering.ir.expr import TRANSCENDENTAL, Expr, Load, Op, factors, free_vars, gathers
 from torch_autosched.lowering.ir.index import Size, Var
 from torch_autosched.lowering.ir.nest import Block, Nest, blocks_under, kernel_of, loops_around
 from torch_autosched.lowering.ir.program import Compute
@@ -14,6 +15,7 @@ from torch_autosched.lowering.ir.program import Compute
 COSTLY_OPERATIONS = 8
 _COSTLY = frozenset((*TRANSCENDENTAL, "div", "sqrt"))
 _CHEAP_OPERATIONS = 4
+_LARGEST_WINDOW = 1024
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,21 @@ def cost_in_operations(compute: Compute) -> int:
 
 def is_cheap_to_repeat(compute: Compute) -> bool:
     return not is_costly(compute) and len(compute.operations) <= _CHEAP_OPERATIONS
+
+
+def is_padding(compute: Compute) -> bool:
+    """Whether it copies a tensor into a border. In Triton that is only a load's mask."""
+    match compute.body:
+        case Op("where", (test, Load() | Op("cast", (Load(),)), _)):
+            return as_guards(test) is not None
+    return False
+
+
+def slides(compute: Compute) -> bool:
+    """Whether it reduces over small windows: an index of its largest load moves with a result and with its terms."""
+    results, terms = ({axis for axis in axes if axis.extent > 1} for axes in (compute.axes, compute.reduce_axes))
+    is_small = prod(axis.extent for axis in terms) <= _LARGEST_WINDOW
+    return is_small and any(index.vars & results and index.vars & terms for index in largest_load(compute).indices)
 
 
 def is_frozen(nest: Nest, block: Block) -> bool:

@@ -12,11 +12,13 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal
 
+from torch_autosched.lowering.cpu.pairs import bfloat16_factors
 from torch_autosched.lowering.ir.index import ceil_div
 from torch_autosched.lowering.ir.nest import Block
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.space.analysis import by_stride, is_frozen, is_untouched, largest_load
+from torch_autosched.search.space.register_tiles import BLOCK_ELEMENTS, register_tile, split_in_three
 from torch_autosched.search.space.steps import (
     THREADED_WORK,
     MatmulLoops,
@@ -27,9 +29,6 @@ from torch_autosched.search.space.steps import (
     merge_trailing,
     parallelize,
 )
-
-_BLOCK_ELEMENTS = 1 << 16  # of a block of the result, and of a packed panel: both stay in the L2 cache
-_PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 16384, 65536)
 
 
 @dataclass(frozen=True)
@@ -78,6 +77,25 @@ def _can_pack_once(sch: Schedule, block: BlockRV, lanes: LoopRV) -> bool:
     return is_one_axis and all(buffer.name in sch.state.program.frozen for buffer in reads)
 
 
+def _can_pair(sch: Schedule, loops: MatmulLoops, form: _Form) -> bool:
+    """Whether a dot instruction can take two steps along K at once: both factors must hold them side by side."""
+    compute = sch.get(loops.block).compute
+    if not sch.state.target.cpu.multiplies_pairs or not bfloat16_factors(compute.body):
+        return False
+    innermost = by_stride(compute.reduce_axes, largest_load(compute))[-1]
+    repacked = _along(sch, loops.block, form.lanes) if form.packing == "once" else []
+    as_stored = [load for position, load in enumerate(compute.loads) if position not in repacked]
+    return (
+        form.packing != "none"
+        and not (loops.inner_depth or compute.domain or innermost.extent % 2)
+        and sch.get(loops.k).var in sch.get(loops.block).bindings[innermost].vars
+        and all(load.offset.stride(innermost) == 1 for load in as_stored)
+        and all(
+            isinstance(step, int) and (step == 1 or step % 2 == 0) for load in as_stored for step in load.buffer.steps
+        )
+    )
+
+
 def _stores_along(sch: Schedule, block: BlockRV, loop: LoopRV) -> bool:
     return sch.get(block).store.offset.stride(sch.get(loop).var) == 1
 
@@ -93,43 +111,21 @@ def _cost(sch: Schedule, loops: MatmulLoops, lanes: LoopRV, rows: LoopRV) -> flo
     return ceil_div(length, width) * width * height * depth + 16 * transposed
 
 
-def _register_tile(sch: Schedule, block: BlockRV, length: int, height: int) -> tuple[list[int], list[int], int, int]:
-    """The candidate lane and row counts, and the pair that wastes the least on ragged edges and on loads."""
-    cpu = sch.state.target.cpu
-    lanes = cpu.vector_bytes // sch.get(block).compute.body.dtype.bytes
-    widths = [lanes * count for count in range(1, 5) if count == 1 or lanes * (count - 1) < length]
-    heights = [rows for rows in (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16) if rows <= min(height, cpu.vector_registers - 2)]
-
-    def cycles(pair: tuple[int, int]) -> float:
-        vectors, rows = pair[0] // lanes, pair[1]
-        per_step = max(vectors * rows, 8) + (vectors + rows) / 4
-        return ceil_div(length, pair[0]) * ceil_div(height, rows) * per_step
-
-    fitting = [(w, h) for w in widths for h in heights if w // lanes * (h + 1) < cpu.vector_registers - 1]
-    return widths, heights, *min(fitting, key=cycles)
-
-
-def _split_in_three(sch: Schedule, loop: LoopRV, tile: object, guess: int, parts: int) -> tuple[LoopRV, LoopRV, LoopRV]:
-    """Into equal blocks, the register tiles of a block, and one register tile."""
-    most = ceil_div(extent(sch, loop), guess)
-    outer, inner = sch.split(loop, [None, tile])
-    counts = sorted({parts, *(count for count in _PARTS if count <= most and parts <= 16 * count <= 256 * parts)})
-    return *sch.split(outer, [choose(sch, counts, parts), None]), inner
-
-
 def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
     block, cpu = loops.block, sch.state.target.cpu
     compute = sch.get(block).compute
     length, height, depth = (extent(sch, loop) for loop in (form.lanes, form.rows, loops.k))
     scattered, direct = _is_scattered(sch, block, form.lanes), _stores_along(sch, block, form.lanes)
     along_lanes = _along(sch, block, form.lanes)
-    widths, heights, width, rows = _register_tile(sch, block, length, height)
+    widths, heights, width, rows = register_tile(sch, block, length, height)
+    is_paired = _can_pair(sch, loops, form)
+    depth //= 1 + is_paired
 
     taps = prod(extent(sch, loop) for loop in loops.inner_depth)
     depth_block = depth if form.epilogue_per_tile else ceil_div(depth, ceil_div(depth * taps, 576))
-    panel_length = _BLOCK_ELEMENTS // (depth_block * taps) if form.rows_outer else 512
+    panel_length = BLOCK_ELEMENTS // (depth_block * taps) if form.rows_outer else 512
     lane_parts = ceil_div(length, max(width, panel_length))
-    row_parts = ceil_div(height * ceil_div(length, lane_parts), _BLOCK_ELEMENTS)
+    row_parts = ceil_div(height * ceil_div(length, lane_parts), BLOCK_ELEMENTS)
     is_threaded = compute.points >= 4 * THREADED_WORK
     batch = prod(extent(sch, loop) for loop in loops.batch)
     while is_threaded and (blocks := batch * lane_parts * row_parts) < 8 * cpu.threads and blocks % cpu.threads:
@@ -140,33 +136,34 @@ def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
 
     lane_count = choose(sch, widths, width)
     for position in along_lanes if form.packing == "once" else ():
-        _pack_once(sch, loops, position, form.lanes, lane_count)
-    lane_block, lane_tiles, lanes = _split_in_three(sch, form.lanes, lane_count, width, lane_parts)
-    row_block, row_tiles, unrolled = _split_in_three(sch, form.rows, choose(sch, heights, rows), rows, row_parts)
+        _pack_once(sch, loops, position, form.lanes, lane_count, is_paired)
+    k, *pair = sch.split(loops.k, [None, 2]) if is_paired else [loops.k]
+    lane_block, lane_tiles, lanes = split_in_three(sch, form.lanes, lane_count, width, lane_parts)
+    row_block, row_tiles, unrolled = split_in_three(sch, form.rows, choose(sch, heights, rows), rows, row_parts)
     grid, tiles = [*loops.batch, lane_block, row_block], [lane_tiles, row_tiles][:: -1 if form.rows_outer else 1]
     if form.epilogue_per_tile:
-        k, pack_at, epilogue_at = loops.k, row_block if form.rows_outer else lane_tiles, tiles[-1]
-        sch.reorder(*grid, *tiles, *loops.outer_depth, k, *loops.inner_depth, unrolled, lanes)
+        pack_at, epilogue_at = row_block if form.rows_outer else lane_tiles, tiles[-1]
+        sch.reorder(*grid, *tiles, *loops.outer_depth, k, *loops.inner_depth, unrolled, lanes, *pair)
     else:
         sizes = [n for size in (64, 128, 192, 256, 384, 512, 768, 1024, 2048) if 0 < (n := size // taps) < depth]
-        k_block, k = sch.split(
-            loops.k, [None, choose(sch, sorted({*sizes, depth_block, min(depth, 4096)}), depth_block)]
-        )
+        k_block, k = sch.split(k, [None, choose(sch, sorted({*sizes, depth_block, min(depth, 4096)}), depth_block)])
         pack_at, epilogue_at = k_block if form.rows_outer else lane_tiles, row_block
-        sch.reorder(*grid, *loops.outer_depth, k_block, *tiles, k, *loops.inner_depth, unrolled, lanes)
+        sch.reorder(*grid, *loops.outer_depth, k_block, *tiles, k, *loops.inner_depth, unrolled, lanes, *pair)
 
     if compute.output in sch.state.program.outputs and (not direct or compute.output.dtype.is_half):
         sch.cache_write(block, 0, "local")
     for epilogue in attach_epilogue(sch, block, epilogue_at):
         _vectorize_epilogue(sch, loops_below(sch, epilogue, epilogue_at), form, direct)
     for position in along_lanes if form.packing == "panel" else ():
-        panel = _panel(sch, block, position, pack_at)
-        *outer, along = loops_below(sch, panel, pack_at)
-        sch.vectorize(along)
+        panel = _panel(sch, block, position, pack_at, with_prologue=not is_paired)
+        outer = loops_below(sch, panel, pack_at)
+        for _ in (lanes, *pair):
+            sch.vectorize(outer.pop())
         if scattered[position] and outer:
             sch.vectorize(merge_trailing(sch, panel, outer[-1 - len(loops.inner_depth) :])[1])
 
-    sch.vectorize(lanes)
+    for loop in (lanes, *pair):
+        sch.vectorize(loop)
     sch.unroll(unrolled)
     sch.annotate([k, *loops.inner_depth][-1], "unroll_factor", choose(sch, [1, 2, 4], 4 if taps > 1 else 2))
     sch.annotate(tiles[0], "prefetch", choose(sch, [0, 1], 1))
@@ -177,7 +174,7 @@ def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
     return sch
 
 
-def _pack_once(sch: Schedule, loops: MatmulLoops, position: int, lanes: LoopRV, width: object) -> None:
+def _pack_once(sch: Schedule, loops: MatmulLoops, position: int, lanes: LoopRV, width: object, is_paired: bool) -> None:
     """Copy a frozen factor into strips as wide as the register tile, in the order in which they are read."""
     node = sch.get(loops.block)
     axes = [axis for axis in node.compute.all_axes if axis in node.compute.loads[position].vars]
@@ -189,6 +186,8 @@ def _pack_once(sch: Schedule, loops: MatmulLoops, position: int, lanes: LoopRV, 
 
     copy = sch.cache_read(loops.block, position, "global", sorted(range(len(axes)), key=place))
     sch.pack_layout(copy, [node.bindings[axis].as_var for axis in axes].index(sch.get(lanes).var), width)
+    if is_paired:
+        sch.pack_layout(copy, max((dim for dim, a in enumerate(axes) if a in node.compute.reduce_axes), key=place), 2)
 
 
 def _prologue(sch: Schedule, block: BlockRV, position: int) -> Block | None:
@@ -204,9 +203,9 @@ def _prologue(sch: Schedule, block: BlockRV, position: int) -> Block | None:
     return None
 
 
-def _panel(sch: Schedule, block: BlockRV, position: int, loop: LoopRV) -> BlockRV:
-    """A local copy of one factor under `loop`, which computes the factor's prologue on the way."""
-    prologue = _prologue(sch, block, position)
+def _panel(sch: Schedule, block: BlockRV, position: int, loop: LoopRV, with_prologue: bool) -> BlockRV:
+    """A local copy of one factor under `loop`, which may compute the factor's prologue on the way."""
+    prologue = _prologue(sch, block, position) if with_prologue else None
     panel = sch.cache_read(block, position, "local")
     if prologue:
         sch.compute_inline(sch.get_block(prologue.name))

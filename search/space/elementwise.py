@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from torch_autosched.lowering.ir.index import Var, next_power_of_two
 from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.schedule.instruction import BlockRV
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.search.space.analysis import by_stride, is_costly
+from torch_autosched.search.space.analysis import by_stride, is_costly, is_frozen
 from torch_autosched.search.space.steps import (
     attach_epilogue,
     choose,
     extent,
     loops_by_axis,
     merge_trailing,
+    nearest,
     parallelize,
     powers_of_two,
     put_in_order,
@@ -21,6 +24,7 @@ from torch_autosched.search.space.steps import (
 
 _TRITON_TILE = 1024
 _CPU_TILE = 4096
+_MINOR = 0.01  # of a task's operations: choices for so little would only dilute the search
 _SQUARE = 32  # the side of a tile that is read along one dimension and written along the other
 
 
@@ -30,7 +34,9 @@ class TileElementwise:
         if compute.reducer or not compute.axes:
             return [sch]
         work = compute.points * (8 if is_costly(compute) else 1)
-        return [_tile(sch.copy(), block, threaded) for threaded in threading_choices(sch, work)]
+        choices, nest = threading_choices(sch, work), sch.state
+        is_minor = is_frozen(nest, sch.get(block)) or (not nest.target.is_triton and work < _MINOR * nest.program.flops)
+        return [_tile(sch.copy(), block, threaded, is_minor) for threaded in choices[: 1 if is_minor else None]]
 
 
 def _crossing_axis(compute: Compute, inner: Var) -> Var | None:
@@ -39,8 +45,9 @@ def _crossing_axis(compute: Compute, inner: Var) -> Var | None:
     return next((a for load in scattered for a in compute.axes if a.extent > 1 and load.offset.stride(a) == 1), None)
 
 
-def _tile(sch: Schedule, block: BlockRV, threaded: bool) -> Schedule:
+def _tile(sch: Schedule, block: BlockRV, threaded: bool, is_minor: bool) -> Schedule:
     compute, is_triton = sch.get(block).compute, sch.state.target.is_triton
+    pick = nearest if is_minor else partial(choose, sch)
     loop_of = loops_by_axis(sch, block)
     axes = by_stride(compute.axes, compute.store)
     if crossing := _crossing_axis(compute, axes[-1]):
@@ -59,11 +66,11 @@ def _tile(sch: Schedule, block: BlockRV, threaded: bool) -> Schedule:
     sizes = powers_of_two(min(width, 16 if crossing else 128), 4 * tile, length)
     if not is_triton:  # a loop needs no power of two, and a whole row needs no guard
         sizes = [min(size, length) for size in sizes]
-    columns, lanes = sch.split(columns, [None, choose(sch, sizes, width)])
+    columns, lanes = sch.split(columns, [None, pick(sizes, width)])
     grid, inner = [*outer, columns], [lanes]
     if rows is not None:
         heights = powers_of_two(1, max(64, tile // width), extent(sch, rows))
-        rows, row_tile = sch.split(rows, [None, choose(sch, heights, _SQUARE if crossing else tile // width)])
+        rows, row_tile = sch.split(rows, [None, pick(heights, _SQUARE if crossing else tile // width)])
         sch.reorder(rows, columns, row_tile)
         grid.insert(-1, rows)
         inner += [row_tile] if is_triton or crossing else []
@@ -74,5 +81,5 @@ def _tile(sch: Schedule, block: BlockRV, threaded: bool) -> Schedule:
         parallelize(sch, grid)
     attach_epilogue(sch, block, columns)
     if is_triton:
-        sch.annotate(block, "num_warps", choose(sch, [1, 2, 4, 8], 4))
+        sch.annotate(block, "num_warps", pick([1, 2, 4, 8], 4))
     return sch

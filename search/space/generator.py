@@ -13,6 +13,8 @@ from torch_autosched.search.space.contraction import TileContraction
 from torch_autosched.search.space.elementwise import TileElementwise
 from torch_autosched.search.space.inline import InlineElementwise
 from torch_autosched.search.space.reduction import FuseRows, SplitLongReduction
+from torch_autosched.search.space.windows import TileWindows
+from torch_autosched.search.space.winograd import TransformWindows
 from torch_autosched.search.task import Task
 
 MAX_SPACES = 16
@@ -32,7 +34,9 @@ def default_rules() -> list[Rule]:
     return [
         FuseContractionChain(),
         InlineElementwise(),
+        TransformWindows(),
         TileContraction(),
+        TileWindows(),
         SplitLongReduction(),
         FuseRows(),
         TileElementwise(),

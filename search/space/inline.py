@@ -1,11 +1,10 @@
 """The rule that inlines elementwise blocks wherever that repeats no costly work."""
 
-from torch_autosched.lowering.bounds import as_guards
-from torch_autosched.lowering.ir.expr import Load, Op
+from torch_autosched.lowering.ir.expr import Load
 from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.schedule.instruction import BlockRV
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.search.space.analysis import as_contraction, is_cheap_to_repeat, is_frozen
+from torch_autosched.search.space.analysis import as_contraction, is_cheap_to_repeat, is_frozen, is_padding
 
 
 class InlineElementwise:
@@ -21,7 +20,7 @@ class InlineElementwise:
         is_copy = isinstance(compute.body, Load) and compute.body.dtype is node.output.dtype
         if is_copy and _transposes(compute) and any(map(_has_windows, readers)):
             return [sch, _inlined(sch.copy(), block)]  # the copy makes every window's reads contiguous
-        if is_copy or (nest.target.is_triton and _is_padding(compute)):
+        if is_copy or (nest.target.is_triton and is_padding(compute)):
             sch.compute_inline(block)
         elif is_frozen(nest, node) and not all(is_frozen(nest, user) for user in nest.consumers(node)):
             pass  # it is computed once
@@ -45,11 +44,3 @@ def _transposes(copy: Compute) -> bool:
 
 def _has_windows(compute: Compute) -> bool:
     return as_contraction(compute) is not None and sum(axis.extent > 1 for axis in compute.reduce_axes) > 1
-
-
-def _is_padding(compute: Compute) -> bool:
-    """In Triton that is only a load's mask."""
-    match compute.body:
-        case Op("where", (test, Load() | Op("cast", (Load(),)), _)):
-            return as_guards(test) is not None
-    return False

@@ -7,7 +7,7 @@ from math import prod
 
 from torch_autosched.lowering.errors import ScheduleError
 from torch_autosched.lowering.ir.index import next_power_of_two
-from torch_autosched.lowering.ir.nest import blocks_under, kernel_of
+from torch_autosched.lowering.ir.nest import Block, Nest, blocks_under, kernel_of
 from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
@@ -69,9 +69,8 @@ class FuseRows:
         if not compute.reducer:
             return [sch]
         if not sch.state.target.is_triton:
-            return [
-                _fuse_rows(sch.copy(), block, threaded, "whole") for threaded in threading_choices(sch, compute.points)
-            ]
+            work = _most_points_from(sch.state, sch.get(block))
+            return [_fuse_rows(sch.copy(), block, threaded, "whole") for threaded in threading_choices(sch, work)]
         length = _row_length(compute)
         fits = prod(next_power_of_two(axis.extent) for axis in compute.reduce_axes) <= _TRITON_WHOLE_ROW
         forms = ["whole"] * fits + ["looped"] * (length > 256 or not fits)
@@ -82,6 +81,13 @@ class FuseRows:
             with suppress(ScheduleError):  # one pass for a maximum and the sums of exponentials under it
                 spaces.insert(0, _fuse_rows(sch.copy(), block, True, "rolling"))
         return spaces
+
+
+def _most_points_from(nest: Nest, block: Block) -> int:
+    reached = [block]
+    for other in nest.blocks:
+        reached += [other] * any(earlier.output in other.compute.reads for earlier in reached)
+    return max(other.compute.points for other in reached)
 
 
 def _runs_along_memory(compute: Compute) -> bool:
@@ -133,8 +139,22 @@ def _fuse_rows(sch: Schedule, block: BlockRV, threaded: bool, form: str) -> Sche
         lanes = target.cpu.lanes
         width = choose(sch, [lanes * count for count in (1, 2, 4) if count == 1 or lanes * count <= length], 4 * lanes)
         for member, loops in members:
-            _tile_row(sch, member, loops, width if sch.get(member).compute.reducer else None, innermost_only=True)
+            if not _tile_across(sch, member, loops):
+                _tile_row(sch, member, loops, width if sch.get(member).compute.reducer else None, innermost_only=True)
     return sch
+
+
+def _tile_across(sch: Schedule, block: BlockRV, loops: list[LoopRV]) -> bool:
+    """Vectorize the results of a row that weighs the rows of a matrix, as one query does attention's values."""
+    node = sch.get(block)
+    reducing = [loop for loop in loops if sch.get(loop).var in node.reduce_vars]
+    spatial = [loop for loop in loops if loop not in reducing and extent(sch, loop) > 1]
+    if not reducing or not spatial or _runs_along_memory(node.compute):
+        return False
+    tiles, lanes = sch.split(spatial[-1], [None, min(extent(sch, spatial[-1]), 4 * sch.state.target.cpu.lanes)])
+    sch.reorder(tiles, *reducing, lanes)
+    sch.vectorize(lanes)
+    return True
 
 
 def _row_width(sch: Schedule, length: int, height: int) -> object:

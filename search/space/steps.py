@@ -9,6 +9,7 @@ from math import log
 from typing import Any
 
 from torch_autosched.lowering.errors import ScheduleError
+from torch_autosched.lowering.ir.expr import IndexValue, nodes
 from torch_autosched.lowering.ir.index import Var, next_power_of_two, substitute_guards
 from torch_autosched.lowering.ir.nest import Block, blocks_under, kernel_of, loops_around
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
@@ -40,8 +41,11 @@ def choose(sch: Schedule, candidates: Iterable[Any], guess: Any) -> Any:
     options = list(dict.fromkeys(candidates))
     if len(options) == 1:
         return options[0]
-    best = guess if guess in options else min(options, key=lambda option: abs(log(option / max(guess, 1))))
-    return sch.sample_categorical(options, decision=options.index(best))
+    return sch.sample_categorical(options, decision=options.index(nearest(options, guess)))
+
+
+def nearest(options: Sequence[Any], guess: Any) -> Any:
+    return guess if guess in options else min(options, key=lambda option: abs(log(option / max(guess, 1))))
 
 
 def powers_of_two(low: int, high: int, extent: int | None = None) -> list[int]:
@@ -69,10 +73,12 @@ def put_in_order(sch: Schedule, block: BlockRV, loops: Sequence[LoopRV]) -> None
 def merge_trailing(
     sch: Schedule, block: BlockRV, loops: Sequence[LoopRV], only_store: bool = False
 ) -> tuple[list[LoopRV], LoopRV]:
-    """Fuse the last of these adjacent loops, as many as leave the block's addresses linear."""
+    """Fuse the last of these adjacent loops, as many as leave the block's addresses and conditions linear."""
     node = sch.get(block)
     accesses = (node.compute.store, *(() if only_store else node.compute.loads))
     offsets = [access.substitute(node.bindings).offset for access in accesses]
+    positions = () if only_store else (leaf for leaf in nodes(node.compute.body) if isinstance(leaf, IndexValue))
+    offsets += [leaf.index.substitute(node.bindings) for leaf in positions]
     limits = node.store.run_time_bounds + substitute_guards(node.compute.domain, node.bindings)
     start, reach = len(loops), 1
     steps: list[int | None] = []

@@ -32,6 +32,7 @@ WORKLOADS = [
     (lambda a, w: F.layer_norm(a + 1, a.shape[-1:], w, eps=0.1), "mk k"),
     (lambda a: (a > 0).sum(0) * 3, "km"),
     (lambda a, w: F.conv1d(a, w, padding=w.shape[-1] // 2, stride=2).relu(), "1bm nbb"),
+    *[(lambda a, w: F.conv2d(a, w, padding=1) * 2, "1bmn bb33")] * 2,
     (lambda a: F.pad(a.sin() + 1, (2, 3, 1, 0), value=2.0) * 2, "mn"),
     (lambda a: torch.cat([a + 1, a.cos()], 1).argmax(1), "mn"),
     (F.scaled_dot_product_attention, "1bmk 1bnk 1bnk"),
@@ -42,7 +43,7 @@ def random_workload(rng, target):
     """A task, the function that it computes, and arguments for both."""
     while True:
         function, layout = rng.choice(WORKLOADS)
-        sizes = {"1": 1, "b": rng.choice(SIZES[:3]), **{name: rng.choice(SIZES) for name in "mnk"}}
+        sizes = {"1": 1, "3": 3, "b": rng.choice(SIZES[:3]), **{name: rng.choice(SIZES) for name in "mnk"}}
         plain = function is F.scaled_dot_product_attention  # PyTorch picks its kernel by the strides
         args = tuple(_awkward(rng, [sizes[name] for name in dims], plain) for dims in layout.split())
         torch.compiler.reset()
@@ -146,6 +147,7 @@ def _random_step(rng, sch):
         *[lambda: sch.cache_read(block, rng.choice([0, 0, 1]), scope)] * 2,
         lambda: sch.cache_write(block, 0, scope),
         lambda: sch.pack_layout(block, rng.randrange(2), rng.choice([1, 2, 4, 5])),
+        *[lambda: sch.winograd(block)] * 2,
         lambda: sch.set_scope(block, 0, scope),
         lambda: sch.storage_align(block, 0, rng.randrange(2), rng.choice([2, 8]), rng.randrange(2)),
         *[lambda: place(sch.compute_at, sch.get_consumers)] * 4,

@@ -3,6 +3,7 @@
 import math
 import re
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -242,6 +243,25 @@ def test_pack_layout(mm):
     copy = mm.sch.cache_read(block, 1, "global")
     mm.sch.pack_layout(copy, axis=0, factor=4)
     assert mm.workspaces()["mat2_global"].shape[-1] == 4
+
+
+@pytest.mark.parametrize(("shape", "groups"), [((2, 4, 3, 6), 1), ((1, 4, 4, 5), 2)])
+def test_winograd(target, shape, groups):
+    case = Case(target, partial(torch.conv2d, padding=1, groups=groups), shape, (2, 4 // groups, 3, 3))
+    padded, block = map(case.sch.get_block, ("convolution_padded", "convolution"))
+    with case.refuses("3×3 windows"):
+        case.sch.winograd(padded)
+    direct = case.sch.get(block).compute.points
+    *_, products = case.sch.winograd(block)
+    assert case.sch.get(products).compute.points < 0.7 * direct
+    assert "convolution_tiles" in case.workspaces()
+
+
+def test_winograd_refuses_a_stride():
+    case = Case("cpu", partial(torch.conv2d, stride=2), (1, 2, 7, 7), (2, 2, 3, 3))
+    block = case.sch.get_block("convolution")
+    with case.refuses("one step apart"):
+        case.sch.winograd(block)
 
 
 def test_compute_at(rows):

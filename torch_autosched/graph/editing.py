@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from torch_autosched.graph.nodes import first_argument, is_item, operator_name, shares_memory, tensors_of, value_of
-from torch_autosched.graph.sizes import expression
+from torch_autosched.graph.sizes import expression, hint
 from torch_autosched.ops.definition import DEFINITIONS
 
 aten = torch.ops.aten
@@ -89,7 +89,7 @@ class Editor:
         copy, traced = self.copy(node), value_of(node)
         if _layout(copy) == _layout(node):
             return copy
-        order = sorted(range(traced.dim()), key=lambda dim: -_hint(traced.stride(dim)))
+        order = sorted(range(traced.dim()), key=lambda dim: -hint(traced.stride(dim)))
         if order == sorted(order):
             return self.call(aten.clone.default, copy, memory_format=torch.contiguous_format)
         permuted = self.call(aten.permute.default, copy, order)
@@ -110,10 +110,6 @@ def _layout(node: Node) -> list[Any]:
 
 def _storage_bytes(tensor: torch.Tensor) -> Any:
     return tensor.untyped_storage().nbytes()
-
-
-def _hint(number: int | torch.SymInt) -> int:
-    return number if isinstance(number, int) else int(number.node.hint or 0)
 
 
 def _suits_attention(tensor: torch.Tensor) -> bool:

@@ -8,6 +8,8 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from torch.fx.node import map_aggregate
 
 # Graphs for other sizes of one model use the same copies. Each lives for as long as some graph holds it.
 _shared: weakref.WeakValueDictionary[Hashable, torch.Tensor] = weakref.WeakValueDictionary()
+_version_of = attrgetter("_version")
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,9 @@ class FrozenValues:
         self._known: dict[tuple[int, ...], tuple[Any, list[torch.Tensor], Any]] = {}
 
     def __call__(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        weights = [inputs[position] for position in self.positions]
-        owner, stamps = tuple(map(id, weights)), list(map(_stamp, weights))
+        weights = list(map(inputs.__getitem__, self.positions))
+        counted = filterfalse(torch.Tensor.is_inference, weights)  # as `_stamp`, with no Python for each weight
+        owner, stamps = tuple(map(id, weights)), [*map(torch.Tensor.data_ptr, weights), *map(_version_of, counted)]
         known = self._known.get(owner)
         if known is None or known[0] != stamps:
             self._known.pop(owner, None)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from torch_autosched.graph.editing import Editor
 from torch_autosched.graph.extraction import Weights
 from torch_autosched.graph.folding import Folding
 from torch_autosched.graph.nodes import is_mutation, value_of
 from torch_autosched.graph.repetition import constant_nodes, frozen_nodes
-from torch_autosched.graph.sizes import expression
+from torch_autosched.graph.sizes import expression, hint
 from torch_autosched.lowering.target import Target
 
 aten = torch.ops.aten
@@ -20,24 +22,28 @@ aten = torch.ops.aten
 
 def rewritten(module: GraphModule, target: Target, weights: Weights, is_inference: bool) -> GraphModule:
     """A graph with the same inputs and results."""
-    graph, inputs = module.graph, module.graph.find_nodes(op="placeholder")
-    if any(map(is_mutation, graph.nodes)):
+    if any(map(is_mutation, module.graph.nodes)):
         return module
-    if frozen := weights.frozen and frozen_nodes(graph, [inputs[n] for n in weights.frozen], constant_nodes(graph)):
+    if frozen := _frozen(module.graph, weights):
         module = Editor(module, Folding(module, frozen)).edited()
     # What a training graph saves for its backward would have to be converted back.
-    if is_inference and target.is_triton and any(map(_is_image_convolution, module.graph.nodes)):
-        module = Editor(module, _channels_last).edited()
+    if is_inference and any(map(_is_image_convolution, module.graph.nodes)):
+        module = Editor(module, partial(_channels_last, target, _frozen(module.graph, weights))).edited()
     if any(map(_picks_log_probabilities, module.graph.nodes)):
         module = Editor(module, _gather_first).edited()
     return module
+
+
+def _frozen(graph: Graph, weights: Weights) -> set[Node]:
+    inputs = graph.find_nodes(op="placeholder")
+    return frozen_nodes(graph, [inputs[n] for n in weights.frozen], constant_nodes(graph)) if weights.frozen else set()
 
 
 def _is_image_convolution(node: Node) -> bool:
     return node.target is aten.convolution.default and value_of(node).dim() == 4 and not node.args[6]
 
 
-def _channels_last(editor: Editor, node: Node) -> Node | None:
+def _channels_last(target: Target, frozen: Collection[Node], editor: Editor, node: Node) -> Node | None:
     """Both factors are then contiguous along the sum. The result keeps the layout for the next layer."""
     if not _is_image_convolution(node):
         return None
@@ -48,7 +54,10 @@ def _channels_last(editor: Editor, node: Node) -> Node | None:
         return editor.call(aten.clone.default, tensor, memory_format=torch.channels_last)
 
     x, weight, *rest = map_arg(node.args, editor.copy)
-    return editor.call(node.target, converted(x), converted(weight), *rest)
+    # On the CPU, filters that outnumber their uses would take longer to convert at each call than that saves.
+    images, filters, height, width = map(hint, value_of(node).shape)
+    is_worth_it = target.is_triton or node.args[1] in frozen or images * height * width >= filters
+    return editor.call(node.target, converted(x), converted(weight) if is_worth_it else weight, *rest)
 
 
 def _picks_log_probabilities(node: Any) -> bool:

@@ -26,6 +26,11 @@ def expression(number: Number) -> Any:
     return found if getattr(found, "free_symbols", None) else int(found)
 
 
+def hint(number: Number) -> int:
+    """Its value in the call that was traced, without adding a guard."""
+    return number if isinstance(number, int) else int(number.node.hint or 0)
+
+
 class Symbols:
     """Where a graph's inputs give the value of each of its symbols."""
 

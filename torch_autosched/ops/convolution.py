@@ -1,6 +1,7 @@
 """Convolutions of any rank, transposed or not, and the gradient of their weights."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch_autosched.ops.definition import OpBuilder, Operand, define_op
 from torch_autosched.ops.windows import Windows
 
 aten = torch.ops.aten
+_MOST_OVERLAP = 16  # windows over one result: so many times its memory is needed
 
 
 @define_op(aten.convolution.default)
@@ -30,6 +32,9 @@ def convolution(
     batch, channels, *sizes = op.shape
     rank, inputs, outputs = len(sizes), x.shape[1] // groups, channels // groups
     windows = Windows(rank, weight.shape[2:], stride, padding, dilation)
+    if transposed and _skips_zeros(windows):
+        _strided_transposed(op, x, weight, bias, windows, groups)
+        return
     source = windows.spread(op, x, sizes, 0) if transposed else windows.padded(op, x, sizes, 0)
 
     # The group is an axis of its own, so that within one the two factors are plainly reused.
@@ -47,6 +52,32 @@ def convolution(
         value = total[n, c // outputs, c % outputs, *at]
         return value if bias is None else value + bias[c].to(value.dtype)
 
+    op.result(finished, suffix="bias")
+
+
+def _skips_zeros(windows: Windows) -> bool:
+    is_strided, is_dilated = (any(getattr(w, step) > 1 for w in windows.each) for step in ("stride", "dilation"))
+    return is_strided and not is_dilated and prod(windows.overlaps) <= _MOST_OVERLAP
+
+
+def _strided_transposed(
+    op: OpBuilder, x: Operand, weight: Operand, bias: Operand | None, windows: Windows, groups: int
+) -> None:
+    """Each input's window is one row of a plain product, so the zeros between the inputs are never multiplied."""
+    rank, inputs, outputs = windows.rank, x.shape[1] // groups, op.shape[1] // groups
+    leading = (op.shape[0], groups, outputs)
+    order = [0, *range(3 + rank, 3 + 2 * rank), *range(3, 3 + rank), 1, 2] if op.dimension_order[-1] == 1 else None
+
+    def share(n: Index, g: Index, o: Index, *rest: Index) -> Expr:
+        taps, at, c = rest[:rank], rest[rank:-1], rest[-1]
+        return x[n, g * inputs + c, *at] * weight[g * inputs + c, o, *taps]
+
+    def finished(n: Index, c: Index, *at: Index) -> Expr:
+        value = total([n, c // outputs, c % outputs], at)
+        return value if bias is None else value + bias[c].to(value.dtype)
+
+    shares = op.stage("", (*leading, *windows.sizes, *x.shape[2:]), share, over=[inputs], order=order)
+    total = windows.sum_over_windows(op, leading, lambda outer, at, taps: shares.padded([*outer, *taps, *at], 0))
     op.result(finished, suffix="bias")
 
 

@@ -13,7 +13,7 @@ from torch_autosched.ops.conditions import guarded
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
 from torch_autosched.ops.functions import equal, maximum, minimum, not_equal, position, where
 from torch_autosched.ops.reductions import is_extreme
-from torch_autosched.ops.windows import Windows
+from torch_autosched.ops.windows import Indices, Windows
 
 aten = torch.ops.aten
 Sizes = Sequence[int] | int
@@ -67,13 +67,14 @@ def max_pool_backward(
 ) -> None:
     windows = Windows(2, kernel_size, stride or kernel_size, padding, dilation)
     op.trusted_positions[indices.buffer.name] = largest(x.shape[-2]) * largest(x.shape[-1])
-    grads, winners = windows.spread(op, grad, x.shape[-2:], 0), windows.spread(op, indices, x.shape[-2:], -1)
 
-    def term(*at: Index) -> Expr:
-        window = (*at[:-4], *windows.sources(at[-4:-2], at[-2:]))
-        return where(equal(winners[window], _flat_position(at[-4], at[-3], x.shape[-1])), grads[window], 0)
+    def term(outer: Indices, window: Indices, offsets: Indices) -> Expr:
+        i, j = (n * w.stride + offset - w.padding for n, offset, w in zip(window, offsets, windows.each))
+        has_won = equal(indices.anywhere([*outer, *window]), _flat_position(i, j, x.shape[-1]))
+        return where(has_won, grad.padded([*outer, *window], 0), 0)
 
-    op.result(term, over=windows.sizes)
+    total = windows.sum_over_windows(op, x.shape[:-2], term)
+    op.result(lambda *at: total(at[:-2], at[-2:]))
 
 
 def _divisor(
@@ -131,5 +132,10 @@ def avg_pool_backward(
     def share(*at: Index) -> Expr:
         return grad[at] / _divisor(windows, at[-2:], x, count_include_pad, divisor_override, grad.dtype.arithmetic)
 
-    shares = windows.spread(op, op.stage("share", grad.shape, share, order=grad.dimension_order), x.shape[-2:], 0)
-    op.result(lambda *at: shares[*at[:-4], *windows.sources(at[-4:-2], at[-2:])], over=windows.sizes)
+    def term(outer: Indices, window: Indices, offsets: Indices) -> Expr:
+        is_inside = (guard for offset, size in zip(offsets, windows.sizes) for guard in within(offset, size))
+        return guarded(is_inside, shares.padded([*outer, *window], 0), 0)
+
+    shares = op.stage("share", grad.shape, share, order=grad.dimension_order)
+    total = windows.sum_over_windows(op, x.shape[:-2], term)
+    op.result(lambda *at: total(at[:-2], at[-2:]))

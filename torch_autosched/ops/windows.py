@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch_autosched.lowering.ir.expr import Expr, Number
-from torch_autosched.lowering.ir.index import Extent, Index, largest, less_than
+from torch_autosched.lowering.ir.index import Extent, Index, ceil_div, largest, less_than
 from torch_autosched.ops.conditions import guarded
 from torch_autosched.ops.definition import OpBuilder, Operand
 
@@ -69,3 +69,32 @@ class Windows:
 
     def sources(self, at: Indices, taps: Indices) -> list[Index]:
         return [i + window.reach - k * window.dilation for i, k, window in zip(at, taps, self.each)]
+
+    @property
+    def overlaps(self) -> list[int]:
+        """The most windows that reach over one element."""
+        return [window.reach // window.stride + 1 for window in self.each]
+
+    def sum_over_windows(
+        self, op: OpBuilder, leading: Sequence[Extent], term: Callable[[Indices, Indices, Indices], Expr]
+    ) -> Callable[[Indices, Indices], Expr]:
+        """For each element of the next result, add `term(leading indices, window, offset in it)` over nearby windows.
+
+        A window may not exist, or end before that offset. Elements are grouped by their phase, which is their offset
+        from a stride, so that each group reads the windows in order.
+        """
+        rank, first, strides = self.rank, len(leading), [window.stride for window in self.each]
+        counts = [ceil_div(largest(size) + w.padding, w.stride) for size, w in zip(op.shape[-rank:], self.each)]
+
+        def body(*at: Index) -> Expr:
+            phases, steps, back = at[first : first + rank], at[first + rank : -rank], at[-rank:]
+            offsets = [phase + m * stride for phase, m, stride in zip(phases, back, strides)]
+            return term(at[:first], [step - m for step, m in zip(steps, back)], offsets)
+
+        def element(outer: Indices, at: Indices) -> Expr:
+            shifted = [(i + window.padding, window.stride) for i, window in zip(at, self.each)]
+            return total[*outer, *(i % stride for i, stride in shifted), *(i // stride for i, stride in shifted)]
+
+        order = [0, *range(first, first + 2 * rank), *range(1, first)] if op.dimension_order[-1] == 1 else None
+        total = op.stage("phases", (*leading, *strides, *counts), body, over=self.overlaps, order=order)
+        return element

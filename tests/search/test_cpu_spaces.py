@@ -1,0 +1,104 @@
+"""Every design space for the CPU's special forms gives the right answer, with its guess and with other decisions."""
+
+from dataclasses import replace
+from itertools import count, islice
+
+import pytest
+import torch
+from helpers import assert_matches, in_float64
+from torch import nn
+from torch.nn import functional as F
+
+import torch_autosched as tas
+from torch_autosched.lowering.target import Cpu, processor
+
+AVX2 = Cpu(32, 16, 2, ("-mavx2", "-mfma"))
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(params=["native", "avx2"])
+def limits(request):
+    if request.param == "avx2" and "avx2" not in processor().features:
+        pytest.skip("this processor has no AVX2")
+    return AVX2 if request.param == "avx2" else None
+
+
+def task_of(model, x, limits, freeze=True, **changes):
+    (task,) = tas.extract_tasks(model.eval(), (x,), target="cpu", freeze=freeze)
+    return replace(task, target=replace(task.target, limits=replace(limits or task.target.cpu, **changes)))
+
+
+def kernels(task, marker, drawn=2):
+    """Those of each space whose trace has `marker` in it."""
+    context = tas.TuneContext(task)
+    spaces = [space for space in context.generate_design_spaces() if marker in str(space.trace)]
+    assert spaces
+    for space in spaces:
+        others = filter(None, (context.replay(space.trace, resample=True) for _ in count()))
+        yield tas.build(space)
+        yield from (tas.build(c.schedule) for c in islice(filter(context.is_worth_measuring, others), drawn))
+
+
+def call(kernel, task, *tensors):
+    by_shape = {tensor.shape: tensor for tensor in tensors}
+    return kernel(*(by_shape[buffer.shape] for buffer in task.signature.arguments))
+
+
+def image(*shape):
+    return torch.randn(shape).to(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize(("shape", "filters", "padding"), [((2, 33, 7, 9), 70, 1), ((1, 32, 20, 12), 32, 0)])
+def test_winograd(shape, filters, padding, limits):
+    layer, x = nn.Conv2d(shape[1], filters, 3, padding=padding).to(memory_format=torch.channels_last), image(*shape)
+    x[0, 5, 3, 4] = torch.nan
+    task = task_of(nn.Sequential(layer, nn.ReLU()), x, limits)
+    for kernel in kernels(task, "winograd"):
+        got = call(kernel, task, x, layer.weight, layer.bias)
+        assert_matches(got, lambda *args: F.conv2d(*args, padding=padding).relu(), x, layer.weight, layer.bias)
+
+
+def test_winograd_waits_for_frozen_weights():
+    task = task_of(nn.Conv2d(64, 64, 3).to(memory_format=torch.channels_last), image(1, 64, 16, 16), None, freeze=False)
+    assert not any("winograd" in str(space.trace) for space in tas.RuleSpace().generate(task))
+
+
+@pytest.mark.parametrize(("window", "stride"), [(3, 2), (5, 1)])
+def test_depthwise_convolution_is_tiled_in_registers(window, stride, limits):
+    layer, x = nn.Conv2d(37, 37, window, stride, window // 2, groups=37), image(2, 37, 9, 13)
+    task = task_of(layer, x, limits)
+    for kernel in kernels(task, "unroll", drawn=1):
+        assert "gathered" not in kernel.lowered.source
+        got = call(kernel, task, x, layer.weight, layer.bias)
+        assert_matches(got, lambda *args: F.conv2d(*args, stride, window // 2, groups=37), x, layer.weight, layer.bias)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("depth", [70, 1030, 33])
+def test_bfloat16_products_take_pairs_where_the_depth_is_even(depth, freeze):
+    layer, x = nn.Linear(depth, 50, bias=False).bfloat16(), torch.randint(-3, 4, (21, depth)).bfloat16()
+    layer.weight.copy_(torch.randint(-3, 4, (50, depth)))  # small integers add exactly, in any order
+    task = task_of(layer, x, None, freeze, multiplies_pairs=True)
+    for kernel in kernels(task, "unroll", drawn=0):
+        assert ("pair_products" in kernel.source) == (depth % 2 == 0)
+        assert torch.equal(call(kernel, task, x, layer.weight), in_float64(F.linear, x, layer.weight).bfloat16())
+
+
+def test_a_block_of_a_channels_last_result_takes_only_its_own_room():
+    layer, x = nn.Conv2d(16, 128, 1).to(memory_format=torch.channels_last), image(1, 16, 60, 61)
+    task = task_of(layer, x, None)
+    for kernel in kernels(task, "unroll", drawn=0):
+        assert_matches(call(kernel, task, x, layer.weight, layer.bias), F.conv2d, x, layer.weight, layer.bias)
+
+
+def test_one_query_reads_its_values_in_vectors():
+    args = torch.randn(1, 3, 1, 64), torch.randn(1, 3, 50, 64), torch.randn(1, 3, 50, 64)
+    (task,) = tas.extract_tasks(F.scaled_dot_product_attention, args, target="cpu")
+    for kernel in kernels(task, "vectorize", drawn=0):
+        assert "gathered" not in kernel.source
+        assert_matches(kernel(*args), F.scaled_dot_product_attention, *args)
