@@ -5,6 +5,7 @@ can step along the columns with `rolling_update`, and so never holds a whole row
 """
 
 from contextlib import suppress
+from math import prod
 
 from torch_autosched.lowering.errors import ScheduleError
 from torch_autosched.lowering.ir.index import Var, ceil_div, next_power_of_two
@@ -29,6 +30,7 @@ from torch_autosched.search.space.steps import (
 )
 
 _PANEL_ELEMENTS = 1 << 15  # of one block's result on the CPU, where several are on the stack at once
+_HEADS_PER_THREAD = 6
 _CPU_STEP, _TRITON_STEP = 256, 64  # columns for each rolling update
 _TRITON_DEPTH = 256  # the longest reduction, or row of the last result, that is held as one tile
 
@@ -102,12 +104,15 @@ def _fuse(sch: Schedule, block: BlockRV, rows: Var, columns: Var, rolling: bool,
     for member in members:
         own = [loop for loop in loops_below(sch, member, grid[-1]) if not step or sch.get(loop) is not sch.get(step)]
         (_make_tile if target.is_triton else _put_rows_on_lanes)(sch, member, own, panel)
-    if target.is_triton or compute.points >= THREADED_WORK:
-        parallelize(sch, grid)
     if target.is_triton:
+        parallelize(sch, grid)
         _pipeline(sch, products, grid[-1], step, columns)
     elif compute.points >= THREADED_WORK:
-        sch.annotate(panel, "thread_schedule", "dynamic")
+        # The panels of one head share its keys and values, so they stay with one thread if there are heads enough.
+        shared = batch if prod(extent(sch, loop) for loop in batch) >= _HEADS_PER_THREAD * target.cpu.threads else grid
+        parallelize(sch, shared)
+        for loop in shared:
+            sch.annotate(loop, "thread_schedule", "dynamic")
     return sch
 
 

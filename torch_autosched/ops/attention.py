@@ -83,5 +83,6 @@ def attention(
         lambda b, h, i, j, k: weights[b, h, i, k].to(value.dtype) * value[b, h // group, k, j],
         over=[keys],
     )
-    op.result(lambda *at: mixed[at] / divisor[at[:3]])
+    reciprocal = op.stage("reciprocal", rows, lambda *row: 1 / divisor[row])
+    op.result(lambda *at: mixed[at] * reciprocal[at[:3]])
     return lambda *row: shift[row] * unit + log(divisor[row])
