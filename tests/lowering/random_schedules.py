@@ -10,6 +10,7 @@ import torch_autosched as tas
 from torch_autosched.lowering.build import lower
 from torch_autosched.lowering.ir.nest import loops_around
 from torch_autosched.lowering.schedule.annotations import CPU_KEYS, TRITON_KEYS
+from torch_autosched.lowering.schedule.winograd import sliding_windows
 
 SIZES = (1, 2, 3, 5, 7, 8, 13, 16, 17, 19, 33)
 _MOST_INTERPRETED_STEPS = 1500
@@ -32,7 +33,7 @@ WORKLOADS = [
     (lambda a, w: F.layer_norm(a + 1, a.shape[-1:], w, eps=0.1), "mk k"),
     (lambda a: (a > 0).sum(0) * 3, "km"),
     (lambda a, w: F.conv1d(a, w, padding=w.shape[-1] // 2, stride=2).relu(), "1bm nbb"),
-    *[(lambda a, w: F.conv2d(a, w, padding=1) * 2, "1bmn bb33")] * 2,
+    *[(lambda a, w: F.conv2d(a, w, padding=1) * 2, "1bmn bb33")] * 3,
     (lambda a: F.pad(a.sin() + 1, (2, 3, 1, 0), value=2.0) * 2, "mn"),
     (lambda a: torch.cat([a + 1, a.cos()], 1).argmax(1), "mn"),
     (F.scaled_dot_product_attention, "1bmk 1bnk 1bnk"),
@@ -71,6 +72,8 @@ def random_schedule(rng, task):
         space = rng.choice(tas.RuleSpace().generate(task)).trace
         with suppress(tas.ScheduleError):
             space.with_decisions(dict.fromkeys(space.decisions)).simplified().apply(sch)
+    elif windowed := [block for block in sch.state.blocks if sliding_windows(block.compute) and rng.random() < 0.8]:
+        sch.winograd(sch.get_block(windowed[0].name))
     for _ in range(rng.randint(6, 40)):
         before = str(sch.mod)
         trial = sch.copy()
@@ -147,7 +150,7 @@ def _random_step(rng, sch):
         *[lambda: sch.cache_read(block, rng.choice([0, 0, 1]), scope)] * 2,
         lambda: sch.cache_write(block, 0, scope),
         lambda: sch.pack_layout(block, rng.randrange(2), rng.choice([1, 2, 4, 5])),
-        *[lambda: sch.winograd(block)] * 2,
+        lambda: sch.winograd(block),
         lambda: sch.set_scope(block, 0, scope),
         lambda: sch.storage_align(block, 0, rng.randrange(2), rng.choice([2, 8]), rng.randrange(2)),
         *[lambda: place(sch.compute_at, sch.get_consumers)] * 4,
