@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch_autosched.graph.editing import Editor
 from torch_autosched.graph.extraction import Weights
 from torch_autosched.graph.folding import Folding
+from torch_autosched.graph.narrowing import needless_rows, pick_first
 from torch_autosched.graph.nodes import is_mutation, value_of
 from torch_autosched.graph.repetition import constant_nodes, frozen_nodes
 from torch_autosched.graph.sizes import expression, hint
@@ -24,6 +25,8 @@ def rewritten(module: GraphModule, target: Target, weights: Weights, is_inferenc
     """A graph with the same inputs and results."""
     if any(map(is_mutation, module.graph.nodes)):
         return module
+    if is_inference and any(map(needless_rows, module.graph.nodes)):
+        module = Editor(module, pick_first).edited()
     if frozen := _frozen(module.graph, weights):
         module = Editor(module, Folding(module, frozen)).edited()
     # What a training graph saves for its backward would have to be converted back.
