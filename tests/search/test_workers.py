@@ -1,10 +1,11 @@
 """Faults in a worker cost one trial and nothing else."""
 
+import pickle
 from dataclasses import replace
 
 import pytest
 import torch
-from helpers import matmul_task
+from helpers import matmul_task, only_task
 
 import torch_autosched as tas
 from torch_autosched.lowering.build import lower
@@ -55,3 +56,12 @@ def test_a_sticky_cuda_error_restarts_only_the_runner():
     (failed,), (passed,) = (runner.run(task, [kernel]) for kernel in (replace(good, launches=(stray,)), good))
     assert "illegal" in failed.error and passed.time_us > 0
     assert torch.ones(4, device="cuda").sum() == 4
+
+
+def test_a_memory_format_reaches_the_runner_by_its_name():
+    task = only_task(lambda x: x.contiguous(memory_format=torch.channels_last), torch.randn(2, 3, 4, 5))
+    sent = pickle.dumps(task.library)
+    assert b"_Format" in sent
+    assert pickle.loads(sent)(torch.randn(2, 3, 4, 5))[0].is_contiguous(memory_format=torch.channels_last)
+    (timed,) = tas.LocalRunner().run(task, [None])
+    assert timed.time_us and not timed.error

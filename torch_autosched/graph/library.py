@@ -21,6 +21,13 @@ class _Value:
 
 
 @dataclass(frozen=True)
+class _Format:
+    """A memory format. PyTorch's own is pickled as a member of whichever loaded module has imported torch."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class LibraryCall:
     """Values are numbered: first the program's inputs, then the result of each step."""
 
@@ -38,6 +45,7 @@ class LibraryCall:
                 return sizes.largest(number)
             if node not in positions:
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), visit)
+                args, kwargs = tree_map_only(torch.memory_format, lambda given: _Format(str(given)), (args, kwargs))
                 positions[node] = first + len(steps)
                 steps.append(("getitem" if node.target is getitem else str(node.target), args, dict(kwargs)))  # type: ignore[arg-type]
             return _Value(positions[node])
@@ -57,6 +65,7 @@ class LibraryCall:
         for name, *arguments in self.steps:
             function = getitem if name == "getitem" else reduce(getattr, name.split("."), torch.ops)
             args, kwargs = tree_map_only(_Value, lambda value: values[value.position], arguments)
+            args, kwargs = tree_map_only(_Format, lambda f: getattr(torch, f.name.split(".")[-1]), (args, kwargs))
             values.append(graph.call_function(function, args, kwargs))  # type: ignore[arg-type]
         graph.output([values[position] for position in self.outputs])
         return torch.fx.GraphModule(torch.nn.Module(), graph).forward
