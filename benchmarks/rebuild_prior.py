@@ -21,10 +21,9 @@ from scipy.stats import spearmanr
 
 import torch_autosched as tas
 from benchmarks.cpu_tasks import drawn
-from torch_autosched.lowering.gpus import GPU_PRESETS
 from torch_autosched.lowering.ir.serialize import program_from_json
 from torch_autosched.lowering.signature import Signature
-from torch_autosched.lowering.target import Cpu, Target
+from torch_autosched.lowering.target import target_of_key
 from torch_autosched.search.model.features import features
 from torch_autosched.search.model.prior import predicted, prior_name, prior_path, train_prior
 from torch_autosched.search.model.trees import Samples
@@ -44,14 +43,6 @@ def measure(database, count):
             )
 
 
-def target_of(key):
-    kind, limits, hardware = key.split("/", 2)
-    if kind == "cuda":
-        return Target(kind, hardware, GPU_PRESETS[limits])
-    bits, (threads, hardware) = int(limits.removesuffix("-bit")), hardware.split(" threads/", 1)
-    return Target(kind, hardware, Cpu(bits // 8, 32 if bits == 512 else 16, int(threads)))
-
-
 def samples(database):
     """By prior, those of each task. Features are read off the replayed traces, so old measurements stay useful."""
     query = (
@@ -64,7 +55,7 @@ def samples(database):
             trials[target, program].append((tas.Trace.from_json(trace), time_us or inf))
     for (target, text), timed in trials.items():
         program = program_from_json(json.loads(text))
-        task = tas.Task(program, target_of(target), Signature.of(program.inputs))
+        task = tas.Task(program, target_of_key(target), Signature.of(program.inputs))
         rows = [features(trace.apply(tas.Schedule(task)).mod) for trace, _ in timed]
         if sum(time_us < inf for _, time_us in timed) > 1:
             found[prior_name(target)].append(Samples(np.array(rows), np.array([time_us for _, time_us in timed])))

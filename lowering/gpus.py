@@ -63,15 +63,19 @@ GPU_PRESETS = {
 }
 
 
+def nearest_preset(arch: str) -> Gpu:
+    like = "gfx942" if arch.startswith("gfx") else {"sm_8": "sm_86", "sm_10": "sm_100"}.get(arch[:-1], "sm_89")
+    return GPU_PRESETS.get(arch, GPU_PRESETS[like])
+
+
 def gpu_of(properties: Any, is_amd: bool) -> Gpu:
     """From `torch.cuda.get_device_properties`. The arithmetic of a multiprocessor is that of the nearest preset."""
     if is_amd:
-        arch, like, shared = properties.gcnArchName.partition(":")[0], "gfx942", properties.shared_memory_per_block
+        arch, shared = properties.gcnArchName.partition(":")[0], properties.shared_memory_per_block
     else:
         arch, shared = f"sm_{properties.major}{properties.minor}", properties.shared_memory_per_block_optin
-        like = arch if arch in GPU_PRESETS else {8: "sm_86", 10: "sm_100"}.get(properties.major, "sm_89")
     return replace(
-        GPU_PRESETS[like],
+        nearest_preset(arch),
         arch=arch,
         multiprocessors=properties.multi_processor_count,
         shared_bytes=shared,

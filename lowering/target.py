@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import platform
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from torch_autosched.lowering.errors import AutoschedError
-from torch_autosched.lowering.gpus import GPU_PRESETS, Gpu, gpu_of
+from torch_autosched.lowering.gpus import GPU_PRESETS, Gpu, gpu_of, nearest_preset
 
 TARGET_KINDS = ("cuda", "interpreter", "cpu")
+_CPU_KEY = re.compile(r"cpu/(128|256|512)-bit/([1-9][0-9]{0,4}) threads/(.*)")
+_TRITON_KEY = re.compile(r"(cuda|interpreter)/(sm_[0-9]{2,3}|gfx[0-9a-f]+)/(?:triton ([^/]*)/)?(.*)")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Target:
     hardware: str
     limits: Gpu | Cpu
     device_index: int = 0
+    triton: str = ""  # its version, since another makes other code of the same source
 
     @property
     def is_triton(self) -> bool:
@@ -59,8 +63,29 @@ class Target:
     def key(self) -> str:
         """Times are comparable only between targets with the same key."""
         if isinstance(self.limits, Gpu):
-            return f"{self.kind}/{self.limits.arch}/{self.hardware}"
+            return f"{self.kind}/{self.limits.arch}/{f'triton {self.triton}/' * bool(self.triton)}{self.hardware}"
         return f"cpu/{self.limits.vector_bytes * 8}-bit/{self.limits.threads} threads/{self.hardware}"
+
+    def likeness(self, key: str) -> int:
+        """How well what was tuned for that key should suit this target. Its earlier parts count for more."""
+        parts = zip(self.key.split("/", 3), key.split("/", 3))
+        return sum(8 >> position for position, (ours, theirs) in enumerate(parts) if ours == theirs)
+
+
+def is_target_key(text: str) -> bool:
+    return bool(_CPU_KEY.fullmatch(text) or _TRITON_KEY.fullmatch(text))
+
+
+def target_of_key(key: str) -> Target:
+    """The limits of hardware that is not this machine's are those usual for its sort."""
+    if found := _CPU_KEY.fullmatch(key):
+        bits, threads, here = int(found[1]), int(found[2]), make_target("cpu").cpu
+        cpu = here if 8 * here.vector_bytes == bits else Cpu(bits // 8, 32 if bits == 512 else 16, threads)
+        return Target("cpu", found[3], replace(cpu, threads=threads))
+    if found := _TRITON_KEY.fullmatch(key):
+        kind, arch, triton, hardware = found.groups("")
+        return Target(kind, hardware, replace(nearest_preset(arch), arch=arch), triton=triton)
+    raise AutoschedError(f"{key!r} is not a target's key")
 
 
 def make_target(kind: str, arch: str | None = None, device_index: int = 0) -> Target:
@@ -72,6 +97,8 @@ def make_target(kind: str, arch: str | None = None, device_index: int = 0) -> Ta
     if kind == "cpu":
         return Target(kind, processor().name, _cpu(torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()))
 
+    import triton
+
     gpu, hardware = GPU_PRESETS["sm_90"], "no device"
     if torch.cuda.is_available():
         found: Any = torch.cuda.get_device_properties(device_index)
@@ -82,7 +109,7 @@ def make_target(kind: str, arch: str | None = None, device_index: int = 0) -> Ta
         if arch not in GPU_PRESETS:
             raise AutoschedError(f"unknown arch {arch!r}; use one of {', '.join(GPU_PRESETS)}")
         gpu = GPU_PRESETS[arch]
-    return Target(kind, hardware if kind == "cuda" else processor().name, gpu, device_index)
+    return Target(kind, hardware if kind == "cuda" else processor().name, gpu, device_index, triton.__version__)
 
 
 def _cpu(capability: str, threads: int) -> Cpu:

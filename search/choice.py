@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import log
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from torch_autosched.lowering.build import lower
-from torch_autosched.lowering.errors import LoweringError, ScheduleError
+from torch_autosched.lowering.build import compile_to_cache, lower
+from torch_autosched.lowering.errors import CompileError, LoweringError, ScheduleError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
-from torch_autosched.search.database import Database, Record, Winner, fastest_first
+from torch_autosched.search.database import Database, Record, SqliteDatabase, Winner, fastest_first
 from torch_autosched.search.space.analysis import is_product
 from torch_autosched.search.space.default import default_schedule
+from torch_autosched.search.space.postprocs import FitsRegisters
 from torch_autosched.search.task import Task, fits_reference
 
 if TYPE_CHECKING:
@@ -24,6 +25,11 @@ if TYPE_CHECKING:
 
 _LEAST_MARGIN = 0.02  # for what repeats do not show, such as where memory happens to lie
 _UNCOMPARED_NOISE = 0.03  # of times that were not taken in turns
+
+
+class Trial(NamedTuple):
+    time_us: float | None
+    predicted_us: float | None
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,15 @@ class TuneResult:
     reused: int = 0
     error: str | None = None
     noise: float = 0.0  # the relative standard error of `library_us / generated_us`
+    roofline_us: float | None = None
+    versions: Mapping[str, str] = field(default_factory=dict, repr=False)  # of the software that it was measured with
+    history: tuple[Trial, ...] = field(default=(), repr=False)  # after a search, all the task's candidates in order
+    tuned_on: str | None = None  # the key of another target, whose choice this is
+    miss: str | None = None  # why the exported file has no kernel for it
+
+    def carried_over(self, tuned_on: str) -> TuneResult:
+        """Another target's choice, without its times."""
+        return TuneResult(self.task, self.source, self.schedule, error=self.error, tuned_on=tuned_on)
 
     @property
     def time_us(self) -> float | None:
@@ -68,15 +83,48 @@ def replay(task: Task, trace: Trace | None) -> Schedule:
     return schedule
 
 
+def require_fit(schedule: Schedule) -> None:
+    """Raise unless a schedule that was tuned for other hardware is within this target's limits."""
+    lowered, target = lower(schedule.mod), schedule.task.target
+    if target.is_triton:  # the interpreter has no limits of its own, and stands for a GPU
+        compile_to_cache(replace(lowered, target=replace(target, kind="cuda")))
+    elif not FitsRegisters().apply(schedule):
+        raise LoweringError(f"its tiles need more than {target.cpu.vector_registers} vector registers")
+
+
+def history_of(records: Iterable[Record]) -> tuple[Trial, ...]:
+    return tuple(Trial(record.measurement.time_us, record.predicted_us) for record in records if record.trace_json)
+
+
 def choose(task: Task, database: Database, library: bool, trials: int = 0, reused: int | None = None) -> TuneResult:
     """Decide from what is stored, and failing that from the rules. This measures nothing."""
     records = database.records(task)
-    result = _stored(task, database, records) or _unmeasured(task, records)
-    if not library_competes(task, library):
-        result = replace(result, library_us=None)
-    elif _library_wins(result):
-        result = replace(result, source="library")
-    return replace(result, trials=trials, reused=len(records) if reused is None else reused)
+    if not records and (carried := _from_another_gpu(task, database, library)):
+        return carried
+    result = _against_library(_stored(task, database, records) or _unmeasured(task, records), library)
+    versions = records[-1].versions if records else {}
+    return replace(result, trials=trials, reused=len(records) if reused is None else reused, versions=versions)
+
+
+def _against_library(result: TuneResult, library: bool) -> TuneResult:
+    if not library_competes(result.task, library):
+        return replace(result, library_us=None)
+    return replace(result, source="library") if _library_wins(result) else result
+
+
+def _from_another_gpu(task: Task, database: Database, library: bool) -> TuneResult | None:
+    """On a CPU the prior is a better guide than a winner for other threads or vectors."""
+    if task.target.is_triton and isinstance(database, SqliteDatabase):
+        for target, winner in database.winners_elsewhere(task):
+            with suppress(ScheduleError, LoweringError, CompileError):
+                require_fit(replay(task, winner.trace))
+                return _against_library(_result_of(task, winner), library).carried_over(target)
+    return None
+
+
+def _result_of(task: Task, winner: Winner) -> TuneResult:
+    times = winner.time_us, winner.default_us, winner.library_us
+    return TuneResult(task, winner.source, replay(task, winner.trace), *times, noise=winner.noise)
 
 
 def borrowing(result: TuneResult, others: Iterable[TuneResult]) -> TuneResult:
@@ -108,8 +156,7 @@ def _stored(task: Task, database: Database, records: list[Record]) -> TuneResult
             if winner is None or time_us * (1 + _UNCOMPARED_NOISE) < winner.time_us:
                 winner = Winner(record.source, record.trace, time_us, default_us, library_us, _UNCOMPARED_NOISE)
         if winner is not None:
-            times = winner.time_us, winner.default_us, winner.library_us
-            return TuneResult(task, winner.source, replay(task, winner.trace), *times, noise=winner.noise)
+            return _result_of(task, winner)
     return None
 
 

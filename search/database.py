@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
@@ -15,36 +15,32 @@ import numpy as np
 
 from torch_autosched.lowering.cache import cache_folder
 from torch_autosched.lowering.errors import AutoschedError, ScheduleError
-from torch_autosched.lowering.ir.serialize import program_to_json
+from torch_autosched.lowering.ir.serialize import program_from_json, program_to_json
 from torch_autosched.lowering.schedule.trace import Trace
+from torch_autosched.lowering.signature import Signature
+from torch_autosched.lowering.target import target_of_key
 from torch_autosched.search.measure.results import Measurement
 from torch_autosched.search.model.features import FEATURE_SET
+from torch_autosched.search.schema import DatabaseError, bring_up_to_date
 from torch_autosched.search.similarity import distance, likeness
 from torch_autosched.search.task import Task
 
-FORMAT_VERSION = 1
-_APPLICATION_ID = int.from_bytes(b"tAsc")
-_SCHEMA = (
-    """CREATE TABLE tasks (
-        key TEXT PRIMARY KEY, name TEXT NOT NULL, program TEXT NOT NULL, weights TEXT NOT NULL,
-        family TEXT NOT NULL, extents TEXT NOT NULL)""",
-    """CREATE TABLE measurements (
-        id INTEGER PRIMARY KEY, task TEXT NOT NULL REFERENCES tasks, target TEXT NOT NULL, source TEXT NOT NULL,
-        trace TEXT, fingerprint TEXT, time_us REAL, elapsed_s REAL NOT NULL, error TEXT,
-        feature_set INTEGER, features BLOB, measured_at TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP)""",
-    "CREATE INDEX measurements_by_time ON measurements (task, target, time_us)",
-    "CREATE INDEX measurements_by_age ON measurements (target, feature_set)",
-    """CREATE TABLE winners (
-        task TEXT NOT NULL REFERENCES tasks, target TEXT NOT NULL, source TEXT NOT NULL, trace TEXT NOT NULL,
-        time_us REAL NOT NULL, default_us REAL, library_us REAL, noise REAL NOT NULL, records INTEGER,
-        PRIMARY KEY (task, target))""",
-    "CREATE TABLE verdicts (model TEXT PRIMARY KEY, original_us REAL NOT NULL, tuned_us REAL NOT NULL)",
-)
 _FEATURE = np.dtype("<f4")
-
-
-class DatabaseError(AutoschedError):
-    """The database cannot be opened, read or written."""
+_TRIAL = """task, target, source, trace, fingerprint, time_us, elapsed_s, error, feature_set, features, measured_at,
+    predicted_us, versions"""
+_ABSORBING = (
+    *(f"INSERT OR IGNORE INTO {table} SELECT * FROM other.{table}" for table in ("tasks", "uses", "verdicts")),
+    f"""INSERT INTO measurements ({_TRIAL}) SELECT {_TRIAL} FROM other.measurements AS theirs WHERE NOT EXISTS (
+        SELECT 1 FROM main.measurements WHERE task = theirs.task AND target = theirs.target
+        AND time_us IS theirs.time_us AND trace IS theirs.trace) ORDER BY id""",
+    """INSERT INTO winners SELECT * FROM other.winners WHERE true ON CONFLICT (task, target) DO UPDATE SET
+        source = excluded.source, trace = excluded.trace, time_us = excluded.time_us, default_us = excluded.default_us,
+        library_us = excluded.library_us, noise = excluded.noise WHERE excluded.time_us < time_us""",
+    # Trials that either side's comparison has turned down must not count as unseen.
+    """UPDATE winners SET records = (
+        SELECT count(*) FROM main.measurements WHERE task = winners.task AND target = winners.target)
+        WHERE (task, target) IN (SELECT task, target FROM other.winners)""",
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +52,8 @@ class Record:
     fingerprint: str | None
     measurement: Measurement
     features: Sequence[float] | None = field(default=None, compare=False, repr=False)  # for later runs to learn from
+    predicted_us: float | None = field(default=None, compare=False)  # by the cost model, before the trial
+    versions: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def trace(self) -> Trace | None:
@@ -107,33 +105,17 @@ def fastest_first(records: Sequence[Record]) -> list[Record]:
     return sorted(passed, key=lambda record: record.measurement.time_us or 0)
 
 
+def default_database_path() -> Path:
+    return cache_folder() / "measurements.sqlite"
+
+
 class SqliteDatabase:
     """Holds no connection between calls, so threads, forks and other processes can share the file."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self.path = cache_folder() / "measurements.sqlite" if path is None else Path(path).expanduser().absolute()
+        self.path = default_database_path() if path is None else Path(path).expanduser().absolute()
         with self._transaction() as connection:
-            if self._is_new(connection):
-                connection.execute("BEGIN IMMEDIATE")
-            if self._is_new(connection):  # still, now that no other process can be creating it
-                for statement in _SCHEMA:
-                    connection.execute(statement)
-                connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-
-    def _is_new(self, connection: sqlite3.Connection) -> bool:
-        query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
-        application, version, objects = connection.execute(query).fetchone()
-        if (application, version, objects) == (0, 0, 0):
-            return True
-        if application != _APPLICATION_ID:
-            raise DatabaseError(f"{self.path} is another program's database; it was left untouched")
-        if version > FORMAT_VERSION:
-            raise DatabaseError(
-                f"{self.path} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
-                "upgrade torch-autosched"
-            )
-        return False
+            bring_up_to_date(connection, self.path)
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
@@ -155,24 +137,26 @@ class SqliteDatabase:
         result = record.measurement
         self._write(
             task,
-            "INSERT INTO measurements VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, CURRENT_TIMESTAMP)",
+            "INSERT INTO measurements VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, CURRENT_TIMESTAMP, ?, ?)",
             *(record.source, record.trace_json, record.fingerprint, result.time_us, result.elapsed_s, result.error),
             *(
                 (None, None)
                 if record.features is None
                 else (FEATURE_SET, np.array(record.features, _FEATURE).tobytes())
             ),
+            *(record.predicted_us, json.dumps(record.versions)),
         )
 
     def records(self, task: Task) -> list[Record]:
         with self._transaction() as connection:
             rows = connection.execute(
-                "SELECT source, trace, fingerprint, time_us, elapsed_s, error FROM measurements "
-                "WHERE task = ? AND target = ? ORDER BY id",
+                "SELECT source, trace, fingerprint, time_us, elapsed_s, error, predicted_us, versions "
+                "FROM measurements WHERE task = ? AND target = ? ORDER BY id",
                 task.identity,
             ).fetchall()
         return [
-            Record(source, trace, fingerprint, Measurement(*result)) for source, trace, fingerprint, *result in rows
+            Record(source, trace, fingerprint, Measurement(*result), None, predicted_us, json.loads(versions or "{}"))
+            for source, trace, fingerprint, *result, predicted_us, versions in rows
         ]
 
     def set_winner(self, task: Task, winner: Winner) -> None:
@@ -191,6 +175,51 @@ class SqliteDatabase:
                 task.identity,
             ).fetchone()
         return None if row is None else Winner(row[0], Trace.from_json(row[1]), *row[2:])
+
+    def winners_elsewhere(self, task: Task) -> list[tuple[str, Winner]]:
+        """The task's winners on the other targets of its kind, each with that target's key, the most alike first."""
+        with self._transaction() as connection:
+            rows = connection.execute(
+                "SELECT target, source, trace, time_us, default_us, library_us, noise FROM winners "
+                "WHERE task = ? AND target != ? AND target LIKE ? ORDER BY rowid DESC",
+                (*task.identity, f"{task.target.kind}/%"),
+            ).fetchall()
+        found = []
+        for target, source, trace, *times in sorted(rows, key=lambda row: -task.target.likeness(row[0])):
+            with suppress(ScheduleError):  # it uses a primitive that this process has not registered
+                found.append((target, Winner(source, Trace.from_json(trace), *times)))
+        return found
+
+    def add_use(self, task: Task, library: bool, least_us: float | None = None) -> None:
+        """Note that a search met the task, and whether the library competed, so that its choice can be exported."""
+        self._write(
+            task,
+            "INSERT INTO uses VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (task, target) DO UPDATE SET "
+            "ops = excluded.ops, count = excluded.count, library = excluded.library, "
+            "least_us = coalesce(excluded.least_us, least_us)",
+            *(json.dumps(task.ops), task.count, library, least_us),
+        )
+
+    def uses(self) -> list[tuple[Task, bool, float | None]]:
+        """What `add_use` was given, with each task rebuilt from its stored computation."""
+        query = "SELECT program, weights, target, ops, count, library, least_us FROM uses JOIN tasks ON task = key"
+        with self._transaction() as connection:
+            rows = connection.execute(query).fetchall()
+        found = []
+        for text, weights, target, ops, count, library, least_us in rows:
+            program = program_from_json(json.loads(text))
+            described = program, target_of_key(target), Signature.of(program.inputs), tuple(json.loads(ops)), count
+            found.append((Task(*described, _absent_library, tuple(json.loads(weights))), bool(library), least_us))
+        return found
+
+    def absorb(self, other: SqliteDatabase) -> None:
+        """Gain the other's trials, and its winners where they are faster."""
+        if other.path.samefile(self.path):
+            return
+        with self._transaction() as connection:
+            connection.execute("ATTACH ? AS other", (str(other.path),))
+            for statement in _ABSORBING:
+                connection.execute(statement)
 
     def samples(self, target: str, tasks: Sequence[str], count: int) -> list[tuple[str, list[float], float | None]]:
         """Task, features and time of the latest `count` trials on the target, and of as many on these tasks."""
@@ -231,3 +260,11 @@ class SqliteDatabase:
         with self._transaction() as connection:
             row = connection.execute("SELECT original_us, tuned_us FROM verdicts WHERE model = ?", (model,)).fetchone()
         return None if row is None else Verdict(*row)
+
+    def verdicts(self) -> dict[str, Verdict]:
+        with self._transaction() as connection:
+            return {model: Verdict(*times) for model, *times in connection.execute("SELECT * FROM verdicts")}
+
+
+def _absent_library(*inputs: object) -> None:
+    raise AutoschedError("a task that was read from a database cannot call PyTorch's kernels")

@@ -15,8 +15,9 @@ from torch_autosched.lowering.errors import LoweringError, ScheduleError
 from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
+from torch_autosched.lowering.versions import versions_for
 from torch_autosched.search.candidate import Candidate, trace_of
-from torch_autosched.search.choice import TuneResult, choose, fastest_time, library_competes
+from torch_autosched.search.choice import TuneResult, choose, fastest_time, history_of, library_competes, replay
 from torch_autosched.search.context import TuneContext
 from torch_autosched.search.database import Record, SqliteDatabase
 from torch_autosched.search.finals import comparing_seconds, finalists, winner_among
@@ -53,9 +54,13 @@ class TaskOptimizer:
         self._empty_rounds = 0
         self._flaw: LoweringError | None = None  # of the first design space, as it was generated
         self._last_gain = 0, inf  # the trial, and the time that it reached
+        self._elsewhere = (
+            self._database.winners_elsewhere(self.task) if isinstance(self._database, SqliteDatabase) else []
+        )
         self.is_done = False
         self.trials = 0
         self.best_by_round: list[float] = []
+        self._note_use()
 
     @property
     def best_us(self) -> float | None:
@@ -97,8 +102,12 @@ class TaskOptimizer:
         self._measure([candidate], "default", inf)
         if is_first and self.best_us:
             self._hold_finals({candidate: "default"})
+            _ = self.least_us  # while the runner has the task's inputs at hand
 
     def search_round(self, trials_left: int, deadline: float) -> None:
+        if not self._is_searching and (carried := self._carried_over()[:trials_left]):
+            self._measure(carried, "search", deadline)
+            return
         if not self._is_searching:
             self._begin_search(trials_left)
         proposed = self._strategy.generate_measure_candidates()
@@ -112,6 +121,15 @@ class TaskOptimizer:
         if self._empty_rounds >= _EMPTY_ROUNDS and self._flaw and all(r.source != "search" for r in self._records):
             warnings.warn(f"no candidate for {self.task.name} could be built: {self._flaw}", stacklevel=1)
         self.best_by_round.append(self.best_us or inf)
+
+    def _carried_over(self) -> list[Candidate]:
+        """The task's winners on other hardware or another Triton, until they have been tried here."""
+        known, found = {record.fingerprint for record in self._records}, {}
+        for _, winner in self._elsewhere[:_DONORS]:
+            with suppress(ScheduleError, LoweringError):
+                candidate = Candidate(replay(self.task, winner.trace))
+                found[candidate.fingerprint] = candidate
+        return [candidate for fingerprint, candidate in found.items() if fingerprint not in known]
 
     def _begin_search(self, max_trials: int) -> None:
         earlier = [record for record in self._records[: self._reused] if record.trace_json][-_RELEARNED:]
@@ -133,6 +151,7 @@ class TaskOptimizer:
     def _borrowed(self, spaces: Sequence[Schedule]) -> list[Trace]:
         """The best traces of the most similar tasks, adapted to this one."""
         donors = self._database.similar(self.task, _DONORS) if isinstance(self._database, SqliteDatabase) else []
+        donors = [winner.trace for _, winner in self._elsewhere[:1]] + donors
         traces = [trace_of(space).simplified(remove_postproc=True) for space in spaces]
         return [trace for donor in donors if (trace := adapted(donor, traces))]
 
@@ -147,6 +166,8 @@ class TaskOptimizer:
         if any(built.resources for built in builds.values()):  # the model knows more now, and time may run out
             scores = dict(zip(candidates, self._model.predict(self.task, candidates)))
             candidates = sorted(candidates, key=lambda candidate: -scores[candidate])
+        expected_us = getattr(self._model, "expected_us", None) if source == "search" else None
+        predicted = dict(zip(candidates, expected_us(self.task, candidates) if expected_us else ()))
         results: list[Measurement] = []
         for candidate in candidates:
             if results and time.monotonic() > deadline:
@@ -163,7 +184,8 @@ class TaskOptimizer:
                 self.is_done = True
                 break
             trace_json = json.dumps(candidate.trace.as_json())
-            self._add(Record(source, trace_json, candidate.fingerprint, result, learnt_row(candidate)))
+            row = learnt_row(candidate)
+            self._add(Record(source, trace_json, candidate.fingerprint, result, row, predicted.get(candidate)))
             self.trials, self._needs_finals = self.trials + 1, True
             if result.time_us and result.time_us * _GAIN < self._last_gain[1]:
                 self._last_gain = self.trials, result.time_us
@@ -174,6 +196,7 @@ class TaskOptimizer:
         return candidates[: len(results)], results
 
     def _add(self, record: Record) -> None:
+        record = replace(record, versions=versions_for(self.task.target))
         self._database.add(self.task, record)
         self._records.append(record)
 
@@ -197,4 +220,11 @@ class TaskOptimizer:
     def finish(self) -> TuneResult:
         if self._is_searching:
             self._strategy.post_tuning()
-        return choose(self.task, self._database, self._library, self.trials, self._reused)
+        roofline_us = vars(self).get("least_us") or None
+        self._note_use(roofline_us)
+        result = choose(self.task, self._database, self._library, self.trials, self._reused)
+        return replace(result, roofline_us=roofline_us, history=history_of(self._records))
+
+    def _note_use(self, roofline_us: float | None = None) -> None:
+        if isinstance(self._database, SqliteDatabase):
+            self._database.add_use(self.task, self._with_library, roofline_us)

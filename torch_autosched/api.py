@@ -10,30 +10,35 @@ from typing import Any
 import torch
 
 from torch_autosched.example import Example
+from torch_autosched.exports.file import Export
+from torch_autosched.exports.standalone import write_export
 from torch_autosched.graph.sizes import Parameters, Sizes
 from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.files import AnyPath
 from torch_autosched.lowering.ir.program import Program
 from torch_autosched.lowering.names import Names
 from torch_autosched.lowering.signature import Signature
 from torch_autosched.ops.definition import OpBuilder, Operand
 from torch_autosched.options import Options
-from torch_autosched.reporting import Report, TaskRow, progress_bar, show
+from torch_autosched.reporting.progress import progress_bar
+from torch_autosched.reporting.report import Report, show
 from torch_autosched.search.choice import TuneResult, choose
 from torch_autosched.search.context import TuneContext
-from torch_autosched.search.database import SqliteDatabase
+from torch_autosched.search.database import Database
 from torch_autosched.search.scheduler import tune_tasks
 from torch_autosched.search.task import Task
 from torch_autosched.session import REPORTS, Session
 from torch_autosched.wrapper import Wrapper
 
 _PARTS = [part.name for part in fields(TuneContext) if part.name not in ("task", "seed")]
+_TUNED = Export()  # by `tune`, in this process
 
 
 def optimize(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None, **options: Any) -> Any:
     """Tune a module or function for calls like `model(*args, **kwargs)`, and return it with the winners in place.
 
-    The result shares the model's parameters, and has a `report`. Tuning runs on copies, so the model, the
-    inputs and the random state stay as they were.
+    The result shares the model's parameters, and has a `report` and an `export` method. Tuning runs on copies,
+    so the model, the inputs and the random state stay as they were.
     """
     model = _checked(model, args, kwargs)
     session = Session(Options.parse(options))
@@ -100,19 +105,35 @@ def tune(tasks: Task | TuneContext | Iterable[Task | TuneContext], **options: An
         context = item if isinstance(item, TuneContext) else TuneContext(item, seed=settings.seed + number)
         contexts.append(replace(context, task=_retargeted(context.task, settings), **parts))
 
-    database, budget = parts.get("database") or SqliteDatabase(settings.database), settings.budget()
-    if budget.is_spent:
+    if server := settings.server():
+        results = server.results([context.task for context in contexts])
+    else:
+        results = _searched(contexts, parts.get("database") or settings.open_database(), settings)
+    _TUNED.entries |= Report.of(results).choices.entries
+    return results
+
+
+def _searched(contexts: list[TuneContext], database: Database, settings: Options) -> list[TuneResult]:
+    if (budget := settings.budget()).is_spent:
         return [choose(context.task, context.database or database, settings.library) for context in contexts]
     for kind in {context.task.target.kind for context in contexts if context.runner is None}:
         replace(settings, target=kind).require_runnable()
     with progress_bar(budget, settings.verbose) as advance:
         results = tune_tasks(contexts, budget, database, settings.policy(), advance)
     if settings.verbose and results:
-        flops = [(result.task.count * result.task.program.flops, result.source) for result in results]
-        rows = {result.task.identity: TaskRow.of(result, result.task.count) for result in results}
-        generated = sum(count for count, source in flops if source != "library")
-        show(Report(results[0].task.target.kind, rows, {}, generated, sum(count for count, _ in flops)))
+        show(Report.of(results))
     return results
+
+
+def export(path: AnyPath, sources: AnyPath | None = None) -> None:
+    """Write every choice that this process has made, in `optimize`, `torch.compile` or `tune`, to one JSON file.
+
+    `sources` names a folder for the kernels' own source, with launchers that run without this package.
+    """
+    best = Export()
+    for choices in [_TUNED, *(report.choices for report in REPORTS)][::-1]:  # a tie goes to the latest
+        best.add(choices.entries.values(), choices.verdicts)
+    write_export(best, path, sources)
 
 
 def report() -> Report:

@@ -32,6 +32,11 @@ class Example:
         with random_state_kept():
             self.prepared(wrap, with_backward=False)()
 
+    def results(self, wrap: Wrap) -> list[torch.Tensor]:
+        """The tensors that one call returns, and then its gradients. Each such call draws the same random numbers."""
+        with random_state_kept():
+            return _tensors_in(self.prepared(wrap)())
+
     def rehearse(self) -> float:
         """The seconds that the original takes. Later calls share the copied tensors that this one leaves unchanged."""
         memo = dict(self._shared)
@@ -43,7 +48,7 @@ class Example:
 
     def prepared(
         self, wrap: Wrap, with_backward: bool = True, memo: dict[int, Any] | None = None
-    ) -> Callable[[], None]:
+    ) -> Callable[[], object]:
         """One call on fresh copies, so that each finds the same state, such as a cache's length."""
         copies, (model, args, kwargs) = dict(self._shared) if memo is None else memo, self._call
         try:
@@ -55,11 +60,12 @@ class Example:
             ) from error
         function, trained = wrap(model), [t for t in copies.values() if isinstance(t, torch.Tensor) and t.requires_grad]
 
-        def call() -> None:
+        def call() -> object:
             with torch.set_grad_enabled(self._wants_grad):
                 results = function(*args, **kwargs)
             if with_backward and trained and (ends := [t for t in _tensors_in(results) if t.requires_grad]):
-                torch.autograd.grad(ends, trained, list(map(torch.ones_like, ends)), allow_unused=True)
+                return results, torch.autograd.grad(ends, trained, list(map(torch.ones_like, ends)), allow_unused=True)
+            return results
 
         return call
 

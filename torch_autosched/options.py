@@ -11,13 +11,18 @@ from typing import Any
 
 import torch
 
+from torch_autosched.exports.merging import add_to_database
+from torch_autosched.exports.serving import Server
 from torch_autosched.lowering.cpu.compile import require_compiler
 from torch_autosched.lowering.errors import AutoschedError, CompileError
+from torch_autosched.lowering.files import AnyPath
 from torch_autosched.lowering.gpus import GPU_PRESETS
 from torch_autosched.lowering.target import TARGET_KINDS, Target, make_target
+from torch_autosched.search.database import SqliteDatabase
 from torch_autosched.search.scheduler import SCHEDULERS, Budget, Policy
 
 DEFAULT_BUDGET_S = 60.0
+KERNELS_VARIABLE = "TORCH_AUTOSCHED_KERNELS"
 
 
 def _is_number(value: Any, kind: type) -> bool:
@@ -25,6 +30,7 @@ def _is_number(value: Any, kind: type) -> bool:
 
 
 _FLAG: tuple[Callable[[Any], bool], str] = (lambda value: isinstance(value, bool), "True or False")
+_PATH: tuple[Callable[[Any], bool], str] = (lambda value: isinstance(value, str | os.PathLike | None), "a path")
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "target": (lambda value: value in ("auto", *TARGET_KINDS), f"one of auto, {', '.join(TARGET_KINDS)}"),
     "arch": (
@@ -33,7 +39,10 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     ),
     "budget_s": (lambda value: value is None or (_is_number(value, Real) and value >= 0), "0 or more seconds"),
     "trials": (lambda value: value is None or (_is_number(value, Integral) and value >= 0), "an integer, 0 or more"),
-    "database": (lambda value: value is None or isinstance(value, (str, os.PathLike)), "a path"),
+    "database": _PATH,
+    "kernels": _PATH,
+    "strict": _FLAG,
+    "start_from": _PATH,
     "library": _FLAG,
     "freeze": _FLAG,
     "cuda_graphs": _FLAG,
@@ -51,7 +60,10 @@ class Options:
     arch: str | None = None
     budget_s: float | None = None
     trials: int | None = None
-    database: str | os.PathLike[str] | None = None
+    database: AnyPath | None = None
+    kernels: AnyPath | None = None
+    strict: bool = False
+    start_from: AnyPath | None = None
     library: bool = True
     freeze: bool = False
     dynamic: bool | None = None
@@ -72,9 +84,22 @@ class Options:
             if not accepts(value):
                 raise AutoschedError(f"option {name} must be {expected}, not {value!r}")
         plain: dict[str, Any] = {name: int(value) for name, value in given.items() if _is_number(value, Integral)}
+        if given.get("kernels") is None:
+            plain["kernels"] = os.environ.get(KERNELS_VARIABLE) or None
         return Options(**{**given, **plain})
 
+    def server(self) -> Server | None:
+        return None if self.kernels is None else Server(self.kernels, self.library, self.strict)
+
+    def open_database(self) -> SqliteDatabase:
+        database = SqliteDatabase(self.database)
+        if self.start_from is not None:
+            add_to_database(self.start_from, database)
+        return database
+
     def budget(self) -> Budget:
+        if self.kernels is not None:
+            return Budget(0, 0)
         unlimited = self.budget_s is None and self.trials is None
         return Budget(DEFAULT_BUDGET_S if unlimited else self.budget_s, self.trials)
 

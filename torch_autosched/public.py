@@ -1,6 +1,9 @@
 """Every public name. A program that uses these keeps working in later releases; all else may change."""
 
-from torch_autosched.api import define_task, extract_tasks, optimize, report, tune
+from torch_autosched.api import define_task, export, extract_tasks, optimize, report, tune
+from torch_autosched.exports.file import ExportError
+from torch_autosched.exports.merging import merge
+from torch_autosched.exports.serving import MissingKernelError, MissingKernelWarning
 from torch_autosched.lowering.errors import (
     AutoschedError,
     CompileError,
@@ -17,16 +20,17 @@ from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.ops import functions as fn
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
-from torch_autosched.reporting import Report
+from torch_autosched.reporting.report import Report
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.choice import TuneResult
 from torch_autosched.search.context import SearchStrategy, TuneContext
-from torch_autosched.search.database import Database, DatabaseError, Record, SqliteDatabase, Winner
+from torch_autosched.search.database import Database, Record, SqliteDatabase, Winner
 from torch_autosched.search.knobs import KnobResult, tune_knobs
 from torch_autosched.search.measure.builder import LocalBuilder
 from torch_autosched.search.measure.results import Builder, BuildResult, Measurement, Runner
 from torch_autosched.search.measure.runner import LocalRunner
 from torch_autosched.search.model.cost_model import CostModel, LightGbmModel
+from torch_autosched.search.schema import DatabaseError
 from torch_autosched.search.space.generator import Rule, RuleSpace, ScheduleFn, SpaceGenerator, default_rules
 from torch_autosched.search.space.mutators import Mutator, default_mutators
 from torch_autosched.search.space.postprocs import Postproc, default_postprocs
@@ -48,6 +52,7 @@ __all__ = [
     "DefinitionError",
     "DivisorError",
     "EvolutionarySearch",
+    "ExportError",
     "ExprRV",
     "Kernel",
     "KnobResult",
@@ -58,6 +63,8 @@ __all__ = [
     "LoopRV",
     "LoweringError",
     "Measurement",
+    "MissingKernelError",
+    "MissingKernelWarning",
     "Mutator",
     "OpBuilder",
     "Operand",
@@ -88,8 +95,10 @@ __all__ = [
     "default_rules",
     "define_op",
     "define_task",
+    "export",
     "extract_tasks",
     "fn",
+    "merge",
     "optimize",
     "primitive",
     "report",

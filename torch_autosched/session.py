@@ -28,8 +28,9 @@ from torch_autosched.lowering.kernel import Kernel
 from torch_autosched.lowering.target import Target
 from torch_autosched.options import Options
 from torch_autosched.race import Entrant, race
-from torch_autosched.reporting import Report, TaskRow, progress_bar, show
-from torch_autosched.search.choice import TuneResult, borrowing, choose
+from torch_autosched.reporting.progress import progress_bar
+from torch_autosched.reporting.report import Report, show
+from torch_autosched.search.choice import TuneResult, borrowing, choose, library_competes
 from torch_autosched.search.context import TuneContext
 from torch_autosched.search.database import SqliteDatabase, Verdict
 from torch_autosched.search.measure.runner import shared_runner
@@ -38,6 +39,8 @@ from torch_autosched.search.task import Task, deduplicate
 
 REPORTS: list[Report] = []  # of every session in this process
 GraphKey = tuple[Hashable, Hashable]  # a graph, and a range of its sizes
+_GRADIENTS = "This call records gradients; if the file was tuned for inference, call under torch.no_grad()."
+_RUN_TIME_SIZES = "Dynamo made this call's sizes dynamic; if the file was tuned for fixed ones, pass dynamic=False."
 
 
 @dataclass(eq=False)
@@ -46,7 +49,8 @@ class Compiled:
 
     extraction: Extraction
     run: Callable[[list[Any]], Any]  # it empties the list, so that each input is freed after its last use
-    may_replay: bool
+    is_inference: bool
+    is_on_gpu: bool
     calls: int = 0
     generated_flops: int = 0
 
@@ -67,16 +71,17 @@ class Session:
         self._pending: list[Compiled] = []
         self._results: dict[tuple[str, str], TuneResult] = {}
         self._targets: dict[torch.device, Target] = {}
+        self._server = options.server() if runs_kernels else None
         if runs_kernels:
             options.require_runnable()
-            _ = self.database  # a bad path should fail before the model is traced
+            _ = self._server or self.database  # a bad path should fail before the model is traced
             REPORTS.append(self.report)
             if not self.budget.is_spent:
                 shared_runner().start()
 
     @cached_property
     def database(self) -> SqliteDatabase:
-        return SqliteDatabase(self.options.database)
+        return self.options.open_database()
 
     def add(self, key: GraphKey, module: GraphModule, weights: Weights, sizes: Sizes, is_inference: bool) -> Compiled:
         devices = Counter(tensor.device for node in module.graph.nodes for tensor in tensors_of(node))
@@ -90,10 +95,14 @@ class Session:
             self.report.target = target.kind
         extraction = extract(rewritten(module, target, weights, is_inference), target, device, weights, sizes)
         self.graphs[key] = compiled = Compiled(
-            extraction, lambda args: module.forward(*args), is_inference and target.kind == "cuda"
+            extraction, lambda args: module.forward(*args), is_inference, target.kind == "cuda"
         )
         self._pending.append(compiled)
         return compiled
+
+    @property
+    def results(self) -> list[TuneResult]:
+        return list(self._results.values())
 
     def pending_tasks(self) -> list[Task]:
         uses = ((site.task, max(1, graph.calls)) for graph in self._pending for site in graph.extraction.sites)
@@ -101,6 +110,15 @@ class Session:
 
     def settle(self, allowance: Budget | None) -> None:
         """Choose a kernel for each new task, searching within `allowance` if given, and put them in place."""
+        try:
+            self._settle(allowance)
+        except BaseException:  # or the next call would run them as traced, and say nothing
+            self.graphs = {key: graph for key, graph in self.graphs.items() if graph not in self._pending}
+            raise
+        finally:
+            self._pending.clear()
+
+    def _settle(self, allowance: Budget | None) -> None:
         tasks = self.pending_tasks()
         new = [task for task in tasks if task.identity not in self._results]
         searches = allowance if new and allowance and not allowance.is_spent else None
@@ -111,20 +129,21 @@ class Session:
                 results = tune_tasks(contexts, searches, self.database, self.options.policy(), advance)
             self.budget.spend(time.monotonic() - start, sum(result.trials for result in results))
         else:
-            results = [self._without_measuring(task) for task in new]
+            results = self._without_measuring(new)
         self._build(results)
         pending = ((site, max(1, graph.calls)) for graph in self._pending for site in graph.extraction.sites)
-        split = ((rest, calls) for site, calls in pending if not self._kernel(site) for rest in site.remainders)
+        split = ((rest, calls) for site, calls in pending if self._is_split(site) for rest in site.remainders)
         remainders = deduplicate(replace(site.task, count=calls) for site, calls in split)
-        self._build([self._without_measuring(task) for task in remainders if task.identity not in self._results])
+        self._build(self._without_measuring([task for task in remainders if task.identity not in self._results]))
+        for task in remainders if searches else ():
+            self.database.add_use(task, library_competes(task, self.options.library))
 
         for task in deduplicate([*tasks, *remainders]):
             known = self.report.tasks.get(task.identity)
             count = task.count + (known.count if known and allowance else 0)  # a recompile is no further use
-            self.report.tasks[task.identity] = TaskRow.of(self._results[task.identity], count)
+            self.report.add(self._results[task.identity], count)
         for graph in self._pending:
             self._substitute(graph)
-        self._pending.clear()
         self._has_searched |= bool(searches)
 
     @property
@@ -135,10 +154,11 @@ class Session:
         """Whether to keep the original of these settled graphs. After a search it races the tuned one, if it can."""
         has_searched, self._has_searched, verdict = self._has_searched, False, None
         if self.may_keep_original and graphs:
+            key, stored = self._key(graphs), self._server.export.verdicts.get if self._server else self.database.verdict
             if has_searched and entrants and (verdict := self._race(*entrants)):
-                self.database.set_verdict(self._key(graphs), verdict)
-            if verdict := verdict or self.database.verdict(self._key(graphs)):
-                self.report.verdicts.append(verdict)
+                self.database.set_verdict(key, verdict)
+            if verdict := verdict or stored(key):
+                self.report.add_verdict(key, verdict)
                 self.report.generated_flops -= verdict.keeps_original * sum(graph.generated_flops for graph in graphs)
         if has_searched and self.options.verbose:
             show(self.report)
@@ -172,9 +192,17 @@ class Session:
         ]
         return hashlib.sha256(json.dumps([work, self.options.cuda_graphs]).encode()).hexdigest()[:32]
 
-    def _without_measuring(self, task: Task) -> TuneResult:
-        result = choose(task, self.database, self.options.library)
-        return borrowing(result, self._results.values()) if task.program.sizes else result
+    def _without_measuring(self, tasks: Sequence[Task]) -> list[TuneResult]:
+        if self._server:
+            hints = [_GRADIENTS] * any(not graph.is_inference for graph in self._pending)
+            hints += [_RUN_TIME_SIZES] * any(task.program.sizes for task in tasks)
+            return self._server.results(tasks, " ".join(hints))
+        results = (choose(task, self.database, self.options.library) for task in tasks)
+        return [borrowing(r, self._results.values()) if r.task.program.sizes else r for r in results]
+
+    def _is_split(self, site: Site) -> bool:
+        """Whether the library has its product, and its remainders are tasks of their own."""
+        return not self._kernel(site) and not self._results[site.task.identity].miss
 
     def _build(self, results: Sequence[TuneResult]) -> None:
         with ThreadPoolExecutor() as compilers:
@@ -191,12 +219,12 @@ class Session:
         extraction, calls, kernels = graph.extraction, max(1, graph.calls), {}
         left = Counter((fallback.op, fallback.reason) for fallback in extraction.fallbacks)
         for site in extraction.sites:
-            for part in [site] if self._kernel(site) else site.remainders:
+            for part in site.remainders if self._is_split(site) else [site]:
                 if kernel := self._kernel(part):
                     kernels[part] = kernel
             if error := self._results[site.task.identity].error:
                 left.update((str(node.target), f"no generated kernel works: {error}") for node in site.nodes)
-        replays = self.options.cuda_graphs and graph.may_replay
+        replays = self.options.cuda_graphs and graph.is_inference and graph.is_on_gpu
         if replays and (obstacle := replay_obstacle(extraction.module.graph)):
             warnings.warn(f"a graph runs without a CUDA graph, as {obstacle}", stacklevel=1)
         graph.run = substitute(extraction, kernels, Symbols(extraction.module.graph), replays and not obstacle)

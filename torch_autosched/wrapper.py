@@ -19,6 +19,8 @@ from torch._dynamo.utils import counters
 
 from torch_autosched.dynamo import ACTIVE_SESSION, shared_backend
 from torch_autosched.example import Example
+from torch_autosched.exports.standalone import write_export
+from torch_autosched.lowering.files import AnyPath
 from torch_autosched.race import reserved_seconds
 from torch_autosched.session import Session
 
@@ -76,10 +78,12 @@ class Wrapper:
         members = {
             "forward": property(lambda _: model.forward if self.keeps_original else forward),
             "report": property(lambda _: self.session.report),
+            "export": staticmethod(self.export),
             "__deepcopy__": lambda _, memo: self.wrap(copy.deepcopy(model, memo)),
             "__reduce_ex__": lambda _, protocol: (copy.copy, (model,)),  # pickles as the plain model
             "__module__": type(model).__module__,
             "_autosched_original": property(lambda _: model),
+            "_autosched_wrapper": self,
         }
         subclass = types.new_class(type(model).__name__, (type(model),))
         for name, member in members.items():  # only now, or an __init_subclass__ would take them for methods to wrap
@@ -87,6 +91,11 @@ class Wrapper:
         twin: Any = object.__new__(subclass)
         object.__setattr__(twin, "__dict__", model.__dict__)
         return twin
+
+    def export(self, path: AnyPath, sources: AnyPath | None = None) -> None:
+        """Write the model's choices to one JSON file, and if `sources` names a folder, its kernels' source there."""
+        with self.session.lock:
+            write_export(self.session.report.choices, path, sources)
 
     def capture(self, example: Example) -> None:
         """Make the example call, so that the session sees its graphs."""
@@ -121,10 +130,15 @@ class TunedFunction:
     def __init__(self, function: Callable[..., Any], wrapper: Wrapper) -> None:
         functools.update_wrapper(self, function, updated=())
         self._autosched_original = function
-        self._wrapper = wrapper
-        self.report = wrapper.session.report
+        self._autosched_wrapper = wrapper
+        self.report, self.export = wrapper.session.report, wrapper.export
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._wrapper.keeps_original:
+        if self._autosched_wrapper.keeps_original:
             return self._autosched_original(*args, **kwargs)
-        return self._wrapper.run(self._autosched_original, args, kwargs)
+        return self._autosched_wrapper.run(self._autosched_original, args, kwargs)
+
+
+def wrapper_of(tuned: Any) -> Wrapper:
+    """Of what `optimize` returned."""
+    return tuned._autosched_wrapper

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -34,6 +35,12 @@ def require_compiler() -> tuple[str, ...]:
 @cache
 def _version(compiler: tuple[str, ...]) -> str:
     return subprocess.run([*compiler, "--version"], capture_output=True, text=True).stdout
+
+
+def compiler_version() -> str:
+    """Such as "gcc 12.2.0". The compiler's own line may name a path."""
+    text = _version(require_compiler()).partition("\n")[0]
+    return " ".join(["clang" if "clang" in text else "gcc", *re.findall(r"\d+\.\d+\.\d+", text)[-1:]])
 
 
 def shared_library(source: str, flags: tuple[str, ...] = ()) -> Path:

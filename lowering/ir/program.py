@@ -17,7 +17,7 @@ from torch_autosched.lowering.ir.interning import DEFINING
 
 REDUCERS = ("add", "max", "min", "maxnum")
 PRECISIONS = ("ieee", "tf32")
-_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
+is_usable_name = re.compile(r"[A-Za-z][A-Za-z0-9_]*").fullmatch  # as it is, in C and in Python
 
 
 class Allowed(NamedTuple):
@@ -133,8 +133,8 @@ class Program:
         buffers = [*self.inputs, *(compute.output for compute in self.computes)]
         names = [self.name, *(buffer.name for buffer in buffers)]
         names += [name for c in self.computes for name in (c.name, *(axis.name for axis in c.all_axes))]
-        for name in names:
-            if not _NAME.fullmatch(name):
+        for name in (*names, *(size.name for size in self.sizes)):
+            if not is_usable_name(name):
                 raise DefinitionError(f"{name!r} is not a usable name: use letters, digits and underscores")
         if len({buffer.name for buffer in buffers}) < len(buffers):
             raise DefinitionError(f"two buffers of {self.name} have the same name")

@@ -49,7 +49,7 @@ def _buffer_to_json(buffer: Buffer) -> dict[str, Any]:
 
 def _buffer_from_json(data: dict[str, Any], sizes: dict[str, Size]) -> Buffer:
     shape, strides = ([sizes[n] if isinstance(n, str) else int(n) for n in data[key]] for key in ("shape", "strides"))
-    return Buffer.of(data["name"], shape, strides, DType(data["dtype"]), data["aligned"])
+    return Buffer.of(data["name"], shape, strides, DType(data["dtype"]), bool(data["aligned"]))
 
 
 def _compute_to_json(compute: Compute) -> dict[str, Any]:
@@ -95,7 +95,7 @@ def _compute_from_json(data: dict[str, Any], buffers: dict[str, Buffer], sizes: 
                 body.append(IndexValue(_index_from_json(index, by_name), DType(dtype)))
             case ["gather", dims, args, wraps, name, *indices]:
                 table = buffers[name][tuple(_index_from_json(index, by_name) for index in indices)]
-                body.append(Gather(table, tuple(dims), tuple(body[arg] for arg in args), wraps))
+                body.append(Gather(table, tuple(map(int, dims)), tuple(body[arg] for arg in args), bool(wraps)))
             case ["load", name, *indices]:
                 body.append(buffers[name][tuple(_index_from_json(index, by_name) for index in indices)])
             case ["cast", operand, dtype]:
@@ -103,7 +103,9 @@ def _compute_from_json(data: dict[str, Any], buffers: dict[str, Buffer], sizes: 
             case [name, *operands]:
                 body.append(apply(name, *(body[operand] for operand in operands)))
     output = _buffer_from_json(data["output"], sizes)
-    domain = tuple(g for index, bound in data["domain"] for g in less_than(_index_from_json(index, by_name), bound))
+    domain = tuple(
+        g for index, bound in data["domain"] for g in less_than(_index_from_json(index, by_name), int(bound))
+    )
     return Compute(data["name"], output, axes, body[-1], reduce_axes, data["reducer"], domain)
 
 

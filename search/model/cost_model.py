@@ -24,6 +24,7 @@ _FEWEST_FOR_TREES = 8  # samples, in each of two tasks
 _MOST_FOR_TREES = 4096
 _GROWTH = 1.2  # of the samples, before the trees are trained again
 _MOST_FOR_PROCESS = 192
+_SLOWEST_EXPECTED = 0.05  # of the best speed
 
 
 class _Learning(NamedTuple):
@@ -40,7 +41,10 @@ _FROM_AN_ESTIMATE = _Learning(4, 0.0, Beliefs(relevance=20, noise=0.09, least_de
 
 
 class CostModel(Protocol):
-    """A model may also have `upper_bounds`, as `LightGbmModel` does. The search then explores where it is unsure."""
+    """A model may also have `upper_bounds`, as `LightGbmModel` does. The search then explores where it is unsure.
+
+    With `expected_us`, the report shows its predictions against the measurements.
+    """
 
     def update(self, task: Task, candidates: Sequence[Candidate], results: Sequence[Measurement]) -> None:
         """Learn from measurements, failed ones included."""
@@ -112,6 +116,24 @@ class LightGbmModel:
             state.process.fit(measured[:, :-COMPILED_WIDTH], np.exp(trend - state.reference), labels)
         mean, doubt = state.process.predict(known, np.exp(np.minimum(expected - state.reference, 1)))
         return (mean + deviations * doubt).tolist()
+
+    def expected_us(self, task: Task, candidates: Sequence[Candidate]) -> list[float]:
+        """The scores as times, on the scale of the task's trials so far; none if there is no such scale yet."""
+        key, target = task.identity
+        state, scores = self._tasks[target][key], np.array(self.predict(task, candidates))
+        if not 0 < (best_us := min(state.times, default=inf)) < inf:
+            return []
+        if state.fitted_to is not None and state.learning.rank_share:
+            times = np.sort(_most_telling(state.samples).times)[::-1]
+            labels, passed = _labels(times, state.learning.rank_share), times < inf
+            return np.interp(scores, labels[passed], times[passed]).tolist()
+        if state.fitted_to is not None:
+            return (best_us / np.maximum(scores, _SLOWEST_EXPECTED)).tolist()
+        if state.learning is _FROM_NOTHING:
+            return []
+        trees = self._current_trees(target, is_built=any(candidate.resources for candidate in candidates))
+        best = _log_speeds(target, trees, np.array([state.rows[state.times.index(best_us)]]))
+        return (best_us * np.exp(best - scores)).tolist()
 
     def _current_trees(self, target: str, is_built: bool) -> Any:
         states = self._tasks[target].values()

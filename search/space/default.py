@@ -25,10 +25,10 @@ _MOST_MOVES = 8
 Scored = tuple[float, Schedule]
 
 
-def default_schedule(task: Task) -> Schedule:
-    """The rules' guesses, improved and ranked by the prior: the first of them that can run."""
+def default_schedule(task: Task, predicts: bool = True) -> Schedule:
+    """The first of the rules' guesses that can run. If it `predicts`, the prior improves and ranks them first."""
     spaces, failure = RuleSpace().generate(task), None
-    is_predicted = task.target.is_triton or task.program.flops >= _FEWEST_CPU_FLOPS
+    is_predicted = predicts and (task.target.is_triton or task.program.flops >= _FEWEST_CPU_FLOPS)
     for space in _Descent(task).ranked(spaces) if is_predicted else spaces:
         try:
             lower(space.mod)

@@ -1,0 +1,19 @@
+"""The model that every fixture was tuned for. Its mask puts an infinity into a computation."""
+
+import torch
+from torch import nn
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.linear, self.norm = nn.Embedding(50, 32), nn.Linear(32, 48), nn.LayerNorm(48)
+
+    def forward(self, ids):
+        hidden = self.norm(nn.functional.gelu(self.linear(self.embedding(ids))))
+        return hidden.masked_fill(hidden < -0.5, -torch.inf).softmax(-1)
+
+
+def build(tokens=24):
+    torch.manual_seed(0)
+    return Tagger().eval(), (torch.randint(50, (tokens,)),)

@@ -1,0 +1,1 @@
+"""The `torch-autosched` command."""

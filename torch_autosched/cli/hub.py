@@ -1,0 +1,58 @@
+"""A Hugging Face model, with random inputs of the shapes that the command gives."""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import re
+from argparse import Namespace
+from typing import Any
+
+import torch
+
+from torch_autosched.lowering.errors import AutoschedError
+
+_INPUT = re.compile(r"(?:(\w+)=)?([1-9][0-9]*(?:[x,][1-9][0-9]*)*)(?::(\w+))?")
+
+
+def hub_model(name: str, settings: Namespace) -> tuple[Any, tuple[()], dict[str, torch.Tensor]]:
+    if not settings.input:
+        raise AutoschedError(
+            f"{name} is not a file.py:function or a .pt2 file; as a Hugging Face model it needs the shapes of its "
+            "inputs, such as --input input_ids=1x128"
+        )
+    inputs = list(map(_parsed, settings.input))
+    if not importlib.util.find_spec("transformers"):
+        raise AutoschedError("a Hugging Face model needs the transformers package: pip install transformers")
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    kind: Any = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
+    has_gpu = torch.cuda.is_available() and getattr(settings, "target", "auto") in ("auto", "cuda")
+    model = kind.from_pretrained(name, dtype=settings.dtype or "auto", trust_remote_code=False)
+    model.eval().to("cuda" if has_gpu else "cpu")
+    takes = [p.name for p in inspect.signature(model.forward).parameters.values() if p.kind is not p.VAR_KEYWORD]
+    kwargs = {}
+    for given, shape, dtype in inputs:
+        if (argument := given or model.main_input_name) not in takes:
+            raise AutoschedError(f"{type(model).__name__} has no input {argument!r}; it takes {', '.join(takes)}")
+        kwargs[argument] = _drawn(argument, shape, model).to(model.device, dtype)
+    return model, (), kwargs
+
+
+def _parsed(text: str) -> tuple[str | None, list[int], torch.dtype | None]:
+    if not (found := _INPUT.fullmatch(text)):
+        raise AutoschedError(f"--input must look like input_ids=1x128 or x=4x8:float16, not {text!r}")
+    name, shape, dtype = found.groups()
+    if dtype and not isinstance(getattr(torch, dtype, None), torch.dtype):
+        raise AutoschedError(f"--input {text}: torch has no dtype {dtype!r}")
+    return name, list(map(int, re.split("[x,]", shape))), getattr(torch, dtype) if dtype else None
+
+
+def _drawn(name: str, shape: list[int], model: Any) -> torch.Tensor:
+    rng = torch.Generator().manual_seed(0)
+    if name.endswith("input_ids"):
+        return torch.randint(model.config.get_text_config().vocab_size, shape, generator=rng)
+    if name.endswith(("_ids", "mask")):
+        return torch.full(shape, int(name.endswith("mask")))
+    return torch.randn(shape, generator=rng).to(model.dtype)

@@ -1,0 +1,105 @@
+"""`tune`, and the commands that read what it left: `report`, `show` and `export`."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+from pathlib import Path
+
+from torch_autosched.cli.models import load_model, names_a_model
+from torch_autosched.cli.outcome import Outcome
+from torch_autosched.exports.entry import Entry
+from torch_autosched.exports.file import Export
+from torch_autosched.exports.merging import holds_database, is_for_database, merge, read_either, stored_results
+from torch_autosched.exports.standalone import write_sources
+from torch_autosched.lowering.build import lower
+from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.kernel import build
+from torch_autosched.reporting.report import Report
+from torch_autosched.search.database import SqliteDatabase, default_database_path
+
+
+def tune(settings: Namespace) -> Outcome:
+    fast = load_model(settings.model, settings).optimized(settings)
+    if settings.output:
+        fast.export(settings.output)
+    outcome = _reported(fast.report, settings)
+    lines = [f"Wrote {path}." for path in (settings.output, settings.html) if path]
+    # The search has shown its table on standard error, which may be where this one would go too.
+    is_shown = outcome.data["trials"] and getattr(settings, "verbose", True) and os.path.sameopenfile(1, 2)
+    return Outcome("\n".join([outcome.text] * (not is_shown) + lines), outcome.data)
+
+
+def report(settings: Namespace) -> Outcome:
+    source = settings.source or _database(settings)
+    if names_a_model(source, settings):
+        return _reported(load_model(source, settings).optimized(settings, trials=0).report, settings)
+    if holds_database(source):
+        database = SqliteDatabase(source)
+        return _reported(Report.of(stored_results(database), database.verdicts()), settings)
+    choices = read_either(source)
+    results = (entry.result(entry.task(), entry.schedule()) for entry in choices.entries.values())
+    return _reported(Report.of(results, choices.verdicts), settings)
+
+
+def show(settings: Namespace) -> Outcome:
+    entry = _named(settings, _choices(settings.source or _database(settings), settings))
+    if (schedule := entry.schedule()) is None:
+        raise AutoschedError(f"{entry.name} stays with PyTorch, as no generated kernel works")
+    if settings.stage in ("trace", "nest"):
+        text = str(entry.trace if settings.stage == "trace" else schedule.mod)
+    elif settings.stage in ("source", "triton" if schedule.task.target.is_triton else "c"):
+        text = lower(schedule.mod).whole_source
+    else:
+        text = build(schedule).stage(settings.stage)
+    data = {"name": entry.name, "key": entry.key, "target": entry.target, "source": entry.source}
+    return Outcome(text, data | {"stage": settings.stage, "text": text})
+
+
+def export(settings: Namespace) -> Outcome:
+    if not (settings.output or settings.sources):
+        raise AutoschedError("say where to write: -o FILE, --sources FOLDER, or both")
+    sources = settings.inputs or [_database(settings)]
+    merged = Export(origin=" and ".join(sources))
+    for source in sources:
+        choices = _choices(source, settings)
+        merged.add(choices.entries.values(), choices.verdicts)
+    if settings.output and is_for_database(settings.output):
+        merge(sources, settings.output)
+    elif settings.output:
+        merged.write(settings.output)
+    files = list(map(str, write_sources(merged, settings.sources))) if settings.sources else []
+    lines = [f"Wrote {len(merged.entries)} tasks to {settings.output}."] * bool(settings.output)
+    lines += [f"Wrote {len(files)} files to {settings.sources}."] * bool(settings.sources)
+    return Outcome("\n".join(lines), {"tasks": len(merged.entries), "output": settings.output, "sources": files})
+
+
+def _reported(found: Report, settings: Namespace) -> Outcome:
+    if settings.html:
+        found.save(settings.html)
+    return Outcome(str(found), found.to_dict())
+
+
+def _database(settings: Namespace) -> str:
+    if not (path := Path(getattr(settings, "database", default_database_path())).expanduser()).exists():
+        raise AutoschedError(f"there is no database at {path}; run tune first, or name a file")
+    return str(path)
+
+
+def _choices(source: str, settings: Namespace) -> Export:
+    if names_a_model(source, settings):
+        return load_model(source, settings).optimized(settings, trials=0).report.choices
+    return read_either(source)
+
+
+def _named(settings: Namespace, choices: Export) -> Entry:
+    kind = getattr(settings, "target", "auto")
+    entries = [e for e in choices.entries.values() if settings.on in e.target and kind in ("auto", e.kind)]
+    found = [entry for entry in entries if settings.task in (entry.name, entry.key)]
+    found = found or [e for e in entries if e.name.startswith(settings.task) or e.key.startswith(settings.task)]
+    if len(found) == 1:
+        return found[0]
+    listing = "".join(f"\n  {entry.name}  {entry.key[:8]}  {entry.target}" for entry in found or entries)
+    if found:
+        raise AutoschedError(f"{settings.task!r} fits {len(found)} tasks; give a name or a key, and --on:{listing}")
+    raise AutoschedError(f"{choices.origin} has no task {settings.task!r}; it has{listing or ' none'}")

@@ -1,0 +1,58 @@
+"""`verify`: an exported file against a model."""
+
+from __future__ import annotations
+
+import warnings
+from argparse import Namespace
+from math import isfinite
+
+import torch
+
+from torch_autosched.cli.agreement import relative_error, usual_tolerance
+from torch_autosched.cli.models import load_model
+from torch_autosched.cli.outcome import Outcome
+from torch_autosched.exports.file import Export
+from torch_autosched.exports.serving import MissingKernelWarning
+from torch_autosched.search.measure.results import UNCHECKABLE
+from torch_autosched.search.measure.runner import shared_runner
+from torch_autosched.wrapper import wrapper_of
+
+
+def verify(settings: Namespace) -> Outcome:
+    Export.read(settings.kernels)  # a bad file should not wait for the model
+    shared_runner().start()
+    model = load_model(settings.model, settings)
+    with warnings.catch_warnings(action="ignore", category=MissingKernelWarning):
+        wrapper = wrapper_of(model.optimized(settings))
+    results = wrapper.session.results
+    missing = [{"name": result.task.name, "reason": result.miss} for result in results if result.miss]
+    built = [(r.task, r.kernel) for r in results if not r.miss and r.source != "library" and r.kernel]
+    errors = [(task.name, shared_runner().run(task, [kernel.lowered])[0].error) for task, kernel in built]
+    unchecked = [name for name, error in errors if error and error.startswith(UNCHECKABLE)]
+    wrong = [{"name": name, "reason": error} for name, error in errors if error and name not in unchecked]
+    wrong += [{"name": r.task.name, "reason": r.error} for r in results if r.error and r.generated_us is not None]
+
+    kept, wrapper.keeps_original = wrapper.keeps_original, False  # other hardware would run the kernels
+    expected, actual = model.example.results(lambda function: function), model.example.results(wrapper.wrap)
+    weights = list(model.function.parameters()) if isinstance(model.function, torch.nn.Module) else []
+    error = relative_error(actual, expected)
+    tolerance = usual_tolerance([*expected, *weights]) if settings.tolerance is None else settings.tolerance
+    carried = [result.task.name for result in results if result.tuned_on]
+
+    lines = [f"Coverage: {len(results) - len(missing)} of {len(results)} tasks are in {settings.kernels}."]
+    lines += [f"  missing {item['name']}: {item['reason']}" for item in missing]
+    lines += [f"  {len(carried)} were tuned on other hardware, and are unmeasured here."] * bool(carried)
+    passed = sum(error is None for _, error in errors)
+    lines.append(f"Kernels: {passed} of {len(built)} generated kernels match their float64 reference.")
+    lines += [f"  failed {item['name']}: {item['reason']}" for item in wrong]
+    lines += [f"  unchecked {name}" for name in unchecked]
+    lines.append(f"Model: its relative error against eager is {error:.1e}, and {tolerance:.1e} is allowed.")
+    lines += ["  It was not faster as a whole, so on this hardware the original is served."] * kept
+    faults = [f"{len(missing)} tasks are missing"] * bool(missing) + [f"{len(wrong)} kernels failed"] * bool(wrong)
+    faults += ["the results differ from eager's"] * (not error <= tolerance) + ["the model has no tasks"] * (
+        not results
+    )
+    data = {"ok": not faults, "tasks": len(results), "missing": missing, "unmeasured_here": carried}
+    data |= {"checked": passed, "unchecked": unchecked, "failed": wrong, "keeps_original": kept}
+    data |= {"relative_error": error if isfinite(error) else None, "tolerance": tolerance}
+    return Outcome("\n".join(lines), data, " and ".join(faults) or None)

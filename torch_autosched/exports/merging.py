@@ -1,0 +1,93 @@
+"""Move choices between exported files and databases, keeping the best for each task and target."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from torch_autosched.exports.entry import Entry
+from torch_autosched.exports.file import Export, ExportError
+from torch_autosched.lowering.files import AnyPath
+from torch_autosched.search.choice import TuneResult, choose, history_of
+from torch_autosched.search.database import Record, SqliteDatabase, Winner
+from torch_autosched.search.measure.results import Measurement
+from torch_autosched.search.schema import is_database
+
+_DATABASE_SUFFIXES = (".sqlite", ".sqlite3", ".db")
+
+
+def merge(sources: AnyPath | Iterable[AnyPath], destination: AnyPath) -> None:
+    """Merge exported files and databases, keeping the best for each task and target.
+
+    A `destination` that is a database, or is named like one, gains them. Any other becomes an exported file of them.
+    """
+    sources = [sources] if isinstance(sources, (str, os.PathLike)) else list(sources)
+    if is_for_database(destination):
+        opened = [SqliteDatabase(source) if holds_database(source) else _replayed(source) for source in sources]
+        for source in opened:
+            _add(source, SqliteDatabase(destination))
+    else:
+        merged = Export(origin=" and ".join(map(str, sources)) or "an empty list of sources")
+        for export in map(read_either, sources):
+            merged.add(export.entries.values(), export.verdicts)
+        merged.write(destination)
+
+
+def add_to_database(source: AnyPath, database: SqliteDatabase) -> None:
+    _add(SqliteDatabase(source) if holds_database(source) else _replayed(source), database)
+
+
+def is_for_database(path: AnyPath) -> bool:
+    return holds_database(path) or Path(path).suffix in _DATABASE_SUFFIXES
+
+
+def holds_database(path: AnyPath) -> bool:
+    try:
+        return (file := Path(path).expanduser()).is_file() and is_database(file)
+    except OSError as error:
+        raise ExportError(f"{os.fspath(path)}: {error.strerror}") from error
+
+
+def read_either(path: AnyPath) -> Export:
+    if not holds_database(path):
+        return _replayed(path)
+    database, export = SqliteDatabase(path), Export(origin=os.fspath(path))
+    export.add(map(Entry.of, stored_results(database)), database.verdicts())
+    return export
+
+
+def stored_results(database: SqliteDatabase) -> list[TuneResult]:
+    """What each task that a search has met would run on its target."""
+    return [
+        replace(choose(task, database, library), roofline_us=least_us, history=history_of(database.records(task)))
+        for task, library, least_us in database.uses()
+    ]
+
+
+def _replayed(path: AnyPath) -> Export:
+    """A flaw is caught here, and not passed on."""
+    export = Export.read(path)
+    for entry in export.entries.values():
+        with export.blaming(entry):
+            _ = entry.schedule() or entry.task()
+    return export
+
+
+def _add(source: Export | SqliteDatabase, database: SqliteDatabase) -> None:
+    if isinstance(source, SqliteDatabase):
+        database.absorb(source)
+        return
+    for entry in source.entries.values():
+        task = entry.task()
+        database.add_use(task, entry.source == "library" or entry.library_us is not None, entry.roofline_us)
+        known = database.winner(task)
+        if entry.trace is not None and entry.generated_us and not (known and known.time_us <= entry.generated_us):
+            trace_json, timed = json.dumps(entry.trace.as_json()), Measurement(entry.generated_us, 0.0)
+            database.add(task, Record(entry.trace_source, trace_json, None, timed, versions=entry.versions))
+            times = entry.generated_us, entry.default_us, entry.library_us
+            database.set_winner(task, Winner(entry.trace_source, entry.trace, *times, entry.noise))
+    for model in source.verdicts.keys() - database.verdicts().keys():
+        database.set_verdict(model, source.verdicts[model])

@@ -1,0 +1,79 @@
+"""Take each task's kernel from an exported file, measuring nothing."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from torch_autosched.exports.differences import why_missing
+from torch_autosched.exports.entry import Entry
+from torch_autosched.exports.file import Export
+from torch_autosched.lowering.errors import AutoschedError, CompileError, LoweringError
+from torch_autosched.lowering.files import AnyPath
+from torch_autosched.search.choice import TuneResult, library_competes, replay, require_fit
+from torch_autosched.search.space.default import default_schedule
+from torch_autosched.search.task import Task
+
+
+class MissingKernelError(AutoschedError):
+    """With `strict`, the exported file has no usable kernel for a task."""
+
+
+class MissingKernelWarning(UserWarning):
+    """The exported file has no usable kernel for a task, which runs untuned."""
+
+
+class Server:
+    def __init__(self, path: AnyPath, library: bool, strict: bool) -> None:
+        self.export = Export.read(path)
+        self._library, self._strict = library, strict
+        self._by_key: dict[str, list[Entry]] = defaultdict(list)
+        for entry in self.export.entries.values():
+            self._by_key[entry.key].append(entry)
+
+    def results(self, tasks: Sequence[Task], hint: str = "") -> list[TuneResult]:
+        """One for each task. What is missing or was measured elsewhere is said, with `hint` as a likely cause."""
+        results, origin = [self._result(task) for task in tasks], self.export.origin
+        misses = [f"{result.task.name}: {result.miss}" for result in results if result.miss]
+        if misses and self._strict:
+            others = f" ({len(misses) - 1} more tasks are missing)" * (len(misses) > 1)
+            raise MissingKernelError(f"{origin} has no kernel for {misses[0]}{others}. {hint}".strip())
+        if misses:
+            heading = f"{origin} has no kernel for {len(misses)} of {len(tasks)} tasks, so they run untuned. {hint}"
+            warnings.warn("\n  ".join([heading.strip(), *misses]), MissingKernelWarning, stacklevel=1)
+        for there, here in dict.fromkeys((r.tuned_on, r.task.target.key) for r in results if r.tuned_on):
+            warnings.warn(
+                f"kernels in {origin} were tuned on {there} and are unmeasured here, on {here}; "
+                "to retune from them, pass the file as start_from",
+                stacklevel=1,
+            )
+        return results
+
+    def _result(self, task: Task) -> TuneResult:
+        entries, refusal = (entry for entry in self._by_key[task.key] if entry.kind == task.target.kind), None
+        for entry in sorted(entries, key=lambda entry: -task.target.likeness(entry.target)):
+            is_foreign = entry.target != task.target.key
+            with self.export.blaming(entry):
+                try:
+                    schedule = None if entry.trace is None else replay(task, entry.trace)
+                    result = entry.result(task, schedule)
+                    if schedule and not library_competes(task, self._library):
+                        result = replace(result, source=entry.trace_source, library_us=None)
+                    if schedule and is_foreign and result.source != "library":
+                        require_fit(schedule)
+                except (LoweringError, CompileError) as error:
+                    if not is_foreign:
+                        raise
+                    refusal = refusal or f"the trace tuned on {entry.target} does not fit {task.target.key}: {error}"
+                    continue
+            return result.carried_over(entry.target) if is_foreign else result
+        return self._untuned(task, refusal or why_missing(task, self.export))
+
+    def _untuned(self, task: Task, miss: str) -> TuneResult:
+        with suppress(LoweringError):
+            source = "library" if library_competes(task, self._library) else "default"
+            return TuneResult(task, source, default_schedule(task, predicts=False), miss=miss)
+        return TuneResult(task, "library", None, miss=miss)

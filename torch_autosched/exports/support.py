@@ -1,0 +1,64 @@
+"""The helpers that standalone launchers hold a copy of. They import nothing of this package."""
+
+import ctypes
+import functools
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+
+def _input(
+    name: str,
+    tensor: torch.Tensor,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> torch.Tensor:
+    """The tensor, or a copy, with these strides and an aligned start."""
+    if tensor.shape != tuple(shape) or tensor.dtype != dtype or tensor.device != device:
+        found = f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}"
+        raise ValueError(f"{name} must be {dtype}{list(shape)} on {device}, not {found}")
+    fits = all(size == 1 or a == b for size, a, b in zip(shape, strides, tensor.stride()))
+    if fits and tensor.data_ptr() % 16 == 0 and not tensor.is_neg():
+        return tensor
+    copy = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
+    copy[distinct].copy_(tensor.detach()[distinct])
+    if copy.untyped_storage().nbytes() < tensor.nbytes and not torch.allclose(
+        copy, tensor, rtol=0, atol=0, equal_nan=True
+    ):
+        raise ValueError(f"the elements of {name} that share memory at strides {tuple(strides)} must be equal")
+    return copy
+
+
+def _size(name: str, value: int, most: int, multiple: int) -> int:
+    if not 0 < value <= most or value % multiple:
+        raise ValueError(f"{name} must be a multiple of {multiple}, up to {most}, not {value}")
+    return value
+
+
+def _check_values(name: str, tensor: torch.Tensor, start: int, stop: int, allows_zero: bool) -> None:
+    if int(tensor.min()) < start or int(tensor.max()) >= stop or not (allows_zero or tensor.all()):
+        raise IndexError(f"{name} must hold values from {start} to {stop - 1}" + ", but no zero" * (not allows_zero))
+
+
+@functools.cache
+def _compiled(file: str, flags: str) -> Callable[..., None]:
+    """Builds the C file next to this one, with $CC or else gcc."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = str(Path(__file__).absolute().with_name(file)), str(Path(folder, "kernel.so"))
+        compiler = shlex.split(os.environ.get("CC") or "gcc")
+        subprocess.run([*compiler, *flags.split(), source, "-o", library, "-lm"], check=True)
+        entry = ctypes.CDLL(library).entry
+
+    def call(*arguments: torch.Tensor | int) -> None:
+        numbers = [value if isinstance(value, int) else value.data_ptr() for value in arguments]
+        entry((ctypes.c_void_p * len(numbers))(*numbers), torch.get_num_threads())
+
+    return call

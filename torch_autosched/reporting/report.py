@@ -1,0 +1,150 @@
+"""What was tuned and what was not."""
+
+from __future__ import annotations
+
+import html
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from torch_autosched.exports.entry import Entry
+from torch_autosched.exports.file import Export
+from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.files import AnyPath, write_atomically
+from torch_autosched.reporting.rows import TaskRow
+from torch_autosched.reporting.tables import table
+from torch_autosched.search.choice import Trial, TuneResult
+from torch_autosched.search.database import Verdict
+
+Identity = tuple[str, str]
+
+
+@dataclass
+class Report:
+    """Prints as a table, and shows in a notebook as a page. `to_dict()` gives the same as JSON-ready data."""
+
+    target: str | None = None
+    tasks: dict[Identity, TaskRow] = field(default_factory=dict)
+    fallbacks: dict[tuple[str, str], int] = field(default_factory=dict)  # how often, by operator and reason
+    generated_flops: int = 0
+    total_flops: int = 0
+    verdicts: list[Verdict] = field(default_factory=list)  # on each model, or under `torch.compile` on each graph
+    choices: Export = field(default_factory=Export)
+    histories: dict[Identity, tuple[Trial, ...]] = field(default_factory=dict)
+
+    @staticmethod
+    def of(results: Iterable[TuneResult], verdicts: Mapping[str, Verdict] | None = None) -> Report:
+        """Of tasks with no model around them."""
+        report = Report()
+        for result in sorted(results, key=lambda result: -result.task.work):
+            report.add(result, result.task.count)
+            report.target = report.target or result.task.target.kind
+            report.total_flops += (flops := result.task.count * result.task.program.flops)
+            report.generated_flops += flops * (result.source != "library")
+        for model, verdict in (verdicts or {}).items():
+            report.add_verdict(model, verdict)
+        return report
+
+    @staticmethod
+    def merged(reports: Sequence[Report]) -> Report:
+        total = Report(next((report.target for report in reversed(reports) if report.target), None))
+        for report in reports:
+            for identity, row in report.tasks.items():
+                if known := total.tasks.get(identity):
+                    row = replace(
+                        row, count=row.count + known.count, trials=row.trials + known.trials, reused=known.reused
+                    )
+                total.tasks[identity] = row
+            for fallback, count in report.fallbacks.items():
+                total.fallbacks[fallback] = total.fallbacks.get(fallback, 0) + count
+            total.generated_flops += report.generated_flops
+            total.total_flops += report.total_flops
+            total.verdicts += report.verdicts
+            total.choices.entries |= report.choices.entries
+            total.choices.verdicts |= report.choices.verdicts
+            total.histories |= report.histories
+        return total
+
+    def add(self, result: TuneResult, count: int) -> None:
+        identity = result.task.identity
+        self.tasks[identity] = TaskRow.of(result, count)
+        if not result.miss:
+            self.choices.entries[identity] = replace(Entry.of(result), count=count)
+        if result.history:
+            self.histories[identity] = result.history
+
+    def add_verdict(self, model: str, verdict: Verdict) -> None:
+        self.verdicts.append(verdict)
+        self.choices.verdicts[model] = verdict
+
+    def to_dict(self) -> dict[str, Any]:
+        rows = self.tasks.values()
+        return {
+            "target": self.target,
+            "trials": sum(row.trials for row in rows),
+            "reused": sum(row.reused for row in rows),
+            "generated_flop_share": self.generated_flops / self.total_flops if self.total_flops else 0.0,
+            "tasks": [asdict(row) for row in rows],
+            "fallbacks": [{"op": op, "reason": reason, "count": n} for (op, reason), n in self.fallbacks.items()],
+            "verdicts": [asdict(verdict) | {"keeps_original": verdict.keeps_original} for verdict in self.verdicts],
+        }
+
+    def save(self, path: AnyPath) -> None:
+        """Write one self-contained HTML page; or, to a name that ends in ".json", `to_dict()`."""
+        file = Path(path).expanduser()
+        text = json.dumps(self.to_dict(), indent=1) + "\n" if file.suffix == ".json" else self._page()
+        try:
+            write_atomically(file, text)
+        except OSError as error:
+            raise AutoschedError(f"cannot write {path}: {error.strerror}") from error
+
+    def _repr_html_(self) -> str:
+        """In a frame, so that the page's styles and the notebook's leave each other alone."""
+        return f'<iframe sandbox srcdoc="{html.escape(self._page())}" style="width:100%;height:44em;border:0"></iframe>'
+
+    def _page(self) -> str:
+        from torch_autosched.reporting.page import page
+
+        return page(self.to_dict(), self.tasks, self.choices.entries, self.histories)
+
+    def __str__(self) -> str:
+        data, rows = self.to_dict(), self.tasks.values()
+        kinds = " and ".join(dict.fromkeys(row.target for row in rows)) or self.target or "no target"
+        lines = [
+            f"{len(rows)} tasks for {kinds}: {data['trials']} trials, "
+            f"{data['reused']} reused; {data['generated_flop_share']:.1%} of the FLOPs in generated kernels"
+        ]
+        targets = list(dict.fromkeys(target for _, target in self.tasks))
+        for target in targets:
+            own = [row for (_, key), row in self.tasks.items() if key == target]
+            lines += [f"\n{target}"] * (len(targets) > 1) + [_task_table(own)]
+            lines += [f"Times are {row.clock}." for row in own if row.measured_on][:1]
+        for note in dict.fromkeys(row.note for row in rows if row.note):
+            lines.append(f"{', '.join(row.name for row in rows if row.note == note)}: {note}.")
+        for verdict in self.verdicts:
+            outcome = "it is not faster, so the original is kept" if verdict.keeps_original else "it is used"
+            lines.append(
+                f"As a whole, the tuned code takes {verdict.tuned_us:,.0f} us and the original "
+                f"{verdict.original_us:,.0f} us: {outcome}."
+            )
+        for reason in dict.fromkeys(reason for _, reason in self.fallbacks):
+            ops = (op + f" x{n}" * (n > 1) for (op, why), n in self.fallbacks.items() if why == reason)
+            lines.append(f"Left to PyTorch ({reason}): {', '.join(ops)}")
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def _task_table(rows: Iterable[TaskRow]) -> str:
+    def cells(row: TaskRow) -> list[str]:
+        times = ("-" if us is None else f"{us:,.1f}" for us in (row.time_us, row.default_us, row.library_us))
+        return [row.name, str(row.count), row.source, *times, str(row.trials)]
+
+    return table(("task", "count", "source", "time us", "default us", "library us", "trials"), map(cells, rows))
+
+
+def show(report: Report) -> None:
+    print(report, file=sys.stderr, flush=True)
