@@ -5,7 +5,7 @@ import time
 
 import torch_autosched as tas
 from benchmarks.cpu_tasks import REAL
-from torch_autosched.search.strategy.base import collector_paused
+from torch_autosched.lowering.collector import collector_paused
 
 _BATCH, _BATCHES_IN_ROUND, _MOST, _SECONDS = 48, 4, 3000, 2
 

@@ -14,6 +14,7 @@ fast = tas.optimize(model, (x,), trials=2, library=False, database="measurements
 with torch.no_grad():
     torch.testing.assert_close(fast(x), model(x))
 assert prior.packaged_trees("cpu")
+fast.report.save("report.html")
 print(deep.__file__, fast.report.to_dict()["tasks"][0]["time_us"] > 0)
 """
 
@@ -34,6 +35,11 @@ def test_an_installed_copy_tunes_a_model(source, tmp_path):
     run_python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, requirement, cwd=tmp_path)
     shutil.rmtree(copy)
 
-    assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["torch_autosched"]
+    assert [path.name for path in site.iterdir() if path.suffix != ".dist-info" and path.name != "bin"] == [
+        "torch_autosched"
+    ]
+    assert run_python(site / "bin" / "torch-autosched", "--version", cwd=tmp_path, PYTHONPATH=str(site)).startswith(
+        "torch-autosched "
+    )
     location, measured = run_python("-c", SCRIPT, cwd=tmp_path, PYTHONPATH=str(site)).split()
     assert location.startswith(str(site)) and measured == "True"

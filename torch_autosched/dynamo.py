@@ -9,19 +9,21 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch import config as functorch_config
+from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from torch_autosched.graph.extraction import Weights
 from torch_autosched.graph.repetition import merge_duplicates
-from torch_autosched.graph.sizes import Sizes, Symbols
+from torch_autosched.graph.sizes import Symbols, Values
+from torch_autosched.lowering.collector import collector_paused
 from torch_autosched.ops.decompositions import decompositions
 from torch_autosched.search.scheduler import Budget
 from torch_autosched.session import Compiled, GraphKey, Session
@@ -54,9 +56,20 @@ class Frame:
             self.graphs.append(CapturedGraph(graph, self))
             return self.graphs[-1]
 
+        def capture_backward(graph: GraphModule, inputs: object) -> Callable[..., Any]:
+            return torch.compiler.disable(capture(graph, inputs))
+
+        if any(isinstance(value, (list, tuple, dict)) for value in example_inputs):
+            return flatten_graph_inputs(module, example_inputs, self.compile)
+        # Dynamo's own `aot_autograd` would import much of Inductor, only to set up its logging.
+        compilers: dict[str, Any] = {
+            "fw_compiler": capture,
+            "inference_compiler": capture,
+            "bw_compiler": capture_backward,
+        }
         # By default the backward graph appears at the first backward pass, too late to share the search.
-        with functorch_config.patch(force_non_lazy_backward_lowering=True):
-            return aot_autograd(fw_compiler=capture, decompositions=decompositions())(module, example_inputs)
+        with functorch_config.patch(force_non_lazy_backward_lowering=True), collector_paused():
+            return aot_module_simplified(module, example_inputs, decompositions=decompositions(), **compilers)
 
 
 class CapturedGraph:
@@ -79,20 +92,20 @@ class CapturedGraph:
         if session is None:
             return self._module.forward(*args)
         values = self._symbols.read(args)
-        compiled = session.graphs.get(self._key(session, values)) or self._add(session, values, args)
+        compiled = session.routes.get(self._key(values)) or self._add(session, values, args)
         if session.is_capturing:
             for graph in self._with_backward(values):
-                session.graphs[graph._key(session, values)].calls += 1
+                session.routes[graph._key(values)].calls += 1
         return compiled.run(args)
 
-    def _key(self, session: Session, values: Mapping[Any, int]) -> GraphKey:
-        return self, Sizes.limits({s: values[s] for s in self._symbols.all}, exact=not session.runs_kernels)
+    def _key(self, values: Values) -> GraphKey:
+        return self, tuple(values[symbol] for symbol in self._symbols.all)
 
-    def _with_backward(self, values: Mapping[Any, int]) -> list[CapturedGraph]:
+    def _with_backward(self, values: Values) -> list[CapturedGraph]:
         graphs = self._frame.graphs if self._is_forward else [self]
         return [graph for graph in graphs if values.keys() >= set(graph._symbols.all)]
 
-    def _add(self, session: Session, values: Mapping[Any, int], args: Sequence[Any]) -> Compiled:
+    def _add(self, session: Session, values: Values, args: Sequence[Any]) -> Compiled:
         with session.lock:
             parameters = frozenset(n for n, arg in enumerate(args) if isinstance(arg, torch.nn.Parameter))
             fixed = parameters | self._static
@@ -100,13 +113,16 @@ class CapturedGraph:
             freezes = session.options.freeze and is_inference
             weights = Weights(parameters, fixed - self._mutated if freezes else frozenset(), fixed)
             for graph in self._with_backward(values):
-                if (key := graph._key(session, values)) not in session.graphs:
-                    sizes = Sizes({s: values[s] for s in graph._symbols.all}, exact=not session.runs_kernels)
-                    session.add(key, graph._module, weights if graph is self else Weights(), sizes, is_inference)
+                if (key := graph._key(values)) not in session.routes:
+                    own, its_weights = (
+                        {s: values[s] for s in graph._symbols.all},
+                        weights if graph is self else Weights(),
+                    )
+                    session.add(key, graph._module, graph._symbols, own, its_weights, is_inference)
             if not session.is_capturing:
                 allowance, self._frame.allowance = self._frame.allowance, None
                 session.settle(allowance() if allowance else None)
-            return session.graphs[self._key(session, values)]
+            return session.routes[self._key(values)]
 
 
 def shared_backend(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:

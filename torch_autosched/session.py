@@ -11,7 +11,8 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from math import prod
 from typing import Any
 
 import torch
@@ -21,8 +22,9 @@ from torch_autosched.graph.extraction import Extraction, Site, Weights, extract
 from torch_autosched.graph.nodes import tensors_of
 from torch_autosched.graph.passes import rewritten
 from torch_autosched.graph.replay import replay_obstacle
-from torch_autosched.graph.sizes import Sizes, Symbols
+from torch_autosched.graph.sizes import Sizes, Symbols, Values
 from torch_autosched.graph.substitution import substitute
+from torch_autosched.lowering.collector import collector_paused
 from torch_autosched.lowering.errors import AutoschedError, CompileError
 from torch_autosched.lowering.kernel import Kernel
 from torch_autosched.lowering.target import Target
@@ -38,9 +40,9 @@ from torch_autosched.search.scheduler import Budget, tune_tasks
 from torch_autosched.search.task import Task, deduplicate
 
 REPORTS: list[Report] = []  # of every session in this process
-GraphKey = tuple[Hashable, Hashable]  # a graph, and a range of its sizes
+GraphKey = tuple[Hashable, Hashable]  # a graph, and its sizes or a range of them
 _GRADIENTS = "This call records gradients; if the file was tuned for inference, call under torch.no_grad()."
-_RUN_TIME_SIZES = "Dynamo made this call's sizes dynamic; if the file was tuned for fixed ones, pass dynamic=False."
+_RUN_TIME_SIZES = "This call's sizes are dynamic; tune for them, or for their range with dynamic=True."
 
 
 @dataclass(eq=False)
@@ -62,6 +64,7 @@ class Session:
         self.options = options
         self.is_capturing = False
         self.graphs: dict[GraphKey, Compiled] = {}
+        self.routes: dict[GraphKey, Compiled] = {}  # by the sizes of a call
         self.report = Report(None if options.target == "auto" else options.target)
         self.foreign_device: torch.device | None = None  # holds a graph's tensors, and the target cannot run there
         self.lock = threading.RLock()
@@ -83,7 +86,34 @@ class Session:
     def database(self) -> SqliteDatabase:
         return self.options.open_database()
 
-    def add(self, key: GraphKey, module: GraphModule, weights: Weights, sizes: Sizes, is_inference: bool) -> Compiled:
+    @collector_paused()
+    def add(
+        self,
+        call: GraphKey,
+        module: GraphModule,
+        symbols: Symbols,
+        values: Values,
+        weights: Weights,
+        is_inference: bool,
+    ) -> None:
+        """Give a graph's calls with these sizes a route.
+
+        After one call with other sizes Dynamo sends all calls to a dynamic graph, also those with the tuned sizes.
+        """
+        extracted = partial(self._extracted, module, weights, is_inference)
+        key, compiled = (call[0], ("range", Sizes.limits(values))), None
+        if not self.runs_kernels:
+            key, compiled = call, extracted(Sizes(values, exact=True))
+        elif values and not self._tuned_element_counts.isdisjoint(symbols.element_counts(values)):  # a cheap first test
+            exact = extracted(Sizes(values, exact=True))
+            if all(self._is_known(site.task) for site in exact.extraction.sites):
+                key, compiled = call, exact
+        if key not in self.graphs:
+            self.graphs[key] = compiled or extracted(Sizes(values))
+            self._pending.append(self.graphs[key])
+        self.routes[call] = self.graphs[key]
+
+    def _extracted(self, module: GraphModule, weights: Weights, is_inference: bool, sizes: Sizes) -> Compiled:
         devices = Counter(tensor.device for node in module.graph.nodes for tensor in tensors_of(node))
         device = max(devices, key=lambda d: (d.type == "cuda", devices[d]), default=torch.device("cpu"))
         if device not in self._targets:
@@ -94,11 +124,16 @@ class Session:
         if self.report.target != "cuda":
             self.report.target = target.kind
         extraction = extract(rewritten(module, target, weights, is_inference), target, device, weights, sizes)
-        self.graphs[key] = compiled = Compiled(
-            extraction, lambda args: module.forward(*args), is_inference, target.kind == "cuda"
-        )
-        self._pending.append(compiled)
-        return compiled
+        return Compiled(extraction, lambda args: module.forward(*args), is_inference, target.kind == "cuda")
+
+    def _is_known(self, task: Task) -> bool:
+        return self._server.has(task) if self._server else task.identity in self._results
+
+    @cached_property
+    def _tuned_element_counts(self) -> set[int]:
+        """Of the results of the tasks with fixed sizes that were there before the first dynamic graph."""
+        tasks = self._server.tasks() if self._server else (result.task for result in self.results)
+        return {prod(buffer.shape) for task in tasks if not task.program.sizes for buffer in task.program.outputs}
 
     @property
     def results(self) -> list[TuneResult]:
@@ -111,9 +146,11 @@ class Session:
     def settle(self, allowance: Budget | None) -> None:
         """Choose a kernel for each new task, searching within `allowance` if given, and put them in place."""
         try:
-            self._settle(allowance)
+            if self._pending:
+                self._settle(allowance)
         except BaseException:  # or the next call would run them as traced, and say nothing
             self.graphs = {key: graph for key, graph in self.graphs.items() if graph not in self._pending}
+            self.routes = {key: graph for key, graph in self.routes.items() if graph not in self._pending}
             raise
         finally:
             self._pending.clear()
@@ -192,6 +229,7 @@ class Session:
         ]
         return hashlib.sha256(json.dumps([work, self.options.cuda_graphs]).encode()).hexdigest()[:32]
 
+    @collector_paused()
     def _without_measuring(self, tasks: Sequence[Task]) -> list[TuneResult]:
         if self._server:
             hints = [_GRADIENTS] * any(not graph.is_inference for graph in self._pending)
@@ -215,6 +253,7 @@ class Session:
     def note_fallback(self, op: str, reason: str, count: int = 1) -> None:
         self.report.fallbacks[op, reason] = max(count, self.report.fallbacks.get((op, reason), 0))
 
+    @collector_paused()
     def _substitute(self, graph: Compiled) -> None:
         extraction, calls, kernels = graph.extraction, max(1, graph.calls), {}
         left = Counter((fallback.op, fallback.reason) for fallback in extraction.fallbacks)

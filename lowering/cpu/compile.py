@@ -34,7 +34,7 @@ def require_compiler() -> tuple[str, ...]:
 
 @cache
 def _version(compiler: tuple[str, ...]) -> str:
-    return subprocess.run([*compiler, "--version"], capture_output=True, text=True).stdout
+    return subprocess.run([*compiler, "--version"], input="", capture_output=True, text=True).stdout
 
 
 def compiler_version() -> str:

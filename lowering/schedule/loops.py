@@ -20,6 +20,7 @@ from torch_autosched.lowering.ir.nest import (
 from torch_autosched.lowering.schedule.instruction import Refusal, primitive
 
 GRID_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
+_MOST_PADDING, _MOST_LOOPS = 1 << 20, 128
 
 
 @primitive(inputs={"loop": Loop, "factors": list[int | None]})
@@ -37,6 +38,10 @@ def split(nest: Nest, loop: Loop, factors: Sequence[int | None]) -> list[Loop]:
     extents = [ceil_div(loop.extent, prod(given)) if factor is None else factor for factor in factors]
     if prod(extents) < loop.extent:
         raise Refusal(f"{factors} cover only {prod(extents)} of {loop.extent}; make one factor None", loop)
+    if prod(extents) > _MOST_PADDING * loop.extent or len(extents) + len(loops_around(loop)) > _MOST_LOOPS:
+        raise Refusal(
+            f"a split may cover at most {_MOST_PADDING:,} times its loop, and nest at most {_MOST_LOOPS} deep", loop
+        )
 
     for block in blocks_under(loop) if prod(extents) > loop.extent else ():
         if not block.uses(loop.var) and not block.on_demand:  # nothing would guard it against the added iterations

@@ -176,7 +176,8 @@ class Trace:
                 inputs, attrs = map_leaves(use, entry["inputs"]), kind.attrs_from_json(entry["attrs"])
                 if len(inputs) != len(kind.inputs):
                     raise TypeError(f"{kind.name} takes {len(kind.inputs)} inputs, not {len(inputs)}")
-                kind.signature.bind(*inputs, **attrs)
+                bound = kind.signature.bind(*inputs, **attrs).arguments
+                attrs = {name: attrs[name] for name in bound if name in attrs} | attrs  # whatever a file's order
                 outputs = map_leaves(define, entry.get("outputs"))
                 steps.append(Instruction(kind, inputs, attrs, entry.get("decision"), outputs))
         except (ValueError, TypeError, LookupError, RecursionError) as error:

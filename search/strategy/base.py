@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Self
 
+from torch_autosched.lowering.collector import collector_paused
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.candidate import Candidate, trace_of
@@ -16,18 +15,6 @@ from torch_autosched.search.context import TuneContext
 from torch_autosched.search.database import Database
 from torch_autosched.search.measure.results import Measurement
 from torch_autosched.search.model.cost_model import CostModel
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A round's nests die young. Collected on the way, they would age, and set off scans of all of torch's objects."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @dataclass(eq=False)

@@ -1,4 +1,6 @@
-"""The model that every fixture was tuned for. Its mask puts an infinity into a computation."""
+"""The model that every fixture was tuned for, whose mask puts an infinity into a computation."""
+
+import json
 
 import torch
 from torch import nn
@@ -17,3 +19,14 @@ class Tagger(nn.Module):
 def build(tokens=24):
     torch.manual_seed(0)
     return Tagger().eval(), (torch.randint(50, (tokens,)),)
+
+
+def edit(path, change):
+    """Apply `change` to the exported file's matmul task."""
+    data = json.loads(path.read_text())
+    change(next(task for task in data["tasks"] if task["name"].startswith("addmm")))
+    path.write_text(json.dumps(data))
+
+
+def choices(report):
+    return sorted((task["name"], task["source"], task["trace"]) for task in report.to_dict()["tasks"])

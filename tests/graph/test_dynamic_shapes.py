@@ -81,3 +81,15 @@ def test_a_position_past_the_run_time_size_raises(database):
     fast = tas.optimize(lambda a, at: a[at], (R(12), torch.tensor([1, 2])), dynamic=True, trials=0, database=database)
     with pytest.raises(tas.PositionError):
         fast(R(10), torch.tensor([1, 10]))
+
+
+@torch.no_grad()
+def test_the_tuned_sizes_keep_their_kernels_after_a_call_with_others(database, launches):
+    model, x = nn.Sequential(nn.Linear(16, 32), nn.GELU()).eval(), R(20, 16)
+    fast = tas.optimize(model, (x,), trials=0, library=False, database=database)
+    for value in (x, R(21, 16), x):
+        torch.testing.assert_close(fast(value), model(value))
+    assert len(launches) == 3
+    session = fast._autosched_wrapper.session
+    tuned, in_range, again = (graph.extraction.sites[0].task for graph in session.graphs.values())
+    assert again.key == tuned.key and in_range.program.sizes

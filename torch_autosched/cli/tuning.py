@@ -20,6 +20,10 @@ from torch_autosched.search.database import SqliteDatabase, default_database_pat
 
 
 def tune(settings: Namespace) -> Outcome:
+    for path in filter(None, (settings.output, settings.html)):  # now, and not after the search
+        folder = next(parent for parent in Path(path).expanduser().absolute().parents if parent.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise AutoschedError(f"cannot write {path}: {folder} is not a writable folder")
     fast = load_model(settings.model, settings).optimized(settings)
     if settings.output:
         fast.export(settings.output)

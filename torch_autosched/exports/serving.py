@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -51,6 +51,14 @@ class Server:
                 stacklevel=1,
             )
         return results
+
+    def has(self, task: Task) -> bool:
+        return any(entry.kind == task.target.kind for entry in self._by_key.get(task.key, ()))
+
+    def tasks(self) -> Iterator[Task]:
+        for entry in self.export.entries.values():
+            with self.export.blaming(entry):
+                yield entry.task()
 
     def _result(self, task: Task) -> TuneResult:
         entries, refusal = (entry for entry in self._by_key[task.key] if entry.kind == task.target.kind), None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import sympy
@@ -18,6 +19,7 @@ from torch_autosched.lowering.launcher import ALIGNMENT
 
 _SMALLEST_RANGE = 8
 Number = int | torch.SymInt
+Values = Mapping[sympy.Symbol, int]
 
 
 def expression(number: Number) -> Any:
@@ -35,6 +37,7 @@ class Symbols:
     """Where a graph's inputs give the value of each of its symbols."""
 
     def __init__(self, graph: Graph) -> None:
+        self._graph = graph
         self._places: dict[sympy.Symbol, tuple[int, str | None, int]] = {}
         for position, value in enumerate(node.meta.get("val") for node in graph.find_nodes(op="placeholder")):
             if isinstance(value, torch.SymInt):
@@ -57,18 +60,28 @@ class Symbols:
         places = self._places.items()
         return {s: args[n] if method is None else getattr(args[n], method)(dim) for s, (n, method, dim) in places}
 
+    def element_counts(self, values: Values) -> set[int]:
+        """Of the graph's tensors whose sizes vary, in a call with these values."""
+        return set(self._element_counts(*(values[symbol] for symbol in self._places)))
+
+    @cached_property
+    def _element_counts(self) -> Callable[..., tuple[int, ...]]:
+        tensors = (node.meta.get("val") for node in self._graph.nodes)
+        counts = {expression(tensor.numel()) for tensor in tensors if isinstance(tensor, torch.Tensor)}
+        return evaluator(self.all, [n for n in counts if not isinstance(n, int) and n.free_symbols <= set(self.all)])
+
 
 class Sizes:
     """The range around one call's `values`. If `exact`, those values alone, as though they were constants."""
 
-    def __init__(self, values: Mapping[sympy.Symbol, int] | None = None, exact: bool = False) -> None:
+    def __init__(self, values: Values | None = None, exact: bool = False) -> None:
         self._example, self._exact = dict(values or {}), exact
-        self._largest = dict(zip(self._example, Sizes.limits(self._example, exact)))
+        self._largest = self._example if exact else dict(zip(self._example, Sizes.limits(self._example)))
         self._evaluated: dict[Any, int] = {}
 
     @staticmethod
-    def limits(values: Mapping[sympy.Symbol, int], exact: bool) -> tuple[int, ...]:
-        return tuple(n if exact else max(_SMALLEST_RANGE, next_power_of_two(n)) for n in values.values())
+    def limits(values: Values) -> tuple[int, ...]:
+        return tuple(max(_SMALLEST_RANGE, next_power_of_two(n)) for n in values.values())
 
     def knows(self, tensor: torch.Tensor) -> bool:
         numbers = (*tensor.shape, *tensor.stride(), tensor.storage_offset()) if tensor.layout == torch.strided else None

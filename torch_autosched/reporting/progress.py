@@ -7,9 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-
 from torch_autosched.search.scheduler import Budget
 from torch_autosched.search.task import Task
 
@@ -17,6 +14,9 @@ from torch_autosched.search.task import Task
 @contextmanager
 def progress_bar(budget: Budget, visible: bool) -> Iterator[Callable[[Task, int], None]]:
     """Yields the function that advances it. It redraws only then, so it takes no time from a measurement."""
+    from rich.console import Console  # only here, as serving has no use for it
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
     start, seconds, trials = time.monotonic(), budget.seconds, budget.trials
     columns = (TextColumn("Tuning"), BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
     console = Console(stderr=True)

@@ -1,0 +1,57 @@
+"""A database and an exported file of each format version. The fixtures are never regenerated."""
+
+import shutil
+import sqlite3
+import warnings
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+from fixture_model import build
+
+import torch_autosched as tas
+from torch_autosched.exports import file
+from torch_autosched.exports.merging import read_either
+from torch_autosched.lowering.build import load, lower
+from torch_autosched.search import schema
+from torch_autosched.search.measure.accuracy import check, make_cases
+
+FIXTURES = Path(__file__).with_name("fixtures")
+DATABASES = [f"database-{version}.sqlite" for version in range(1, schema.FORMAT_VERSION + 1)]
+EXPORTS = [f"kernels-{version}.json" for version in range(1, file.FORMAT_VERSION + 1)]
+
+
+@pytest.fixture
+def fixture(request, tmp_path):
+    return Path(shutil.copy(FIXTURES / request.param, tmp_path))
+
+
+@pytest.mark.parametrize("fixture", DATABASES + EXPORTS, indirect=True)
+def test_each_winner_replays_on_its_stored_computation_and_is_right(fixture):
+    entries = read_either(fixture).entries.values()
+    assert sorted(entry.kind for entry in entries) == ["cpu"] * 3 + ["interpreter"] * 3
+    for entry in entries:
+        schedule = entry.schedule()
+        lowered, (case,) = lower(schedule.mod), make_cases(schedule.task.program, "cpu")
+        assert entry.generated_us and check(lowered, load(lowered), case) is None
+
+
+@pytest.mark.parametrize("fixture", DATABASES, indirect=True)
+def test_a_database_opens_whole(fixture):
+    with closing(sqlite3.connect(fixture)) as connection:
+        before = connection.execute("SELECT trace, time_us FROM measurements").fetchall()
+    database = tas.SqliteDatabase(fixture)
+    records = [(task, record) for task, _, _ in database.uses() for record in database.records(task)]
+    assert len(before) >= 16 and {(r.trace_json, r.measurement.time_us) for _, r in records} == set(before)
+    assert all(lower(r.trace.apply(tas.Schedule(task)).mod) for task, r in records if r.trace_json)
+
+
+@pytest.mark.parametrize("fixture", DATABASES + EXPORTS, indirect=True)
+def test_it_still_covers_its_model(fixture, tmp_path, launches):
+    tas.merge(fixture, tmp_path / "served.json")
+    model, args = build()
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():  # it was tuned on other hardware
+        served = tas.optimize(model, args, kernels=tmp_path / "served.json", strict=True, target="interpreter")
+        torch.testing.assert_close(served(*args), model(*args))
+    assert launches
