@@ -81,7 +81,7 @@ def main():
         names = ("eager", "aot_eager", "backend", "optimize")
         starts = [[run(name, serving)["ready_s"] for name in names] for _ in range(settings.starts)]
         for name, column in zip(names, zip(*starts)):
-            added = statistics.median(column) - statistics.median(row[0] for row in starts)
+            added = statistics.median(seconds - row[0] for seconds, row in zip(column, starts))
             print(
                 f"{name:10} ready in {statistics.median(column):.2f} s ({min(column):.2f} to {max(column):.2f}), "
                 f"{added:+.2f} s"

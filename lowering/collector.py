@@ -8,10 +8,20 @@ from contextlib import contextmanager
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Nests and traced graphs die young. Collected on the way, they would age, and set off scans of all of torch."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # else another thread may have paused it, and will resume it
+        gc.disable()
     try:
         yield
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def making_long_lived_objects() -> Iterator[None]:
+    """They go straight to the oldest generation. Had they aged on the way, their number would set off a full scan."""
+    with collector_paused():
+        yield
+        if not gc.get_freeze_count():  # a server may have frozen its own objects, which must stay so
+            gc.freeze()
+            gc.unfreeze()

@@ -1,11 +1,13 @@
 import doctest
 import re
+from dataclasses import fields
 
 from helpers import ROOT
 
 import torch_autosched as tas
 from torch_autosched.lowering.schedule.instruction import KINDS
 from torch_autosched.ops.catalogue import table
+from torch_autosched.options import Options
 
 
 def test_the_primitives_page_is_true_and_complete():
@@ -24,3 +26,23 @@ def test_the_documented_trace_loads():
 
 def test_the_table_of_operators_is_the_registrys():
     assert table() in (ROOT / "docs" / "models.md").read_text()
+
+
+def test_the_readmes_code_runs(tmp_path, monkeypatch, launches):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL))
+    monkeypatch.chdir(tmp_path)
+    exec(re.sub(r"budget_s=\d+|trials=\d+", "trials=3, library=False", code), found := {})
+    assert launches and found["result"].time_us and (tmp_path / "report.html").exists()
+    assert found["served"].report.to_dict()["generated_flop_share"] == 1
+
+
+def test_every_option_is_documented():
+    page = (ROOT / "docs" / "options.md").read_text()
+    assert set(re.findall(r"^\| `([a-z_]+)` \|", page, re.MULTILINE)) == {option.name for option in fields(Options)}
+
+
+def test_every_link_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([\w./]*)#?([\w-]*)\)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.MULTILINE)
+            assert anchor in ["", *(re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings)]

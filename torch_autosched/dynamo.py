@@ -23,7 +23,7 @@ from torch.fx import GraphModule
 from torch_autosched.graph.extraction import Weights
 from torch_autosched.graph.repetition import merge_duplicates
 from torch_autosched.graph.sizes import Symbols, Values
-from torch_autosched.lowering.collector import collector_paused
+from torch_autosched.lowering.collector import making_long_lived_objects
 from torch_autosched.ops.decompositions import decompositions
 from torch_autosched.search.scheduler import Budget
 from torch_autosched.session import Compiled, GraphKey, Session
@@ -68,7 +68,7 @@ class Frame:
             "bw_compiler": capture_backward,
         }
         # By default the backward graph appears at the first backward pass, too late to share the search.
-        with functorch_config.patch(force_non_lazy_backward_lowering=True), collector_paused():
+        with functorch_config.patch(force_non_lazy_backward_lowering=True), making_long_lived_objects():
             return aot_module_simplified(module, example_inputs, decompositions=decompositions(), **compilers)
 
 

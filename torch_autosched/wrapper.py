@@ -20,6 +20,7 @@ from torch._dynamo.utils import counters
 from torch_autosched.dynamo import ACTIVE_SESSION, shared_backend
 from torch_autosched.example import Example
 from torch_autosched.exports.standalone import write_export
+from torch_autosched.lowering.collector import collector_paused
 from torch_autosched.lowering.files import AnyPath
 from torch_autosched.race import reserved_seconds
 from torch_autosched.session import Session
@@ -97,6 +98,7 @@ class Wrapper:
         with self.session.lock:
             write_export(self.session.report.choices, path, sources)
 
+    @collector_paused()
     def capture(self, example: Example) -> None:
         """Make the example call, so that the session sees its graphs."""
         self.session.is_capturing, earlier_breaks = True, Counter(counters["unimplemented"] + counters["graph_break"])
