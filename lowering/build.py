@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from torch_autosched.lowering.cache import fetch, store
 from torch_autosched.lowering.cpu import compile as cpu_compile
 from torch_autosched.lowering.cpu import emit as cpu_emit
 from torch_autosched.lowering.ir.nest import Nest
@@ -37,12 +40,48 @@ def compile_to_cache(lowered: Lowered) -> list[Resources]:
     if lowered.preparation:
         compile_to_cache(lowered.preparation)
     if lowered.target.kind == "cpu":
-        cpu_compile.shared_library(lowered.source, lowered.target.cpu.compiler_flags)
+        cpu_compile.binary(lowered.source, lowered.target.cpu.compiler_flags)
     elif lowered.target.kind == "cuda":
         from torch_autosched.lowering.triton.compile import compile_launch, resources
 
         return [resources(compile_launch(lowered, launch)) for launch in lowered.launches]
     return []
+
+
+def binaries(lowered: Lowered) -> list[bytes]:
+    """All that compiling it puts into the cache, for a machine that does not share that."""
+    return [binary() for _, binary in _cache_entries(lowered)]
+
+
+def is_cached(lowered: Lowered) -> bool:
+    return all(path.exists() for path, _ in _cache_entries(lowered))
+
+
+def install(lowered: Lowered, contents: Sequence[bytes]) -> None:
+    """Put the `binaries` from another machine into this one's cache."""
+    for (path, _), content in zip(_cache_entries(lowered), contents, strict=True):
+        if fetch(path) != content:
+            store(path, content)
+
+
+def for_any_builder(lowered: Lowered) -> Lowered:
+    """The kernel, whose `binaries` suit this processor whichever one compiles them."""
+    if lowered.target.is_triton:
+        return lowered
+    cpu = replace(lowered.target.cpu, compiler_flags=cpu_compile.spelt_out(lowered.target.cpu.compiler_flags))
+    preparation = lowered.preparation and for_any_builder(lowered.preparation)
+    return replace(lowered, target=replace(lowered.target, limits=cpu), preparation=preparation)
+
+
+def _cache_entries(lowered: Lowered) -> Iterator[tuple[Path, Callable[[], bytes]]]:
+    for part in lowered.parts:
+        if part.target.kind == "cpu":
+            key = part.source, part.target.cpu.compiler_flags
+            yield cpu_compile.library_path(*key), partial(cpu_compile.binary, *key)
+        elif part.target.kind == "cuda":
+            from torch_autosched.lowering.triton.compile import Compilation
+
+            yield from ((one.path, one.binary) for one in (Compilation(part, launch) for launch in part.launches))
 
 
 def load(lowered: Lowered) -> Entry:

@@ -27,3 +27,15 @@ class DivisorError(AutoschedError, RuntimeError):
 
 class CompileError(AutoschedError):
     """A compiler is missing, or rejected generated source."""
+
+
+class MachineError(AutoschedError):
+    """The machine or the cluster cannot do the work, which is no fault of any kernel."""
+
+
+class CacheError(CompileError, MachineError):
+    """The cache folder is full, read-only or otherwise unusable."""
+
+
+class MissingCompilerError(CompileError, MachineError):
+    """There is no C compiler that can be started."""

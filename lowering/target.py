@@ -13,6 +13,7 @@ from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.gpus import GPU_PRESETS, Gpu, gpu_of, nearest_preset
 
 TARGET_KINDS = ("cuda", "interpreter", "cpu")
+NO_DEVICE = "no device"
 _CPU_KEY = re.compile(r"cpu/(128|256|512)-bit/([1-9][0-9]{0,4}) threads/(.*)")
 _TRITON_KEY = re.compile(r"(cuda|interpreter)/(sm_[0-9]{2,3}|gfx[0-9a-f]+)/(?:triton ([^/]*)/)?(.*)")
 
@@ -99,7 +100,7 @@ def make_target(kind: str, arch: str | None = None, device_index: int = 0) -> Ta
 
     import triton
 
-    gpu, hardware = GPU_PRESETS["sm_90"], "no device"
+    gpu, hardware = GPU_PRESETS["sm_90"], NO_DEVICE
     if torch.cuda.is_available():
         found: Any = torch.cuda.get_device_properties(device_index)
         gpu, hardware = gpu_of(found, bool(torch.version.hip)), found.name

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
+import shutil
 from importlib import import_module
 
-from torch_autosched.lowering.cpu.compile import compiler_version
+from torch_autosched.lowering.cpu.compile import compiler_version, require_compiler
 from torch_autosched.lowering.target import Target
 
 
@@ -12,3 +15,10 @@ def versions_for(target: Target) -> dict[str, str]:
     ours, torch = (str(import_module(name).__version__) for name in (__name__.partition(".")[0], "torch"))
     compiler = {"triton": target.triton} if target.is_triton else {"compiler": compiler_version()}
     return {"torch-autosched": ours, "torch": torch, **compiler}
+
+
+def toolchain(target: Target) -> str:
+    """A hash that changes when the compiler is replaced or mended, after which a failed kernel may work."""
+    command = () if target.is_triton else require_compiler()
+    program = [(status.st_size, status.st_mtime) for status in map(os.stat, filter(None, map(shutil.which, command)))]
+    return hashlib.sha256(repr((versions_for(target), command, program)).encode()).hexdigest()[:12]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import log
@@ -14,7 +14,10 @@ from torch_autosched.lowering.errors import CompileError, LoweringError, Schedul
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
-from torch_autosched.search.database import Database, Record, SqliteDatabase, Winner, fastest_first
+from torch_autosched.search.candidate import Candidate
+from torch_autosched.search.database import SqliteDatabase
+from torch_autosched.search.history import GENERATED, History, Trials, fastest_us
+from torch_autosched.search.records import Database, Record, Winner
 from torch_autosched.search.space.analysis import is_product
 from torch_autosched.search.space.default import default_schedule
 from torch_autosched.search.space.postprocs import FitsRegisters
@@ -98,12 +101,32 @@ def history_of(records: Iterable[Record]) -> tuple[Trial, ...]:
 
 def choose(task: Task, database: Database, library: bool, trials: int = 0, reused: int | None = None) -> TuneResult:
     """Decide from what is stored, and failing that from the rules. This measures nothing."""
-    records = database.records(task)
-    if not records and (carried := _from_another_gpu(task, database, library)):
+    winner = None
+    with suppress(ScheduleError):  # such as a trace with a primitive that is not registered here
+        winner = database.winner(task)
+    holder = _replayed(task, winner)
+    with _trials(task, database) as stored:  # briefly, as no other process can write meanwhile
+        if holder and holder.schedule and has_failed(stored, Candidate(holder.schedule)):
+            winner = holder = None
+        count, versions, error = len(stored), stored.versions(), stored.last_error("default")
+        rival = _unseen_rival(stored, winner if holder else None)
+        default_us, library_us = fastest_us(stored, "default"), fastest_us(stored, "library")
+    if not count and (carried := _from_another_gpu(task, database, library)):
         return carried
-    result = _against_library(_stored(task, database, records) or _unmeasured(task, records), library)
-    versions = records[-1].versions if records else {}
-    return replace(result, trials=trials, reused=len(records) if reused is None else reused, versions=versions)
+    result = _uncompared(task, rival, default_us, library_us) or holder
+    result = _against_library(result or _unmeasured(task, None if default_us else error, library_us), library)
+    return replace(result, trials=trials, reused=count if reused is None else reused, versions=versions)
+
+
+def has_failed(trials: Trials, candidate: Candidate) -> bool:
+    latest = trials.latest(candidate.fingerprint)
+    return latest is not None and latest.measurement.time_us is None
+
+
+def _trials(task: Task, database: Database) -> AbstractContextManager[Trials]:
+    return (
+        database.history(task) if isinstance(database, SqliteDatabase) else nullcontext(History(database.records(task)))
+    )
 
 
 def _against_library(result: TuneResult, library: bool) -> TuneResult:
@@ -140,31 +163,33 @@ def borrowing(result: TuneResult, others: Iterable[TuneResult]) -> TuneResult:
     return result
 
 
-def fastest_time(records: list[Record], source: str) -> float | None:
-    return min((r.measurement.time_us for r in records if r.source == source and r.measurement.time_us), default=None)
-
-
-def _stored(task: Task, database: Database, records: list[Record]) -> TuneResult | None:
-    """A run that was cut short left trials that no comparison has seen."""
-    default_us, library_us = fastest_time(records, "default"), fastest_time(records, "library")
-    with suppress(ScheduleError, LoweringError):  # such as a trace with a primitive that is not registered here
-        winner = database.winner(task)
-        unseen = records if winner is None else [] if winner.records is None else records[winner.records :]
-        for record in fastest_first(unseen)[:1]:
-            time_us = record.measurement.time_us
-            assert record.trace is not None and time_us is not None
-            if winner is None or time_us * (1 + _UNCOMPARED_NOISE) < winner.time_us:
-                winner = Winner(record.source, record.trace, time_us, default_us, library_us, _UNCOMPARED_NOISE)
-        if winner is not None:
-            return _result_of(task, winner)
+def _replayed(task: Task, winner: Winner | None) -> TuneResult | None:
+    with suppress(ScheduleError, LoweringError):
+        return _result_of(task, winner) if winner else None
     return None
 
 
-def _unmeasured(task: Task, records: list[Record]) -> TuneResult:
-    library_us = fastest_time(records, "library")
-    failures = [r.measurement.error for r in records if r.source == "default" and r.measurement.error]
-    if failures and fastest_time(records, "default") is None:
-        return TuneResult(task, "library", None, library_us=library_us, error=failures[-1])
+def _unseen_rival(trials: Trials, winner: Winner | None) -> Record | None:
+    """A run that was cut short left trials that no comparison has seen."""
+    if winner is None:
+        return trials.fastest(*GENERATED)
+    bar_us = winner.time_us / (1 + _UNCOMPARED_NOISE)
+    return None if winner.records is None else trials.fastest(*GENERATED, since=winner.records, under_us=bar_us)
+
+
+def _uncompared(
+    task: Task, record: Record | None, default_us: float | None, library_us: float | None
+) -> TuneResult | None:
+    with suppress(ScheduleError, LoweringError):
+        if record:
+            times = record.measurement.time_us, default_us, library_us
+            return TuneResult(task, record.source, replay(task, record.trace), *times, noise=_UNCOMPARED_NOISE)
+    return None
+
+
+def _unmeasured(task: Task, default_error: str | None, library_us: float | None) -> TuneResult:
+    if default_error:
+        return TuneResult(task, "library", None, library_us=library_us, error=default_error)
     try:
         return TuneResult(task, "default", default_schedule(task), library_us=library_us)
     except LoweringError as error:

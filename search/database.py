@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
@@ -19,12 +19,15 @@ from torch_autosched.lowering.ir.serialize import program_from_json, program_to_
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.lowering.signature import Signature
 from torch_autosched.lowering.target import target_of_key
-from torch_autosched.search.measure.results import Measurement
+from torch_autosched.search.history import GENERATED
 from torch_autosched.search.model.features import FEATURE_SET
-from torch_autosched.search.schema import DatabaseError, bring_up_to_date
+from torch_autosched.search.records import Record, Verdict, Winner
+from torch_autosched.search.schema import FORMAT_VERSION, bring_up_to_date, explained, format_version, require_whole
 from torch_autosched.search.similarity import distance, likeness
+from torch_autosched.search.stored_history import StoredHistory
 from torch_autosched.search.task import Task
 
+_BUSY_S, _LONGEST_WAIT_S = 0.5, 600
 _FEATURE = np.dtype("<f4")
 _TRIAL = """task, target, source, trace, fingerprint, time_us, elapsed_s, error, feature_set, features, measured_at,
     predicted_us, versions"""
@@ -32,7 +35,7 @@ _ABSORBING = (
     *(f"INSERT OR IGNORE INTO {table} SELECT * FROM other.{table}" for table in ("tasks", "uses", "verdicts")),
     f"""INSERT INTO measurements ({_TRIAL}) SELECT {_TRIAL} FROM other.measurements AS theirs WHERE NOT EXISTS (
         SELECT 1 FROM main.measurements WHERE task = theirs.task AND target = theirs.target
-        AND time_us IS theirs.time_us AND trace IS theirs.trace) ORDER BY id""",
+        AND source = theirs.source AND time_us IS theirs.time_us AND trace IS theirs.trace) ORDER BY id""",
     """INSERT INTO winners SELECT * FROM other.winners WHERE true ON CONFLICT (task, target) DO UPDATE SET
         source = excluded.source, trace = excluded.trace, time_us = excluded.time_us, default_us = excluded.default_us,
         library_us = excluded.library_us, noise = excluded.noise WHERE excluded.time_us < time_us""",
@@ -41,68 +44,6 @@ _ABSORBING = (
         SELECT count(*) FROM main.measurements WHERE task = winners.task AND target = winners.target)
         WHERE (task, target) IN (SELECT task, target FROM other.winners)""",
 )
-
-
-@dataclass(frozen=True)
-class Record:
-    """One trial. `source` is "default", "search" or "library"; a library call has no trace."""
-
-    source: str
-    trace_json: str | None
-    fingerprint: str | None
-    measurement: Measurement
-    features: Sequence[float] | None = field(default=None, compare=False, repr=False)  # for later runs to learn from
-    predicted_us: float | None = field(default=None, compare=False)  # by the cost model, before the trial
-    versions: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
-
-    @property
-    def trace(self) -> Trace | None:
-        return None if self.trace_json is None else Trace.from_json(self.trace_json)
-
-
-@dataclass(frozen=True)
-class Winner:
-    """The best generated kernel of a task, with its rivals' times from the same comparison.
-
-    `noise` is the relative standard error of its ratio to the library. `records` counts the task's trials until then.
-    """
-
-    source: str
-    trace: Trace
-    time_us: float
-    default_us: float | None
-    library_us: float | None
-    noise: float = 0.0
-    records: int | None = None
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """A whole model's times, from one comparison."""
-
-    original_us: float
-    tuned_us: float
-
-    @property
-    def keeps_original(self) -> bool:
-        return self.original_us <= self.tuned_us
-
-
-class Database(Protocol):
-    def add(self, task: Task, record: Record) -> None: ...
-
-    def records(self, task: Task) -> list[Record]:
-        """All trials of the task on its target, oldest first."""
-
-    def set_winner(self, task: Task, winner: Winner) -> None: ...
-
-    def winner(self, task: Task) -> Winner | None: ...
-
-
-def fastest_first(records: Sequence[Record]) -> list[Record]:
-    """The generated kernels that passed the accuracy check."""
-    passed = [r for r in records if r.trace_json is not None and r.measurement.time_us is not None]
-    return sorted(passed, key=lambda record: record.measurement.time_us or 0)
 
 
 def default_database_path() -> Path:
@@ -114,22 +55,30 @@ class SqliteDatabase:
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.path = default_database_path() if path is None else Path(path).expanduser().absolute()
+        self._is_checked = False
         with self._transaction() as connection:
-            bring_up_to_date(connection, self.path)
+            is_current = format_version(connection, self.path) == FORMAT_VERSION
+        if not is_current:
+            with self._transaction(writes=True) as connection:
+                bring_up_to_date(connection, self.path)
 
     @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, writes: bool = False) -> Iterator[sqlite3.Connection]:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with closing(sqlite3.connect(self.path, timeout=60)) as connection, connection:
+            with closing(sqlite3.connect(self.path, timeout=_BUSY_S)) as connection, connection:
+                _begin(connection, writes)
+                if writes and not self._is_checked:
+                    require_whole(connection, self.path)
+                    self._is_checked = True
                 yield connection
-        except (sqlite3.Error, OSError) as error:
-            raise DatabaseError(f"cannot use the database {self.path}: {error}") from error
+        except (sqlite3.Error, OSError, json.JSONDecodeError) as error:
+            raise explained(error, self.path) from error
 
     def _write(self, task: Task, statement: str, *values: object) -> None:
         program, (family, extents) = json.dumps(program_to_json(task.program)), likeness(task.program)
         description = task.key, task.name, program, json.dumps(task.weights), family, json.dumps(extents)
-        with self._transaction() as connection:
+        with self._transaction(writes=True) as connection:
             connection.execute("INSERT OR IGNORE INTO tasks VALUES (?, ?, ?, ?, ?, ?)", description)
             connection.execute(statement, (*task.identity, *values))
 
@@ -147,17 +96,19 @@ class SqliteDatabase:
             *(record.predicted_us, json.dumps(record.versions)),
         )
 
-    def records(self, task: Task) -> list[Record]:
+    @contextmanager
+    def history(self, task: Task) -> Iterator[StoredHistory]:
         with self._transaction() as connection:
-            rows = connection.execute(
-                "SELECT source, trace, fingerprint, time_us, elapsed_s, error, predicted_us, versions "
-                "FROM measurements WHERE task = ? AND target = ? ORDER BY id",
-                task.identity,
-            ).fetchall()
-        return [
-            Record(source, trace, fingerprint, Measurement(*result), None, predicted_us, json.loads(versions or "{}"))
-            for source, trace, fingerprint, *result, predicted_us, versions in rows
-        ]
+            yield StoredHistory(connection, task.identity)
+
+    def records(self, task: Task) -> list[Record]:
+        with self.history(task) as history:
+            return history.all()
+
+    def best(self, task: Task) -> Record | None:
+        """The fastest trial of a generated kernel that has not failed since."""
+        with self.history(task) as history:
+            return history.fastest(*GENERATED)
 
     def set_winner(self, task: Task, winner: Winner) -> None:
         self._write(
@@ -216,7 +167,8 @@ class SqliteDatabase:
         """Gain the other's trials, and its winners where they are faster."""
         if other.path.samefile(self.path):
             return
-        with self._transaction() as connection:
+        with self._transaction(writes=True) as connection:
+            connection.execute(f"PRAGMA busy_timeout = {1000 * _LONGEST_WAIT_S}")  # for the other's writers
             connection.execute("ATTACH ? AS other", (str(other.path),))
             for statement in _ABSORBING:
                 connection.execute(statement)
@@ -253,7 +205,7 @@ class SqliteDatabase:
         return traces
 
     def set_verdict(self, model: str, verdict: Verdict) -> None:
-        with self._transaction() as connection:
+        with self._transaction(writes=True) as connection:
             connection.execute("INSERT OR REPLACE INTO verdicts VALUES (?, ?, ?)", (model, *astuple(verdict)))
 
     def verdict(self, model: str) -> Verdict | None:
@@ -264,6 +216,20 @@ class SqliteDatabase:
     def verdicts(self) -> dict[str, Verdict]:
         with self._transaction() as connection:
             return {model: Verdict(*times) for model, *times in connection.execute("SELECT * FROM verdicts")}
+
+
+def _begin(connection: sqlite3.Connection, writes: bool) -> None:
+    """Take every lock that will be needed. SQLite waits only briefly each time, since Ctrl-C cannot interrupt it."""
+    deadline = time.monotonic() + _LONGEST_WAIT_S
+    while True:
+        try:
+            connection.execute("BEGIN EXCLUSIVE" if writes else "BEGIN")
+            connection.execute("PRAGMA schema_version")
+            return
+        except sqlite3.OperationalError as error:
+            connection.rollback()
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
 
 
 def _absent_library(*inputs: object) -> None:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from math import hypot
 
 from torch_autosched.lowering.errors import LoweringError, ScheduleError
 from torch_autosched.search.candidate import Candidate
-from torch_autosched.search.choice import replay
-from torch_autosched.search.database import Record, Winner, fastest_first
+from torch_autosched.search.choice import has_failed, replay
+from torch_autosched.search.history import GENERATED, History
 from torch_autosched.search.measure.results import Measurement
 from torch_autosched.search.measure.timing import CHOOSING_S, expected_seconds
+from torch_autosched.search.records import Record, Winner
 from torch_autosched.search.task import Task
 
 _FINALISTS = 4
@@ -19,25 +21,25 @@ _CLOSE = 1.2  # a candidate measured within this of the best may only have been 
 _TIE = 1.005  # goes to the default schedule
 
 
-def _close_to_best(records: Sequence[Record]) -> list[Record]:
-    best = fastest_first(records)[:_FINALISTS]
+def _close_to_best(history: History) -> list[Record]:
+    best = list(islice(history.fastest_first(*GENERATED), _FINALISTS))
     return [r for r in best if (r.measurement.time_us or 0) <= _CLOSE * (best[0].measurement.time_us or 0)]
 
 
-def finalists(task: Task, records: Sequence[Record], holder: Winner | None) -> dict[Candidate, str]:
+def finalists(task: Task, history: History, holder: Winner | None) -> dict[Candidate, str]:
     """The fastest few, the last winner and the default schedule, each with its source."""
-    defaults = [record for record in records if record.source == "default" and record.measurement.time_us][-1:]
     found: dict[str, tuple[Candidate, str]] = {}
-    entrants: list[Record | Winner] = [*filter(None, [holder]), *_close_to_best(records), *defaults]
-    for entrant in entrants:
+    entrants: list[Record | Winner | None] = [holder, *_close_to_best(history), history.last_passed("default")]
+    for entrant in filter(None, entrants):
         with suppress(ScheduleError, LoweringError):
             candidate = Candidate(replay(task, entrant.trace))
-            found[candidate.fingerprint] = candidate, entrant.source
+            if not has_failed(history, candidate):
+                found[candidate.fingerprint] = candidate, entrant.source
     return dict(found.values())
 
 
-def comparing_seconds(records: Sequence[Record], with_library: bool) -> float:
-    times = [record.measurement.time_us or 0 for record in _close_to_best(records)]
+def comparing_seconds(history: History, with_library: bool) -> float:
+    times = [record.measurement.time_us or 0 for record in _close_to_best(history)]
     return (len(times) + 1 + with_library) * expected_seconds(times[0], CHOOSING_S) if times else 0.0
 
 

@@ -9,25 +9,30 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 from math import inf
 
-from torch_autosched.lowering.errors import LoweringError, ScheduleError
+from torch_autosched.lowering.errors import LoweringError, MachineError, ScheduleError
 from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
-from torch_autosched.lowering.versions import versions_for
+from torch_autosched.lowering.versions import toolchain, versions_for
 from torch_autosched.search.candidate import Candidate, trace_of
-from torch_autosched.search.choice import TuneResult, choose, fastest_time, history_of, library_competes, replay
+from torch_autosched.search.choice import TuneResult, choose, history_of, library_competes, replay
 from torch_autosched.search.context import TuneContext
-from torch_autosched.search.database import Record, SqliteDatabase
+from torch_autosched.search.database import SqliteDatabase
 from torch_autosched.search.finals import comparing_seconds, finalists, winner_among
+from torch_autosched.search.history import GENERATED, History, fastest_us
 from torch_autosched.search.measure.results import UNCHECKABLE, Measurement
 from torch_autosched.search.measure.screening import flaw
+from torch_autosched.search.measure.waiting import concurrently
 from torch_autosched.search.model.cost_model import learnt_row
+from torch_autosched.search.records import Record
 from torch_autosched.search.similarity import adapted
 from torch_autosched.search.space.default import default_schedule
 
 _ROUND_SIZES = {"cpu": 4, "interpreter": 4, "cuda": 8}  # a GPU's kernels are slow to compile, and its host has cores
+_LARGEST_ROUND = 64
 _EMPTY_ROUNDS = 3
 _RELEARNED = 128
 _DONORS = 2
@@ -47,10 +52,10 @@ class TaskOptimizer:
         self._builder, self._runner = context.builder, context.runner
         self._library, self._with_library = library, library_competes(self.task, library)
         self._remembers = remembers
-        self._records = self._database.records(self.task)
-        self._reused = len(self._records)
+        self._history = History(self._database.records(self.task))
+        self._reused = len(self._history)
         self._is_searching = False
-        self._needs_finals = self._with_library and all(record.source != "library" for record in self._records)
+        self._needs_finals = self._with_library and not self._has_tried("library")
         self._empty_rounds = 0
         self._flaw: LoweringError | None = None  # of the first design space, as it was generated
         self._last_gain = 0, inf  # the trial, and the time that it reached
@@ -64,13 +69,11 @@ class TaskOptimizer:
 
     @property
     def best_us(self) -> float | None:
-        return min(
-            (r.measurement.time_us for r in self._records if r.trace_json and r.measurement.time_us), default=None
-        )
+        return fastest_us(self._history, *GENERATED)
 
     @property
     def library_us(self) -> float | None:
-        return fastest_time(self._records, "library") if self._with_library else None
+        return fastest_us(self._history, "library") if self._with_library else None
 
     @cached_property
     def least_us(self) -> float:
@@ -85,15 +88,16 @@ class TaskOptimizer:
 
     @property
     def finals_seconds(self) -> float:
-        return comparing_seconds(self._records, self._with_library) if self._needs_finals else 0.0
+        return comparing_seconds(self._history, self._with_library) if self._needs_finals else 0.0
 
     def missing_default(self) -> Candidate | None:
-        """The default schedule, unless it has already been timed."""
+        """The default schedule, unless it has been timed, or has failed with today's compiler."""
         try:
             candidate = Candidate(default_schedule(self.task))
         except LoweringError:
             return None
-        is_known = any(r.fingerprint == candidate.fingerprint and r.measurement.time_us for r in self._records)
+        tried = self._history.latest(candidate.fingerprint)
+        is_known = tried and (tried.measurement.time_us or tried.versions == self._versions(has_failed=True))
         return None if is_known else candidate
 
     def measure_default(self, candidate: Candidate) -> None:
@@ -111,28 +115,29 @@ class TaskOptimizer:
         if not self._is_searching:
             self._begin_search(trials_left)
         proposed = self._strategy.generate_measure_candidates()
-        known = {record.fingerprint for record in self._records}
         wrapped = [Candidate(item) if isinstance(item, Schedule) else item for item in proposed or ()]
-        new = list({c.fingerprint: c for c in wrapped if c.fingerprint not in known}.values())[:trials_left]
+        new = list({c.fingerprint: c for c in wrapped if not self._history.latest(c.fingerprint)}.values())[
+            :trials_left
+        ]
         if new:
             self._strategy.notify_runner_results(*self._measure(new, "search", deadline))
         self._empty_rounds = 0 if new else self._empty_rounds + 1
         self.is_done |= proposed is None or self._empty_rounds >= _EMPTY_ROUNDS
-        if self._empty_rounds >= _EMPTY_ROUNDS and self._flaw and all(r.source != "search" for r in self._records):
+        if self._empty_rounds >= _EMPTY_ROUNDS and self._flaw and not self._has_tried("search"):
             warnings.warn(f"no candidate for {self.task.name} could be built: {self._flaw}", stacklevel=1)
         self.best_by_round.append(self.best_us or inf)
 
     def _carried_over(self) -> list[Candidate]:
         """The task's winners on other hardware or another Triton, until they have been tried here."""
-        known, found = {record.fingerprint for record in self._records}, {}
+        found = {}
         for _, winner in self._elsewhere[:_DONORS]:
             with suppress(ScheduleError, LoweringError):
                 candidate = Candidate(replay(self.task, winner.trace))
                 found[candidate.fingerprint] = candidate
-        return [candidate for fingerprint, candidate in found.items() if fingerprint not in known]
+        return [candidate for fingerprint, candidate in found.items() if not self._history.latest(fingerprint)]
 
     def _begin_search(self, max_trials: int) -> None:
-        earlier = [record for record in self._records[: self._reused] if record.trace_json][-_RELEARNED:]
+        earlier = [record for record in self._history.records[: self._reused] if record.trace_json][-_RELEARNED:]
         for record in () if self._remembers else earlier:
             with suppress(ScheduleError):
                 assert record.trace is not None
@@ -142,7 +147,7 @@ class TaskOptimizer:
         spaces = self._context.generate_design_spaces()
         self._context.seed_traces = [*self._context.seed_traces, *self._borrowed(spaces)]
         self._strategy.initialize(self._context)
-        round_size = min(_ROUND_SIZES[self.task.target.kind], max_trials)
+        round_size = min(max(_ROUND_SIZES[self.task.target.kind], 2 * self._width), _LARGEST_ROUND, max_trials)
         self._strategy.pre_tuning(max_trials, round_size, spaces, self._database, self._model)
         if isinstance(first := Candidate(spaces[0]).lowering, LoweringError):
             self._flaw = first
@@ -158,7 +163,7 @@ class TaskOptimizer:
     def _measure(
         self, candidates: Sequence[Candidate], source: str, deadline: float
     ) -> tuple[Sequence[Candidate], list[Measurement]]:
-        """Build all, then time one by one: a compiler at work would spoil the timings."""
+        """Build all, and only then time them: a compiler at work would spoil the timings."""
         kernels = {c: c.lowering for c in candidates if isinstance(c.lowering, Lowered)}
         builds = dict(zip(kernels, self._builder.build(list(kernels.values()))))
         for candidate, built in builds.items():
@@ -168,42 +173,59 @@ class TaskOptimizer:
             candidates = sorted(candidates, key=lambda candidate: -scores[candidate])
         expected_us = getattr(self._model, "expected_us", None) if source == "search" else None
         predicted = dict(zip(candidates, expected_us(self.task, candidates) if expected_us else ()))
-        results: list[Measurement] = []
-        for candidate in candidates:
-            if results and time.monotonic() > deadline:
-                break
+        results: dict[Candidate, Measurement] = {}
+
+        def trial(candidate: Candidate) -> Measurement:
             if not isinstance(candidate.lowering, Lowered):
-                result = Measurement(None, 0.0, f"cannot be lowered: {candidate.lowering}")
-            elif error := (built := builds[candidate]).error or (source == "search" and flaw(candidate)):
-                result = Measurement(None, built.elapsed_s, error)
-            else:
-                (result,) = self._runner.run(self.task, [candidate.lowering])
-                result = replace(result, elapsed_s=result.elapsed_s + built.elapsed_s)
-            if result.error and result.error.startswith(UNCHECKABLE):
+                return Measurement(None, 0.0, f"cannot be lowered: {candidate.lowering}")
+            if error := (built := builds[candidate]).error or (source == "search" and flaw(candidate)):
+                return Measurement(None, built.elapsed_s, error)
+            (result,) = self._runner.run(self.task, [candidate.lowering])
+            return replace(result, elapsed_s=result.elapsed_s + built.elapsed_s)
+
+        def keep(candidate: Candidate, result: Measurement) -> None:
+            if not _is_uncheckable(result):
+                self._add_trial(source, candidate, result, predicted.get(candidate))
+                results[candidate] = result
+            elif not self.is_done:
                 warnings.warn(f"{self.task.name} is not searched, as {result.error}", stacklevel=1)
                 self.is_done = True
-                break
-            trace_json = json.dumps(candidate.trace.as_json())
-            row = learnt_row(candidate)
-            self._add(Record(source, trace_json, candidate.fingerprint, result, row, predicted.get(candidate)))
-            self.trials, self._needs_finals = self.trials + 1, True
-            if result.time_us and result.time_us * _GAIN < self._last_gain[1]:
-                self._last_gain = self.trials, result.time_us
-            results.append(result)
-        self._model.update(self.task, candidates[: len(results)], results)
+
+        in_time = takewhile(lambda _: not self.is_done and not (results and time.monotonic() > deadline), candidates)
+        concurrently(trial, in_time, self._width, keep)
+        measured = list(results), list(results.values())
+        self._model.update(self.task, *measured)
         for callback in self._context.callbacks:
-            callback(self.task, candidates[: len(results)], results)
-        return candidates[: len(results)], results
+            callback(self.task, *measured)
+        return measured
+
+    @property
+    def _width(self) -> int:
+        return getattr(self._runner, "width", lambda task: 1)(self.task)
+
+    def _has_tried(self, source: str) -> bool:
+        return bool(self._history.last_passed(source) or self._history.last_error(source))
+
+    def _versions(self, has_failed: bool) -> dict[str, str]:
+        return versions_for(self.task.target) | ({"toolchain": toolchain(self.task.target)} if has_failed else {})
+
+    def _add_trial(self, source: str, candidate: Candidate, result: Measurement, predicted_us: float | None) -> None:
+        self._add(
+            replace(_record(source, candidate, result), features=learnt_row(candidate), predicted_us=predicted_us)
+        )
+        self.trials, self._needs_finals = self.trials + 1, True
+        if result.time_us and result.time_us * _GAIN < self._last_gain[1]:
+            self._last_gain = self.trials, result.time_us
 
     def _add(self, record: Record) -> None:
-        record = replace(record, versions=versions_for(self.task.target))
+        record = replace(record, versions=self._versions(has_failed=record.measurement.time_us is None))
         self._database.add(self.task, record)
-        self._records.append(record)
+        self._history.add(replace(record, features=None))
 
     def compare_finalists(self) -> None:
         """Times taken minutes apart are not comparable, so the best few meet their rivals in one run."""
         if self._needs_finals and self.best_us:
-            self._hold_finals(finalists(self.task, self._records, self._database.winner(self.task)))
+            self._hold_finals(finalists(self.task, self._history, self._database.winner(self.task)))
 
     def _hold_finals(self, sources: dict[Candidate, str]) -> None:
         kernels = [candidate.lowering for candidate in sources if isinstance(candidate.lowering, Lowered)]
@@ -213,7 +235,10 @@ class TaskOptimizer:
             library = results[-1] if self._with_library else None
             if library:
                 self._add(Record("library", None, None, library))
-            if winner := winner_among(sources, results, library, len(self._records)):
+            for (candidate, source), result in zip(sources.items(), results):
+                if result.time_us is None and not _is_uncheckable(result):  # it passed once, by luck
+                    self._add(_record(source, candidate, result))
+            if winner := winner_among(sources, results, library, len(self._history)):
                 self._database.set_winner(self.task, winner)
         self._needs_finals = False
 
@@ -221,10 +246,19 @@ class TaskOptimizer:
         if self._is_searching:
             self._strategy.post_tuning()
         roofline_us = vars(self).get("least_us") or None
-        self._note_use(roofline_us)
+        with suppress(MachineError):  # the search has said so
+            self._note_use(roofline_us)
         result = choose(self.task, self._database, self._library, self.trials, self._reused)
-        return replace(result, roofline_us=roofline_us, history=history_of(self._records))
+        return replace(result, roofline_us=roofline_us, history=history_of(self._history.records))
 
     def _note_use(self, roofline_us: float | None = None) -> None:
         if isinstance(self._database, SqliteDatabase):
             self._database.add_use(self.task, self._with_library, roofline_us)
+
+
+def _record(source: str, candidate: Candidate, result: Measurement) -> Record:
+    return Record(source, json.dumps(candidate.trace.as_json()), candidate.fingerprint, result)
+
+
+def _is_uncheckable(result: Measurement) -> bool:
+    return (result.error or "").startswith(UNCHECKABLE)

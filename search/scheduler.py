@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from math import inf
 
+from torch_autosched.lowering.errors import MachineError
 from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.search.choice import TuneResult
 from torch_autosched.search.context import TuneContext
-from torch_autosched.search.database import Database, SqliteDatabase
-from torch_autosched.search.measure.builder import shared_builder
-from torch_autosched.search.measure.runner import shared_runner
-from torch_autosched.search.measure.worker import OutOfTime, giving_up_at
+from torch_autosched.search.database import SqliteDatabase
+from torch_autosched.search.measure.results import Workers
+from torch_autosched.search.measure.waiting import OutOfTime, giving_up_at
 from torch_autosched.search.model.cost_model import LightGbmModel
 from torch_autosched.search.optimizer import TaskOptimizer
+from torch_autosched.search.records import Database
 from torch_autosched.search.strategy.evolutionary import EvolutionarySearch
 from torch_autosched.search.task import Task
 
@@ -76,13 +78,16 @@ def tune_tasks(
     budget: Budget,
     database: Database,
     policy: Policy,
+    workers: Workers,
     on_progress: Callable[[Task, int], None] = lambda task, trials: None,
 ) -> list[TuneResult]:
     """Time each task's default schedule, give out rounds until the budget is spent, and compare the finalists."""
     start, seconds = time.monotonic(), inf if budget.seconds is None else budget.seconds
     model, is_taught = _warm_model(contexts, database)
     optimizers = [
-        TaskOptimizer(_completed(c, database, model), policy.library, is_taught and not (c.cost_model or c.database))
+        TaskOptimizer(
+            _completed(c, database, model, workers), policy.library, is_taught and not (c.cost_model or c.database)
+        )
         for c in contexts
     ]
 
@@ -103,12 +108,12 @@ def tune_tasks(
         on_progress(optimizer.task, sum(other.trials for other in optimizers))
 
     pairs = sorted(zip(optimizers, contexts), key=lambda pair: -pair[0].task.work)
-    with giving_up_at(start + _GRACE * seconds), suppress(OutOfTime):
+    with giving_up_at(start + _GRACE * seconds), suppress(OutOfTime), surviving("the search stops early"):
         for first in range(0, len(pairs), _DEFAULTS_AT_ONCE):
             batch = (pair for pair in pairs[first : first + _DEFAULTS_AT_ONCE] if can_go_on())
             defaults = [(o, c, candidate) for o, c in batch if (candidate := o.missing_default())][: trials_left()]
             shared = (c.lowering for _, context, c in defaults if context.builder is None)
-            shared_builder().build([kernel for kernel in shared if isinstance(kernel, Lowered)])  # on every core
+            workers.builder.build([kernel for kernel in shared if isinstance(kernel, Lowered)])  # on every core
             for optimizer, _, candidate in defaults:
                 if can_go_on():
                     optimizer.measure_default(candidate)
@@ -126,6 +131,15 @@ def tune_tasks(
     return [optimizer.finish() for optimizer in optimizers]
 
 
+@contextmanager
+def surviving(consequence: str) -> Iterator[None]:
+    """A full disk or a lost cluster is no reason to end the user's job."""
+    try:
+        yield
+    except MachineError as error:
+        warnings.warn(f"{consequence}: {error}", stacklevel=1)
+
+
 def _warm_model(contexts: Sequence[TuneContext], database: Database) -> tuple[LightGbmModel, bool]:
     """The model that the tasks share, and whether it could learn from the database's earlier runs."""
     model = LightGbmModel(contexts[0].seed if contexts else 0)
@@ -137,12 +151,12 @@ def _warm_model(contexts: Sequence[TuneContext], database: Database) -> tuple[Li
     return model, True
 
 
-def _completed(context: TuneContext, database: Database, model: LightGbmModel) -> TuneContext:
+def _completed(context: TuneContext, database: Database, model: LightGbmModel, workers: Workers) -> TuneContext:
     return replace(
         context,
         search_strategy=EvolutionarySearch() if context.search_strategy is None else context.search_strategy.clone(),
         cost_model=model if context.cost_model is None else context.cost_model,
         database=database if context.database is None else context.database,
-        builder=shared_builder() if context.builder is None else context.builder,
-        runner=shared_runner() if context.runner is None else context.runner,
+        builder=workers.builder if context.builder is None else context.builder,
+        runner=workers.runner if context.runner is None else context.runner,
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sqlite3
 from pathlib import Path
 
-from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.errors import MachineError
 
 _APPLICATION_ID = int.from_bytes(b"tAsc")
 _MIGRATIONS = (
@@ -34,11 +34,25 @@ _MIGRATIONS = (
         """INSERT INTO uses SELECT task, target, '[]', 1, max(source = 'library'), NULL
             FROM measurements GROUP BY task, target""",
     ),
+    (
+        "DROP INDEX measurements_by_time",
+        "CREATE INDEX measurements_in_order ON measurements (task, target)",
+        "CREATE INDEX measurements_by_time ON measurements (task, target, source, time_us)",
+        "CREATE INDEX measurements_by_code ON measurements (task, target, fingerprint)",
+    ),
 )
 FORMAT_VERSION = len(_MIGRATIONS)
+_MOST_CHECKED_BYTES = 256 << 20
+_ELSEWHERE = "; set the option database, or TORCH_AUTOSCHED_CACHE, to a writable place that has room"
+_ADVICE = {
+    **dict.fromkeys(
+        [sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN], _ELSEWHERE
+    ),
+    sqlite3.SQLITE_NOTADB: "; it was left untouched",
+}
 
 
-class DatabaseError(AutoschedError):
+class DatabaseError(MachineError):
     """The database cannot be opened, read or written."""
 
 
@@ -47,18 +61,38 @@ def is_database(path: Path) -> bool:
         return file.read(16) == b"SQLite format 3\0"
 
 
+def explained(error: Exception, path: Path) -> DatabaseError:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    if code == sqlite3.SQLITE_CORRUPT or isinstance(error, ValueError):
+        return _damaged(path, str(error))
+    return DatabaseError(f"cannot use the database {path}: {error}{_ADVICE.get(code, _ELSEWHERE * (not code))}")
+
+
+def require_whole(connection: sqlite3.Connection, path: Path) -> None:
+    """Before the first write, which could make any damage worse. In a very large file only what is read is checked."""
+    if path.stat().st_size <= _MOST_CHECKED_BYTES:
+        (finding,) = connection.execute("PRAGMA quick_check(1)").fetchone()
+        if finding != "ok":
+            raise _damaged(path, finding.splitlines()[-1])
+
+
+def _damaged(path: Path, finding: str) -> DatabaseError:
+    return DatabaseError(
+        f"the database {path} is damaged ({finding}), and was left untouched; "
+        "move it away to start afresh, or rescue it with sqlite3's .recover"
+    )
+
+
 def bring_up_to_date(connection: sqlite3.Connection, path: Path) -> None:
-    """In one transaction, which the caller commits."""
-    if _version(connection, path) < FORMAT_VERSION:
-        connection.execute("BEGIN IMMEDIATE")
-        for statements in _MIGRATIONS[_version(connection, path) :]:  # again, as another process may have been first
-            for statement in statements:
-                connection.execute(statement)
-        connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-        connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+    """In the caller's transaction. Another process may have been first."""
+    for statements in _MIGRATIONS[format_version(connection, path) :]:
+        for statement in statements:
+            connection.execute(statement)
+    connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+    connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
 
-def _version(connection: sqlite3.Connection, path: Path) -> int:
+def format_version(connection: sqlite3.Connection, path: Path) -> int:
     query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
     application, version, objects = connection.execute(query).fetchone()
     if application != _APPLICATION_ID and (application, version, objects) != (0, 0, 0):

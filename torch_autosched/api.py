@@ -24,7 +24,7 @@ from torch_autosched.reporting.progress import progress_bar
 from torch_autosched.reporting.report import Report, show
 from torch_autosched.search.choice import TuneResult, choose
 from torch_autosched.search.context import TuneContext
-from torch_autosched.search.database import Database
+from torch_autosched.search.records import Database
 from torch_autosched.search.scheduler import tune_tasks
 from torch_autosched.search.task import Task
 from torch_autosched.session import REPORTS, Session
@@ -116,10 +116,13 @@ def tune(tasks: Task | TuneContext | Iterable[Task | TuneContext], **options: An
 def _searched(contexts: list[TuneContext], database: Database, settings: Options) -> list[TuneResult]:
     if (budget := settings.budget()).is_spent:
         return [choose(context.task, context.database or database, settings.library) for context in contexts]
-    for kind in {context.task.target.kind for context in contexts if context.runner is None}:
+    kinds = {context.task.target.kind for context in contexts if context.runner is None}
+    for kind in kinds - {"cuda"} if settings.ray_address else kinds:
         replace(settings, target=kind).require_runnable()
-    with progress_bar(budget, settings.verbose) as advance:
-        results = tune_tasks(contexts, budget, database, settings.policy(), advance)
+    with settings.workers(contexts) as workers, progress_bar(budget, settings.verbose) as advance:
+        if placed := getattr(workers.runner, "on_its_hardware", None):
+            contexts = [replace(context, task=placed(context.task)) for context in contexts]
+        results = tune_tasks(contexts, budget, database, settings.policy(), workers, advance)
     if settings.verbose and results:
         show(Report.of(results))
     return results

@@ -36,7 +36,7 @@ def autosched(
 
     def allowance() -> Budget:
         share = session.budget.half() if more_may_follow else replace(session.budget)
-        share.spend(_RACE_SHARE * (share.seconds or 0) * (session.may_keep_original and frame.is_repeatable), 0)
+        share.spend(_RACE_SHARE * (share.seconds or 0) * (session.may_race and frame.is_repeatable), 0)
         return share
 
     frame = Frame(session, None if is_recompile else allowance)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields
+from importlib.util import find_spec
 from numbers import Integral, Real
 from typing import Any
 
@@ -18,7 +21,11 @@ from torch_autosched.lowering.errors import AutoschedError, CompileError
 from torch_autosched.lowering.files import AnyPath
 from torch_autosched.lowering.gpus import GPU_PRESETS
 from torch_autosched.lowering.target import TARGET_KINDS, Target, make_target
+from torch_autosched.search.context import TuneContext
 from torch_autosched.search.database import SqliteDatabase
+from torch_autosched.search.measure.builder import shared_builder
+from torch_autosched.search.measure.results import Workers
+from torch_autosched.search.measure.runner import shared_runner
 from torch_autosched.search.scheduler import SCHEDULERS, Budget, Policy
 
 DEFAULT_BUDGET_S = 60.0
@@ -51,6 +58,12 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "verbose": _FLAG,
     "scheduler": (lambda value: value in list(SCHEDULERS), f"one of {', '.join(SCHEDULERS)}"),
     "early_stop": _FLAG,
+    "ray_address": (
+        lambda value: (
+            value is None or (isinstance(value, str) and bool(re.fullmatch(r"auto|[^\s/]+:[0-9]{1,5}", value)))
+        ),
+        "'auto' or 'host:port'",
+    ),
 }
 
 
@@ -72,6 +85,7 @@ class Options:
     cuda_graphs: bool = False
     scheduler: str = "gain"
     early_stop: bool = True
+    ray_address: str | None = None
 
     @staticmethod
     def parse(given: Mapping[str, Any], without: Collection[str] = (), also: Collection[str] = ()) -> Options:
@@ -86,6 +100,8 @@ class Options:
         plain: dict[str, Any] = {name: int(value) for name, value in given.items() if _is_number(value, Integral)}
         if given.get("kernels") is None:
             plain["kernels"] = os.environ.get(KERNELS_VARIABLE) or None
+        if given.get("ray_address") and not (plain.get("kernels") or given.get("kernels") or find_spec("ray")):
+            raise AutoschedError("option ray_address needs Ray; install torch-autosched with its extra [ray]")
         return Options(**{**given, **plain})
 
     def server(self) -> Server | None:
@@ -105,6 +121,14 @@ class Options:
 
     def policy(self) -> Policy:
         return Policy(self.library, self.scheduler, self.early_stop)
+
+    def workers(self, contexts: Sequence[TuneContext]) -> AbstractContextManager[Workers]:
+        """For one search. A cluster gets its cores and GPUs back after it."""
+        if self.ray_address is None:
+            return nullcontext(Workers(shared_builder(), shared_runner()))
+        from torch_autosched.search.cluster.pools import ray_workers
+
+        return ray_workers(self.ray_address, [context.task.target for context in contexts])
 
     def target_for(self, device: torch.device) -> Target:
         """The target for a graph whose work is on `device`."""

@@ -24,12 +24,13 @@ from torch_autosched.reporting.report import Report
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.choice import TuneResult
 from torch_autosched.search.context import SearchStrategy, TuneContext
-from torch_autosched.search.database import Database, Record, SqliteDatabase, Winner
+from torch_autosched.search.database import SqliteDatabase
 from torch_autosched.search.knobs import KnobResult, tune_knobs
 from torch_autosched.search.measure.builder import LocalBuilder
 from torch_autosched.search.measure.results import Builder, BuildResult, Measurement, Runner
 from torch_autosched.search.measure.runner import LocalRunner
 from torch_autosched.search.model.cost_model import CostModel, LightGbmModel
+from torch_autosched.search.records import Database, Record, Winner
 from torch_autosched.search.schema import DatabaseError
 from torch_autosched.search.space.generator import Rule, RuleSpace, ScheduleFn, SpaceGenerator, default_rules
 from torch_autosched.search.space.mutators import Mutator, default_mutators

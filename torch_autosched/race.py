@@ -11,7 +11,7 @@ from statistics import median
 import numpy as np
 import torch
 
-from torch_autosched.search.database import Verdict
+from torch_autosched.search.records import Verdict
 
 _WARM_UPS, _FEWEST_TURNS, _MOST_TURNS = 2, 3, 31  # a CUDA graph is recorded at the second call
 _CLEAR = 1.2  # a ratio that every turn shows needs no more turns

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import threading
 import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import prod
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.fx import GraphModule
 
 from torch_autosched.graph.extraction import Extraction, Site, Weights, extract
@@ -34,9 +35,12 @@ from torch_autosched.reporting.progress import progress_bar
 from torch_autosched.reporting.report import Report, show
 from torch_autosched.search.choice import TuneResult, borrowing, choose, library_competes
 from torch_autosched.search.context import TuneContext
-from torch_autosched.search.database import SqliteDatabase, Verdict
+from torch_autosched.search.database import SqliteDatabase
 from torch_autosched.search.measure.runner import shared_runner
-from torch_autosched.search.scheduler import Budget, tune_tasks
+from torch_autosched.search.measure.turns import turn
+from torch_autosched.search.measure.waiting import map_concurrently
+from torch_autosched.search.records import Verdict
+from torch_autosched.search.scheduler import Budget, surviving, tune_tasks
 from torch_autosched.search.task import Task, deduplicate
 
 REPORTS: list[Report] = []  # of every session in this process
@@ -79,7 +83,7 @@ class Session:
             options.require_runnable()
             _ = self._server or self.database  # a bad path should fail before the model is traced
             REPORTS.append(self.report)
-            if not self.budget.is_spent:
+            if not self.budget.is_spent and not options.ray_address:
                 shared_runner().start()
 
     @cached_property
@@ -101,7 +105,8 @@ class Session:
         After one call with other sizes Dynamo sends all calls to a dynamic graph, also those with the tuned sizes.
         """
         extracted = partial(self._extracted, module, weights, is_inference)
-        key, compiled = (call[0], ("range", Sizes.limits(values))), None
+        key: GraphKey = call[0], ("range", Sizes.limits(values))
+        compiled = None
         if not self.runs_kernels:
             key, compiled = call, extracted(Sizes(values, exact=True))
         elif values and not self._tuned_element_counts.isdisjoint(symbols.element_counts(values)):  # a cheap first test
@@ -162,8 +167,8 @@ class Session:
         if searches:
             start = time.monotonic()
             contexts = [TuneContext(task, seed=self.options.seed + number) for number, task in enumerate(new)]
-            with progress_bar(searches, self.options.verbose) as advance:
-                results = tune_tasks(contexts, searches, self.database, self.options.policy(), advance)
+            with self.options.workers(contexts) as workers, progress_bar(searches, self.options.verbose) as advance:
+                results = tune_tasks(contexts, searches, self.database, self.options.policy(), workers, advance)
             self.budget.spend(time.monotonic() - start, sum(result.trials for result in results))
         else:
             results = self._without_measuring(new)
@@ -172,8 +177,9 @@ class Session:
         split = ((rest, calls) for site, calls in pending if self._is_split(site) for rest in site.remainders)
         remainders = deduplicate(replace(site.task, count=calls) for site, calls in split)
         self._build(self._without_measuring([task for task in remainders if task.identity not in self._results]))
-        for task in remainders if searches else ():
-            self.database.add_use(task, library_competes(task, self.options.library))
+        with surviving("some tasks will be missing from the database"):
+            for task in remainders if searches else ():
+                self.database.add_use(task, library_competes(task, self.options.library))
 
         for task in deduplicate([*tasks, *remainders]):
             known = self.report.tasks.get(task.identity)
@@ -187,13 +193,20 @@ class Session:
     def may_keep_original(self) -> bool:
         return self.options.library and self.report.target != "interpreter"
 
+    @property
+    def may_race(self) -> bool:
+        """Ranks would call the model different numbers of times, and any collective in it would wait for ever."""
+        has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        return self.may_keep_original and not has_peers
+
     def conclude(self, graphs: Sequence[Compiled], entrants: tuple[Entrant, Entrant] | None) -> bool:
         """Whether to keep the original of these settled graphs. After a search it races the tuned one, if it can."""
         has_searched, self._has_searched, verdict = self._has_searched, False, None
         if self.may_keep_original and graphs:
             key, stored = self._key(graphs), self._server.export.verdicts.get if self._server else self.database.verdict
-            if has_searched and entrants and (verdict := self._race(*entrants)):
-                self.database.set_verdict(key, verdict)
+            if has_searched and self.may_race and entrants and (verdict := self._race(*entrants)):
+                with surviving("the comparison with the original is not stored"):
+                    self.database.set_verdict(key, verdict)
             if verdict := verdict or stored(key):
                 self.report.add_verdict(key, verdict)
                 self.report.generated_flops -= verdict.keeps_original * sum(graph.generated_flops for graph in graphs)
@@ -210,7 +223,8 @@ class Session:
             return tuned()
 
         try:
-            return race(original, unchanged, self.budget.seconds)
+            with turn(is_timing=True, gpu=torch.cuda.current_device() if self.report.target == "cuda" else None):
+                return race(original, unchanged, self.budget.seconds)
         except Exception as error:
             warnings.warn(f"the tuned model could not be timed against the original: {error}", stacklevel=1)
             return None
@@ -243,8 +257,8 @@ class Session:
         return not self._kernel(site) and not self._results[site.task.identity].miss
 
     def _build(self, results: Sequence[TuneResult]) -> None:
-        with ThreadPoolExecutor() as compilers:
-            self._results.update((result.task.identity, result) for result in compilers.map(_built, results))
+        built = map_concurrently(_built, results, len(os.sched_getaffinity(0)))
+        self._results.update((result.task.identity, result) for result in built)
 
     def _kernel(self, site: Site) -> Kernel | None:
         result = self._results[site.task.identity]

@@ -113,7 +113,7 @@ class Wrapper:
         """Search for the captured graphs, and then keep the original unless the result is faster."""
         session, call_s = self.session, None
         graphs, allowance = list(session.graphs.values()), replace(session.budget)
-        if session.may_keep_original and session.pending_tasks() and not allowance.is_spent:
+        if session.may_race and session.pending_tasks() and not allowance.is_spent:
             start = time.monotonic()
             with suppress(Exception):  # such as a backward pass that PyTorch does not implement
                 call_s = example.rehearse()

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torch_autosched.lowering.cpu.compile import shared_library
+from torch_autosched.lowering.cpu.compile import loaded_library
 from torch_autosched.lowering.target import Cpu
 
 _STEPS, _RUNS = 100_000, 20
@@ -57,7 +57,7 @@ def _sums(cpu: Cpu) -> int:
 @cache
 def _library(cpu: Cpu) -> Any:
     flags = ("-ffp-contract=fast", f"-DVECTOR_BYTES={cpu.vector_bytes}", f"-DSUMS={_sums(cpu)}")
-    return ctypes.CDLL(str(shared_library(_SOURCE, cpu.compiler_flags + flags)))
+    return loaded_library(_SOURCE, cpu.compiler_flags + flags)
 
 
 def peak_flops(cpu: Cpu) -> float:

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import linecache
 import re
 import subprocess
 import tempfile
 import threading
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import triton
+from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import JITFunction
 
-from torch_autosched.lowering.cache import cache_folder
+from torch_autosched.lowering.cache import cache_path, draft_folder, fetch, require_room, store
 from torch_autosched.lowering.errors import CompileError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.index import Size
@@ -38,43 +43,79 @@ def size_bits(size: Size) -> int:
     return 32 if size.hi < 1 << 31 else 64
 
 
-def python_function(launch: Launch) -> Any:
-    """The launch's function, undecorated. Triton reads source through linecache, so it is put there."""
+@contextmanager
+def python_function(launch: Launch) -> Iterator[Any]:
+    """The launch's function, undecorated. Triton reads source through linecache, where it is until the block ends."""
     source = f"{HEADER}\n\n{launch.source}"
     filename = f"<autosched-{hashlib.sha256(source.encode()).hexdigest()[:16]}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     namespace: dict[str, Any] = {"__name__": "torch_autosched.generated"}
-    exec(compile(source, filename, "exec"), namespace)
-    return namespace[launch.name].fn
+    with LANGUAGE_LOCK:
+        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+        try:
+            exec(compile(source, filename, "exec"), namespace)
+            yield namespace[launch.name].fn
+        finally:
+            linecache.cache.pop(filename, None)
+
+
+class Compilation:
+    """One launch on its way through Triton's compiler. In the cache it is an archive of all that the compiler wrote."""
+
+    def __init__(self, lowered: Lowered, launch: Launch) -> None:
+        self._gpu, self._launch = (gpu := lowered.target.gpu), launch
+        if launch.num_warps * gpu.warp_size > _MOST_THREADS:
+            raise CompileError(f"{launch.name} has more than {_MOST_THREADS} threads on {gpu.arch}; use fewer warps")
+        buffers = [lowered.buffers[position] for position in launch.arguments if position < len(lowered.buffers)]
+        types = [_POINTER_TYPES[buffer.dtype] for buffer in buffers] + [f"i{size_bits(size)}" for size in lowered.sizes]
+        types += [f"tensordesc<{_POINTER_TYPES[d.view.dtype][1:]}{[*d.block]}>" for _, d in launch.descriptors]
+        multiples = [16 if buffer.aligned else 1 for buffer in buffers] + [size.multiple for size in lowered.sizes]
+        hints = {(n,): [["tt.divisibility", multiple]] for n, multiple in enumerate(multiples) if multiple > 1}
+        self._types, self._hints = types, hints
+        self._target = GPUTarget(*(("hip", gpu.arch) if gpu.is_amd else ("cuda", gpu.capability)), gpu.warp_size)
+        # Contracting a * b + c would round a recomputed value differently from its first computation.
+        self._options = {"num_warps": launch.num_warps, "num_stages": launch.num_stages, "enable_fp_fusion": False}
+        compiler = triton.__version__, sorted(get_cache_invalidating_env_vars().items())
+        self.path = cache_path("triton", (HEADER, launch.source, types, hints, self._target, self._options, compiler))
+
+    @contextmanager
+    def _source(self) -> Iterator[ASTSource]:
+        with python_function(self._launch) as plain:
+            function = JITFunction(plain)
+            yield ASTSource(function, dict(zip(function.arg_names, self._types, strict=True)), {}, self._hints)
+
+    def binary(self) -> bytes:
+        if (content := fetch(self.path)) is None:
+            with draft_folder() as folder, self._source() as source, triton.knobs.cache.scope():
+                triton.knobs.cache.dir = str(folder)
+                try:
+                    kernel = triton.compile(source, self._target, self._options)
+                except Exception as error:
+                    require_room(str(error))
+                    raise CompileError(
+                        f"Triton could not compile {source.name} for {self._gpu.arch}: {error}"
+                    ) from error
+                with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+                    for name, path in kernel.metadata_group.items():
+                        archive.write(path, name)
+            store(self.path, content := packed.getvalue())
+        return content
+
+    def kernel(self) -> Any:
+        """Triton's `CompiledKernel`."""
+        archive, gpu = zipfile.ZipFile(io.BytesIO(self.binary())), self._gpu
+        with tempfile.TemporaryDirectory() as folder, self._source() as source:  # it reads them all at once
+            files = {name: archive.extract(name, folder) for name in archive.namelist()}
+            kernel = CompiledKernel(source, files, self.path.stem)
+        if kernel.metadata.shared > gpu.shared_bytes:  # Triton itself checks only when it loads the kernel
+            raise CompileError(
+                f"{source.name} needs {kernel.metadata.shared} bytes of shared memory and {gpu.arch} has "
+                f"{gpu.shared_bytes}; use smaller tiles or fewer stages"
+            )
+        return kernel
 
 
 def compile_launch(lowered: Lowered, launch: Launch) -> Any:
-    """Triton's `CompiledKernel`, from the cache on disk if any process has built it before."""
-    gpu = lowered.target.gpu
-    buffers = [lowered.buffers[position] for position in launch.arguments if position < len(lowered.buffers)]
-    types = [_POINTER_TYPES[buffer.dtype] for buffer in buffers] + [f"i{size_bits(size)}" for size in lowered.sizes]
-    types += [f"tensordesc<{_POINTER_TYPES[d.view.dtype][1:]}{[*d.block]}>" for _, d in launch.descriptors]
-    multiples = [16 if buffer.aligned else 1 for buffer in buffers] + [size.multiple for size in lowered.sizes]
-    hints = {(n,): [["tt.divisibility", multiple]] for n, multiple in enumerate(multiples) if multiple > 1}
-    target = GPUTarget(*(("hip", gpu.arch) if gpu.is_amd else ("cuda", gpu.capability)), gpu.warp_size)
-    if launch.num_warps * gpu.warp_size > _MOST_THREADS:
-        raise CompileError(f"{launch.name} has more than {_MOST_THREADS} threads on {gpu.arch}; use fewer warps")
-    # Contracting a * b + c would round a recomputed value differently from its first computation.
-    options = {"num_warps": launch.num_warps, "num_stages": launch.num_stages, "enable_fp_fusion": False}
-    with LANGUAGE_LOCK, triton.knobs.cache.scope():
-        triton.knobs.cache.dir = str(cache_folder() / "triton")
-        function = JITFunction(python_function(launch))
-        signature = dict(zip(function.arg_names, types, strict=True))
-        try:
-            kernel = triton.compile(ASTSource(function, signature, {}, hints), target, options)
-        except Exception as error:
-            raise CompileError(f"Triton could not compile {launch.name} for {gpu.arch}: {error}") from error
-    if kernel.metadata.shared > gpu.shared_bytes:  # Triton itself checks only when it loads the kernel
-        raise CompileError(
-            f"{launch.name} needs {kernel.metadata.shared} bytes of shared memory and {gpu.arch} has "
-            f"{gpu.shared_bytes}; use smaller tiles or fewer stages"
-        )
-    return kernel
+    return Compilation(lowered, launch).kernel()
 
 
 def resources(kernel: Any) -> Resources:

@@ -36,7 +36,10 @@ class OutOfBounds(AutoschedError):
 class InterpreterEntry:
     def __init__(self, lowered: Lowered) -> None:
         self._lowered = lowered
-        self._functions = [_rewritten(python_function(launch)) for launch in lowered.launches]
+        self._functions = []
+        for launch in lowered.launches:
+            with python_function(launch) as function:
+                self._functions.append(_rewritten(function))
 
     def __call__(self, addresses: Sequence[int], device: object) -> None:
         sizes = dict(zip(self._lowered.sizes, addresses[len(self._lowered.buffers) :]))

@@ -16,13 +16,12 @@ from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.ir.program import Program
 from torch_autosched.lowering.ir.specialise import specialise
-from torch_autosched.lowering.launcher import torch_dtype
 from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.search.measure.fences import POISON, Fenced
 from torch_autosched.search.measure.reference import Bounded, evaluate
 from torch_autosched.search.task import fits_reference
 
-_MARGIN_BYTES = 1024
-_POISON = 0xFF  # as any float this is NaN
+STRAY_WRITE = "wrong result: it wrote outside its buffers"
 _WRITE_FENCE = 0x5A  # not the poison, which a stray read could copy to a stray write unnoticed
 _DECISIVE_SHARE = 0.9
 _LEAST_DECISIVE_SHARE = 0.25
@@ -47,34 +46,23 @@ def _small_integers(shape: Sequence[int], rng: torch.Generator) -> Tensor:
 _DOMAINS = (_normal(1), _uniform(0.5, 1.5), _normal(0.05), _uniform(0.01, 0.1), _uniform(2, 4))
 
 
-class Fenced:
-    """A buffer in the middle of poisoned memory, so that a stray read or write shows."""
-
-    def __init__(self, buffer: Buffer, device: str, fence: int) -> None:
-        size, self._fence = buffer.dtype.bytes, fence
-        self._start = _MARGIN_BYTES + (0 if buffer.aligned else size)
-        self._end = self._start + buffer.span * size
-        self._memory = torch.full((self._end + _MARGIN_BYTES,), fence, dtype=torch.uint8, device=device)
-        self._memory[self._start : self._end] = _POISON if buffer.dtype.is_float else 0xA5  # -1 is a likely result
-        flat = self._memory[self._start : self._end].view(torch_dtype(buffer.dtype))
-        self.tensor = flat.as_strided(buffer.shape, buffer.strides)
-
-    def is_intact(self) -> bool:
-        return all((side == self._fence).all() for side in (self._memory[: self._start], self._memory[self._end :]))
-
-
-def place(buffer: Buffer, values: Tensor, device: str) -> Tensor:
-    tensor = Fenced(buffer, device, _POISON).tensor
+def _placed(buffer: Buffer, values: Tensor, device: str) -> Fenced:
+    fenced = Fenced(buffer, device, POISON)
     distinct = tuple(slice(None) if stride else slice(1) for stride in buffer.strides)
-    tensor[distinct].copy_(values[distinct])
-    return tensor
+    fenced.tensor[distinct].copy_(values[distinct])
+    fenced.seal()
+    return fenced
 
 
 @dataclass(frozen=True)
 class Case:
-    inputs: list[Tensor]
+    placed: list[Fenced]
     expected: list[Bounded]
     sizes: Mapping[Size, int]
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [fenced.tensor for fenced in self.placed]
 
     @property
     def decisive_share(self) -> float:
@@ -99,8 +87,8 @@ def _fixed_cases(
     rng = torch.Generator().manual_seed(0)
 
     def case(values: Sequence[Tensor]) -> Case:
-        inputs = [place(buffer, value, device) for buffer, value in zip(program.inputs, values)]
-        return Case(inputs, evaluate(program, inputs), sizes)
+        placed = [_placed(buffer, value, device) for buffer, value in zip(program.inputs, values)]
+        return Case(placed, evaluate(program, [fenced.tensor for fenced in placed]), sizes)
 
     def drawn(draw: Draw) -> Case:
         return case([draw(b.shape, rng) if b.dtype.is_float else _integers(b, program, rng) for b in program.inputs])
@@ -141,8 +129,8 @@ def check(lowered: Lowered, entry: Entry, case: Case) -> str | None:
         ]
         addresses = [tensor.data_ptr() for tensor in (*part.select(values), *(fenced.tensor for fenced in written))]
         (entry if part is lowered else load(part))([*addresses, *(case.sizes[size] for size in part.sizes)], device)
-        if not all(fenced.is_intact() for fenced in written):
-            return "wrong result: it wrote outside its buffers"
+        if not all(fenced.is_intact() for fenced in (*written, *case.placed)):
+            return STRAY_WRITE
         values += [fenced.tensor for fenced in written[: len(part.outputs)]]
     for buffer, fenced, expected in zip(lowered.outputs, written, case.expected):
         if problem := compare(fenced.tensor, expected):

@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from torch_autosched.lowering.build import load
-from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.errors import AutoschedError, MachineError
 from torch_autosched.lowering.launcher import Launcher, allocate
 from torch_autosched.lowering.lowered import Lowered
-from torch_autosched.search.measure import roofline
+from torch_autosched.search.measure import child, roofline
 from torch_autosched.search.measure.accuracy import check, make_cases
 from torch_autosched.search.measure.timing import (
     CHOOSING_S,
@@ -28,13 +28,21 @@ from torch_autosched.search.measure.timing import (
 )
 from torch_autosched.search.task import Task
 
+PREPARING, _PREPARE_S = "preparing", 300.0
 _COLD_BYTES = 64 << 20  # more than a processor's caches keep of one model
 _MOST_COPIES = 128
-_KEPT_BYTES = 2 << 30
+_KEPT_BYTES, _KEPT_TASKS = 2 << 30, 256
 _CLEARLY_SLOW = 1.5  # times the best so far: one run is enough to tell
 _HICCUP_S = 0.008  # unless it is so short that one pause of a thread could explain it
 # Pauses that fall on the yardstick would set a false record, so a gain of so much is timed again for so long.
 _CONFIRMATIONS = ((1.0, RANKING_S), (1.15, CHOOSING_S))
+
+
+class Anchor(NamedTuple):
+    """A task's best kernel so far. A process that is new to the task takes its scale of times from it."""
+
+    kernel: Lowered
+    us: float
 
 
 class Bench:
@@ -60,8 +68,10 @@ class Bench:
         self.copies = [inputs, *others]
         self._turns = cycle(range(len(self.copies)))
 
-    def measure(self, kernels: Sequence[Lowered | None]) -> list[Timing | str]:
+    def measure(self, kernels: Sequence[Lowered | None], anchor: Anchor | None = None) -> list[Timing | str]:
         target = self.task.target
+        if anchor and target.kind != "interpreter":
+            self._adopt(anchor)
         calls = [self._checked(kernel) for kernel in kernels]
         passed = [call for call in calls if not isinstance(call, str)]
         if target.kind == "interpreter":  # too slow to repeat, and the check has warmed it up
@@ -71,6 +81,11 @@ class Bench:
             is_trial = len(kernels) == 1 or not watches
             times = map(self._time_alone, watches) if is_trial else iter(time_calls(watches, CHOOSING_S))
         return [call if isinstance(call, str) else next(times) for call in calls]
+
+    def _adopt(self, anchor: Anchor) -> None:
+        if self._yardstick is None and not isinstance(call := self._checked(anchor.kernel), str):
+            self._yardstick = stopwatch(call, self.task.target.device, len(self.copies)), anchor.us
+        self._best_us = min(self._best_us, anchor.us)
 
     def _time_alone(self, call: Stopwatch) -> Timing:
         """A shared machine's speed drifts, so a kernel runs in turns with an earlier one, whose time sets the scale."""
@@ -108,6 +123,8 @@ class Bench:
         try:
             entry = load(kernel)
             problem = next(filter(None, (check(kernel, entry, case) for case in self.cases)), None)
+        except MachineError:
+            raise
         except AutoschedError as error:
             return f"run failed: {error}"
         if problem:
@@ -123,25 +140,35 @@ class Bench:
 _benches: dict[tuple[str, str], Bench] = {}
 
 
-def prepare(task: Task) -> None:
+def measure(task: Task, kernels: Sequence[Lowered | None], anchor: Anchor | None, seconds: float) -> list[Timing | str]:
+    """For each kernel, its time or what went wrong."""
+    bench = _prepared(task)
+    with child.working(seconds, is_timing=True, gpu=_gpu(task)):
+        return bench.measure(kernels, anchor)
+
+
+def least_us(task: Task, seconds: float) -> float:
+    bench = _prepared(task)
+    with child.working(seconds, is_timing=True, gpu=_gpu(task)):
+        return roofline.least_us(task, bench.copies)
+
+
+def _gpu(task: Task) -> int | None:
+    return child.placement.gpu if task.target.kind == "cuda" else None
+
+
+def _prepared(task: Task) -> Bench:
     torch.set_grad_enabled(False)
     if task.target.kind == "cpu":
         torch.set_num_threads(task.target.cpu.threads)
     elif task.target.kind == "cuda":
-        torch.cuda.set_device(task.target.device_index)
+        torch.cuda.set_device(child.placement.gpu)
         torch.backends.cuda.matmul.fp32_precision = task.program.precision
     bench = _benches.pop(task.identity, None)
     if bench is None or bench.task.inputs_token != task.inputs_token:
-        while _benches and sum(other.bytes for other in _benches.values()) > _KEPT_BYTES:
+        while len(_benches) >= _KEPT_TASKS or sum(other.bytes for other in _benches.values()) > _KEPT_BYTES:
             del _benches[next(iter(_benches))]
-        bench = Bench(task)
+        with child.working(_PREPARE_S, PREPARING, gpu=_gpu(task)):
+            bench = Bench(task)
     _benches[task.identity] = bench
-
-
-def measure(identity: tuple[str, str], kernels: Sequence[Lowered | None]) -> list[Timing | str]:
-    """For each kernel of a prepared task, its time or what went wrong."""
-    return _benches[identity].measure(kernels)
-
-
-def least_us(identity: tuple[str, str]) -> float:
-    return roofline.least_us(_benches[identity].task, _benches[identity].copies)
+    return bench

@@ -1,51 +1,68 @@
-"""A pool of compiler processes on this machine."""
+"""Pools of compiler processes."""
 
 from __future__ import annotations
 
 import os
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 from functools import cache
-from queue import LifoQueue
 
 from torch_autosched.lowering.build import compile_to_cache
-from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.lowering.lowered import Lowered, Resources
+from torch_autosched.search.measure.child import working
+from torch_autosched.search.measure.pool import call
 from torch_autosched.search.measure.results import BuildResult
+from torch_autosched.search.measure.waiting import map_concurrently
 from torch_autosched.search.measure.worker import Worker, WorkerError
 
 _MOST_WORKERS = 16
+TIMEOUT_S = 30.0
 
 
-class LocalBuilder:
-    def __init__(self, workers: int | None = None, timeout_s: float = 30.0) -> None:
+class PooledBuilder(ABC):
+    def __init__(self, timeout_s: float) -> None:
         self.timeout_s = timeout_s
-        count = workers or min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-        self._workers = [Worker("torch_autosched.lowering.build") for _ in range(count)]
-        self._free: LifoQueue[Worker] = LifoQueue()
-        for worker in self._workers:
-            self._free.put(worker)
+
+    @abstractmethod
+    def _width(self) -> int: ...
+
+    @abstractmethod
+    def _compile(self, kernel: Lowered) -> list[Resources]:
+        """On any worker, into this machine's cache."""
 
     def build(self, kernels: Sequence[Lowered]) -> list[BuildResult]:
-        threads = ThreadPoolExecutor(len(self._workers))
-        try:
-            builds = [threads.submit(copy_context().run, self._build, kernel) for kernel in kernels]  # for the deadline
-            return [build.result() for build in builds]
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+        return map_concurrently(self._build, kernels, self._width())
 
     def _build(self, kernel: Lowered) -> BuildResult:
         if kernel.target.kind == "interpreter":
             return BuildResult(0.0)
-        worker, start = self._free.get(), time.perf_counter()
+        start = time.perf_counter()
         try:
-            resources = worker.call(compile_to_cache, kernel, timeout_s=self.timeout_s)
+            resources = self._compile(kernel)
             return BuildResult(time.perf_counter() - start, None, resources)
         except WorkerError as error:
             return BuildResult(time.perf_counter() - start, f"build failed: {error}")
-        finally:
-            self._free.put(worker)
+
+
+class LocalBuilder(PooledBuilder):
+    def __init__(
+        self, workers: int | None = None, timeout_s: float = TIMEOUT_S, memory_bytes: int | None = None
+    ) -> None:
+        super().__init__(timeout_s)
+        count = workers or min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+        self._workers = [Worker(__name__, memory_bytes=memory_bytes) for _ in range(count)]
+
+    def _width(self) -> int:
+        return len(self._workers)
+
+    def _compile(self, kernel: Lowered) -> list[Resources]:
+        return call(lambda: self._workers, compile_in_turn, kernel, self.timeout_s)
+
+
+def compile_in_turn(kernel: Lowered, timeout_s: float) -> list[Resources]:
+    with working(timeout_s):
+        return compile_to_cache(kernel)
 
 
 @cache

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch_autosched.lowering.lowered import Lowered, Resources
 from torch_autosched.search.task import Task
@@ -38,7 +38,15 @@ class Builder(Protocol):
 
 
 class Runner(Protocol):
-    """A runner may also have `least_us(task)`, a time that no kernel can beat. A search stops near it."""
+    """A runner may also have `least_us(task)`, a time that no kernel can beat. A search stops near it.
+
+    With `width(task)`, so many threads call `run` at once.
+    """
 
     def run(self, task: Task, kernels: Sequence[Lowered | None]) -> list[Measurement]:
         """Check each kernel's results, then time them in turns. None stands for the task's library call."""
+
+
+class Workers(NamedTuple):
+    builder: Builder
+    runner: Runner

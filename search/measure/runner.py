@@ -1,56 +1,141 @@
-"""One persistent process that checks and times kernels, so that none can harm the caller's."""
+"""Persistent processes that check and time kernels, so that none can harm the caller's."""
 
 from __future__ import annotations
 
+import os
+import threading
 import time
-from collections.abc import Sequence
-from functools import cache
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
 
 from torch_autosched.lowering.lowered import Lowered
+from torch_autosched.lowering.target import Target, make_target
 from torch_autosched.search.measure import bench
+from torch_autosched.search.measure.accuracy import STRAY_WRITE
+from torch_autosched.search.measure.child import Placement
+from torch_autosched.search.measure.pool import Station, call
 from torch_autosched.search.measure.results import UNCHECKABLE, Measurement
+from torch_autosched.search.measure.timing import Timing
 from torch_autosched.search.measure.worker import Worker, WorkerError
 from torch_autosched.search.task import Task
 
+TIMEOUT_S = 15.0
 # A run is given up on once it is slower than this, on top of the runner's fixed allowance.
 _SLOWEST_OPERATIONS_PER_S = {"cuda": 1e11, "cpu": 1e9, "interpreter": 2e6}
-_PREPARE_S = 300.0
+_MOST_ANCHORS = 1024
+
+Kernels = Sequence[Lowered | None]
 
 
-class LocalRunner:
-    def __init__(self, timeout_s: float = 15.0) -> None:
+class PooledRunner(ABC):
+    """The kernels of one `run` share a process. Several threads may each have a run under way."""
+
+    def __init__(self, timeout_s: float) -> None:
         self.timeout_s = timeout_s
-        self._worker = Worker(bench.__name__)
+        self._anchors: dict[Hashable, bench.Anchor] = {}
+        self._lock = threading.Lock()
 
-    def start(self) -> None:
-        """Let the process import torch while the caller does something else."""
-        self._worker.start()
+    @abstractmethod
+    def _stations(self, target: Target) -> Sequence[Station]:
+        """Those whose hardware is the target's."""
 
-    def run(self, task: Task, kernels: Sequence[Lowered | None]) -> list[Measurement]:
+    def _with_binaries(self, function: Callable[..., Any], kernels: Kernels) -> Callable[..., Any]:
+        """The function, for a process that is to find these kernels in its cache."""
+        return function
+
+    def width(self, task: Task) -> int:
+        return max(1, len(self._stations(task.target)))
+
+    def run(self, task: Task, kernels: Kernels) -> list[Measurement]:
         start = time.perf_counter()
-        allowance = self.timeout_s + task.work / task.count / _SLOWEST_OPERATIONS_PER_S[task.target.kind]
-        failure = UNCHECKABLE
-        try:
-            self._worker.call(bench.prepare, task, timeout_s=_PREPARE_S)
-            failure = "run failed"
-            outcomes = self._worker.call(bench.measure, task.identity, kernels, timeout_s=allowance * len(kernels))
-        except WorkerError as error:
-            if task.target.kind == "cuda":  # a device error sticks to its process
-                self._worker.stop()
-            outcomes = [f"{failure}: {error}"] * len(kernels)
+        outcomes = self._outcomes(task, kernels)
         elapsed = (time.perf_counter() - start) / len(kernels)
         return [
             Measurement(None, elapsed, got) if isinstance(got, str) else Measurement(got.us, elapsed, None, got.noise)
             for got in outcomes
         ]
 
-    def least_us(self, task: Task) -> float:
-        """The task's roofline on this machine, or 0 if there is none."""
+    def _outcomes(self, task: Task, kernels: Kernels) -> list[Timing | str]:
         try:
-            self._worker.call(bench.prepare, task, timeout_s=_PREPARE_S)
-            return self._worker.call(bench.least_us, task.identity, timeout_s=self.timeout_s)
+            return self._measured(task, kernels)
+        except WorkerError as error:
+            if error.stage == bench.PREPARING:
+                return [f"{UNCHECKABLE}: {error}"] * len(kernels)
+            outcomes: list[Timing | str] = [f"run failed: {error}"] * len(kernels)
+        if len(kernels) > 1:  # each runs alone to find the culprits, and then the others meet again
+            outcomes = [self._outcomes(task, [kernel])[0] for kernel in kernels]
+            passed = [position for position, got in enumerate(outcomes) if not isinstance(got, str)]
+            if 1 < len(passed) < len(kernels):
+                for position, got in zip(passed, self._outcomes(task, [kernels[n] for n in passed])):
+                    outcomes[position] = got
+        return outcomes
+
+    def _measured(self, task: Task, kernels: Kernels) -> list[Timing | str]:
+        def spoils(outcome: Any) -> bool:
+            errors = [str(outcome)] if isinstance(outcome, WorkerError) else [o for o in outcome if isinstance(o, str)]
+            # A device error sticks to its process, and a stray write may have hit anything.
+            return any(task.target.kind == "cuda" or error.startswith(STRAY_WRITE) for error in errors)
+
+        key = task.identity, task.inputs_token
+        with self._lock:
+            anchor = self._anchors.get(key) if len(kernels) == 1 else None
+        allowance = self.timeout_s + task.work / task.count / _SLOWEST_OPERATIONS_PER_S[task.target.kind]
+        measure = self._with_binaries(bench.measure, [*kernels, anchor and anchor.kernel])
+        stations = partial(self._stations, task.target)
+        try:
+            outcomes = call(stations, measure, task, kernels, anchor, allowance * len(kernels), spoils=spoils)
+        except WorkerError:
+            self._anchors.pop(key, None)  # it ran too, and must not get further kernels blamed
+            raise
+        if len(kernels) == 1 and kernels[0] and isinstance(timing := outcomes[0], Timing):
+            self._keep(key, bench.Anchor(kernels[0], timing.us))
+        return outcomes
+
+    def _keep(self, key: Hashable, anchor: bench.Anchor) -> None:
+        with self._lock:
+            self._anchors[key] = min(self._anchors.pop(key, anchor), anchor, key=lambda rival: rival.us)
+            if len(self._anchors) > _MOST_ANCHORS:
+                del self._anchors[next(iter(self._anchors))]
+
+    def least_us(self, task: Task) -> float:
+        """The task's roofline on this hardware, or 0 if there is none."""
+        try:
+            return call(partial(self._stations, task.target), bench.least_us, task, self.timeout_s)
         except WorkerError:
             return 0.0
+
+
+class LocalRunner(PooledRunner):
+    """One process for each GPU that is like the target's, or one for the processor."""
+
+    def __init__(self, timeout_s: float = TIMEOUT_S, memory_bytes: int | None = None) -> None:
+        super().__init__(timeout_s)
+        self._memory_bytes = memory_bytes
+        self._workers: dict[int, Worker] = {}
+
+    def start(self) -> None:
+        """Let a process import torch while the caller does something else."""
+        self._worker(torch.cuda.current_device() if torch.cuda.is_initialized() else 0).start()
+
+    def _stations(self, target: Target) -> Sequence[Station]:
+        return [self._worker(gpu) for gpu in (_gpus_like(target) if target.kind == "cuda" else [0])]
+
+    def _worker(self, gpu: int) -> Worker:
+        with self._lock:
+            if gpu not in self._workers:
+                self._workers[gpu] = Worker(bench.__name__, placement=Placement(gpu), memory_bytes=self._memory_bytes)
+            return self._workers[gpu]
+
+
+def _gpus_like(target: Target) -> list[int]:
+    """The target's own comes first. Under torchrun the others belong to other ranks."""
+    is_alone = os.environ.get("LOCAL_WORLD_SIZE", "1") == "1"
+    others = (gpu for gpu in range(torch.cuda.device_count() * is_alone) if gpu != target.device_index)
+    return [target.device_index, *(gpu for gpu in others if make_target("cuda", None, gpu).key == target.key)]
 
 
 @cache

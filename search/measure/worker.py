@@ -1,120 +1,137 @@
-"""A process that calls functions for its parent, and can be given up on at any moment.
-
-It is a fresh interpreter that imports this module, not the parent's main script as `multiprocessing` would.
-So it works from a script with no `__main__` guard, from a notebook and from a thread.
-"""
+"""A process that calls functions for its parent, and can be given up on at any moment."""
 
 from __future__ import annotations
 
-import atexit
 import os
-import pickle
-import select
 import signal
-import socket
-import subprocess
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from math import inf
+import weakref
 from multiprocessing.connection import Connection
 from typing import Any
 
 from torch_autosched.lowering.cache import cache_folder
 from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.search.measure import child
+from torch_autosched.search.measure.child import STARTING, WAITING, Placement, Stage
+from torch_autosched.search.measure.dependent import FROM_OUTSIDE, Dependent
+from torch_autosched.search.measure.processes import available_bytes, is_stopped, resident_bytes
+from torch_autosched.search.measure.waiting import TICK_S, OutOfTime, require_time
 
 _IDLE_S = 20.0
-_START_S = 120.0  # importing torch from a cold network disk
-_DEADLINE = ContextVar("deadline", default=inf)
+_START = Stage(STARTING, 300.0)  # importing torch from a cold network disk
+_RECEIVING = Stage(WAITING, 300.0)
+_LONGEST_TICK_S = 1.0  # a longer one means that the whole job was suspended
+_MOST_CALLS = 4096  # after which a new process sheds whatever compilers and drivers have kept
+_MOST_MEMORY_SHARE = 0.5  # of what is available
 
 
 class WorkerError(AutoschedError):
-    """The call raised, crashed its process or ran out of time."""
+    """The call raised, or ran out of time or memory, in this `stage`."""
+
+    def __init__(self, message: str, stage: str = "") -> None:
+        super().__init__(message)
+        self.stage = stage
 
 
-class OutOfTime(Exception):
-    """The search's time ran out during a call, which is no fault of the candidate."""
+class Killed(WorkerError):
+    """Something outside ended the process, or stopped it."""
 
 
-@contextmanager
-def giving_up_at(deadline: float) -> Iterator[None]:
-    """A call that is still waiting at this `time.monotonic()` raises `OutOfTime`."""
-    token = _DEADLINE.set(deadline)
-    try:
-        yield
-    finally:
-        _DEADLINE.reset(token)
+class CrashedAfterOthers(WorkerError):
+    """The process crashed, perhaps from damage that an earlier call did."""
 
 
 class Worker:
-    """Starts on demand, and stops when it has been idle for a while. `preload` names modules to import."""
+    """Starts on demand, and stops when it has been idle for a while. `preload` names modules to import.
 
-    def __init__(self, *preload: str) -> None:
-        self._preload = preload
+    A call may grow the process by `memory_bytes`, or by default by half of the memory that is available.
+    """
+
+    def __init__(self, *preload: str, placement: Placement | None = None, memory_bytes: int | None = None) -> None:
+        self._preload, self._placement, self._memory_bytes = preload, placement or Placement(), memory_bytes
+        self._reset()
+        _workers.add(self)
+
+    def _reset(self) -> None:
+        self.in_use = threading.Lock()
         self._lock = threading.RLock()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Dependent | None = None
         self._idle: threading.Timer | None = None
-        atexit.register(self.stop)
-        os.register_at_fork(after_in_child=self._disown)
 
     def start(self) -> None:
-        """Begin starting the process, without waiting for it."""
-        with self._lock:
-            if self._process is None or self._process.poll() is not None:
-                ours, theirs = socket.socketpair()
-                with theirs:
-                    self._process = subprocess.Popen(
-                        [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *self._preload],
-                        pass_fds=[theirs.fileno()],
-                        stdin=subprocess.PIPE,
-                        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                        start_new_session=True,  # so that stopping it stops its compilers, and Ctrl-C does not
-                    )
-                self._connection = Connection(ours.detach())
-                self._is_ready = False
-            self._restart_idle_timer()
-
-    def call(self, function: Callable[..., Any], *args: Any, timeout_s: float) -> Any:
-        # Plain pickle: the connection's own would pass tensors as shared memory, which needs a common parent.
-        request = pickle.dumps((str(cache_folder()), function, args))
-        with self._lock:
-            self.start()
+        """Begin starting the process, without waiting for it or for a call in another thread."""
+        if self._lock.acquire(blocking=False):
             try:
-                if not self._is_ready:
-                    self._is_ready = self._receive(_START_S)
-                self._connection.send_bytes(request)
-                error, result = self._receive(timeout_s)
+                self._running()
+                self._restart_idle_timer()
+            finally:
+                self._lock.release()
+
+    def _running(self) -> Dependent:
+        if self._process is None or not self._process.is_running:
+            self.stop()
+            self._process = Dependent(child.__name__, [self._preload, self._placement])
+            self._stage, self._calls = _START, 0
+        return self._process
+
+    def exchange(self, request: bytes) -> bytes:
+        """From a pickled function and its arguments to its pickled result. It sets its own time limits by `working`."""
+        with self._lock:
+            process = self._running()
+            try:
+                with Connection(os.dup(process.socket.fileno())) as connection:
+                    if self._stage is _START:
+                        self._receive(connection, process.pid)
+                    self._stage = _RECEIVING
+                    connection.send((str(cache_folder()), request))
+                    reply = self._receive(connection, process.pid)
             except (EOFError, OSError):
-                raise WorkerError(f"the worker died: {self.stop()}") from None
+                raise self._death(process) from None
             except BaseException as interruption:
-                if self._is_ready or not isinstance(interruption, OutOfTime):  # let it go on starting
+                if self._stage is not _START or not isinstance(interruption, OutOfTime):  # let it go on starting
                     self.stop()
                 raise
-            self._restart_idle_timer()
-        if error:
-            raise WorkerError(error)
-        return result
+            finally:
+                self._restart_idle_timer()
+            self._calls += 1
+            if isinstance(reply, bytes) and self._calls >= _MOST_CALLS:
+                self.stop()
+            if not isinstance(reply, bytes):
+                raise WorkerError(reply, self._stage.name) if isinstance(reply, str) else reply
+            return reply
 
-    def stop(self) -> str:
-        """End the process, and say how it ended."""
-        process, self._process = self._process, None
-        if process is None:
-            return "it was not running"
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.communicate()
-        self._connection.close()
-        status = process.returncode
-        return f"exit status {status}" if status >= 0 else signal.strsignal(-status) or f"signal {-status}"
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process.end()
 
-    def _receive(self, timeout_s: float) -> Any:
-        left_s = max(0, _DEADLINE.get() - time.monotonic())
-        if not self._connection.poll(min(timeout_s, left_s)):
-            raise OutOfTime if left_s < timeout_s else WorkerError(f"timed out after {timeout_s:.3g} s")
-        return self._connection.recv()
+    def _receive(self, connection: Connection, pid: int) -> Any:
+        while isinstance(message := self._next_message(connection, pid), Stage):
+            self._stage = message
+        return message
+
+    def _next_message(self, connection: Connection, pid: int) -> Any:
+        (name, seconds), spent_s, limits = self._stage, 0.0, None
+        while True:
+            began = time.perf_counter()
+            if connection.poll(TICK_S):
+                return connection.recv()
+            require_time()
+            spent_s += min(time.perf_counter() - began, _LONGEST_TICK_S)
+            if spent_s > min(seconds, _LONGEST_TICK_S) and is_stopped(pid):
+                raise Killed("the worker was stopped", name)
+            if spent_s > seconds:
+                raise WorkerError(f"timed out after {seconds:.3g} s", name)
+            used = resident_bytes(pid)
+            before, most = limits = limits or (used, self._memory_bytes or _MOST_MEMORY_SHARE * available_bytes())
+            if name != STARTING and used - before > most:
+                raise WorkerError(f"out of memory: it took over {most / (1 << 20):,.0f} MiB", name)
+
+    def _death(self, process: Dependent) -> WorkerError:
+        status = process.status()
+        ending = f"exit status {status}" if status >= 0 else signal.strsignal(-status)
+        kind = Killed if -status in FROM_OUTSIDE else CrashedAfterOthers if self._calls else WorkerError
+        return kind(f"the worker died: {ending}", self._stage.name)
 
     def _restart_idle_timer(self) -> None:
         def stop_if_still_idle() -> None:
@@ -128,37 +145,14 @@ class Worker:
         timer.daemon = True
         timer.start()
 
-    def _disown(self) -> None:
-        """In a forked child, such as a data loader's, the process is still the parent's."""
-        if self._process is not None and self._process.stdin is not None:
-            self._process.stdin.close()
-        self._process, self._idle, self._lock = None, None, threading.RLock()
+
+_workers: weakref.WeakSet[Worker] = weakref.WeakSet()
 
 
-def _die_with_parent() -> None:
-    """Standard input closes when the parent is gone, however it went and whatever this process is doing."""
-    select.select([sys.stdin], [], [])
-    os.killpg(0, signal.SIGKILL)
+def _reset_all() -> None:
+    """In a forked child, the threads that held their locks are gone."""
+    for worker in list(_workers):
+        worker._reset()
 
 
-def _serve(descriptor: str, *preload: str) -> None:
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    for module in preload:
-        __import__(module)
-    connection = Connection(int(descriptor))
-    with suppress(EOFError, OSError):
-        connection.send(True)
-        while connection.poll(None):
-            reply: tuple[str | None, Any]
-            try:
-                os.environ["TORCH_AUTOSCHED_CACHE"], function, args = connection.recv()
-                reply = None, function(*args)
-            except EOFError:
-                return
-            except Exception as error:
-                reply = str(error) if isinstance(error, AutoschedError) else f"{type(error).__name__}: {error}", None
-            connection.send(reply)
-
-
-if __name__ == "__main__":
-    _serve(*sys.argv[1:])
+os.register_at_fork(after_in_child=_reset_all)

@@ -55,16 +55,33 @@ class CostModel(Protocol):
 
 @dataclass
 class _TaskState:
-    rows: list[Sequence[float]] = field(default_factory=list)
+    rows: list[Array] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
     process: GaussianProcess | None = None
     learning: _Learning = _FROM_NOTHING
     fitted_to: object = None
     reference: float = 0  # the log speed that the trees expect of the best
+    added: int = 0  # trials so far, of which only those that anything still learns from are kept
 
-    @property
-    def samples(self) -> Samples:
-        return Samples(np.array(self.rows), np.array(self.times))
+    def add(self, row: Sequence[float], time_us: float) -> None:
+        self.rows.append(np.array(row))
+        self.times.append(time_us)
+        self.added += 1
+        if len(self.times) > _MOST_FOR_TREES + 2 * _MOST_FOR_PROCESS:
+            kept = self._fastest_and_latest(_MOST_FOR_PROCESS, _MOST_FOR_TREES)
+            self.rows, self.times = [self.rows[n] for n in kept], [self.times[n] for n in kept]
+
+    def most_telling(self) -> Samples:
+        """The fastest, and the latest, which show where the search has just looked in vain."""
+        kept = self._fastest_and_latest(_MOST_FOR_PROCESS // 2, _MOST_FOR_PROCESS // 2)
+        return Samples(np.array([self.rows[n] for n in kept]), np.array([self.times[n] for n in kept]))
+
+    def latest(self, count: int, width: int | None) -> Samples:
+        return Samples(np.array(self.rows[-count:])[:, :width], np.array(self.times[-count:]))
+
+    def _fastest_and_latest(self, fastest: int, latest: int) -> list[int]:
+        earlier = max(0, len(self.times) - latest)
+        return [*np.argsort(self.times[:earlier])[:fastest], *range(earlier, len(self.times))]
 
 
 class LightGbmModel:
@@ -82,9 +99,7 @@ class LightGbmModel:
     def remember(self, target_key: str, samples: Iterable[tuple[str, Sequence[float], float | None]]) -> None:
         """Learn from earlier runs: a task's key, the `learnt_row` of a candidate, and its time."""
         for key, row, time_us in samples:
-            state = self._tasks[target_key][key]
-            state.rows.append(row)
-            state.times.append(inf if time_us is None else time_us)
+            self._tasks[target_key][key].add(row, inf if time_us is None else time_us)
 
     def update(self, task: Task, candidates: Sequence[Candidate], results: Sequence[Measurement]) -> None:
         key, target = task.identity
@@ -108,10 +123,10 @@ class LightGbmModel:
         state.process.widen(known)
         if len(state.times) < state.learning.fewest_trials or min(state.times) == inf:
             return expected.tolist()
-        if state.fitted_to != (len(state.times), trees):
-            measured, times = _most_telling(state.samples)
+        if state.fitted_to != (state.added, trees):
+            measured, times = state.most_telling()
             trend = _log_speeds(target, trees, measured)
-            state.fitted_to, state.reference = (len(state.times), trees), trend.max()
+            state.fitted_to, state.reference = (state.added, trees), trend.max()
             labels = _labels(times, state.learning.rank_share)
             state.process.fit(measured[:, :-COMPILED_WIDTH], np.exp(trend - state.reference), labels)
         mean, doubt = state.process.predict(known, np.exp(np.minimum(expected - state.reference, 1)))
@@ -124,7 +139,7 @@ class LightGbmModel:
         if not 0 < (best_us := min(state.times, default=inf)) < inf:
             return []
         if state.fitted_to is not None and state.learning.rank_share:
-            times = np.sort(_most_telling(state.samples).times)[::-1]
+            times = np.sort(state.most_telling().times)[::-1]
             labels, passed = _labels(times, state.learning.rank_share), times < inf
             return np.interp(scores, labels[passed], times[passed]).tolist()
         if state.fitted_to is not None:
@@ -137,13 +152,13 @@ class LightGbmModel:
 
     def _current_trees(self, target: str, is_built: bool) -> Any:
         states = self._tasks[target].values()
-        count, (trained_on, trees) = sum(len(s.times) for s in states), self._trees.get((target, is_built), (0, None))
+        count, (trained_on, trees) = sum(s.added for s in states), self._trees.get((target, is_built), (0, None))
         if count <= _GROWTH * trained_on:
             return trees
         rich = [s for s in states if len(s.times) >= _FEWEST_FOR_TREES and 0 < min(s.times) < inf]
         if len(rich) > 1 or any(len(state.times) > _MOST_FOR_PROCESS for state in rich):
             share, width = max(_FEWEST_FOR_TREES, _MOST_FOR_TREES // len(rich)), None if is_built else -COMPILED_WIDTH
-            tasks = [Samples(rows[-share:, :width], times[-share:]) for rows, times in (s.samples for s in rich)]
+            tasks = [state.latest(share, width) for state in rich]
             trees = train(tasks, partial(_log_speeds, target, None), {**_SETTINGS, "seed": self._seed})
             self._trees[target, is_built] = count, trees
         return trees
@@ -155,14 +170,6 @@ def learnt_row(candidate: Candidate) -> list[float]:
 
 def _log_speeds(target: str, trees: Any, rows: Array) -> Array:
     return prior.log_speeds(prior.prior_name(target), rows) + (corrections(trees, rows) if trees else 0)
-
-
-def _most_telling(samples: Samples) -> Samples:
-    """The fastest, and the latest, which show where the search has just looked in vain."""
-    count, latest = len(samples.times), _MOST_FOR_PROCESS // 2
-    earlier = np.argsort(samples.times[: max(0, count - latest)])[: _MOST_FOR_PROCESS - latest]
-    kept = [*earlier, *range(max(0, count - latest), count)]
-    return Samples(samples.rows[kept], samples.times[kept])
 
 
 def _labels(times: Array, rank_share: float) -> Array:

@@ -12,9 +12,9 @@ from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.candidate import Candidate, trace_of
 from torch_autosched.search.context import TuneContext
-from torch_autosched.search.database import Database
 from torch_autosched.search.measure.results import Measurement
 from torch_autosched.search.model.cost_model import CostModel
+from torch_autosched.search.records import Database
 
 
 @dataclass(eq=False)

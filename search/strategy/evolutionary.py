@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from torch_autosched.lowering.errors import ScheduleError
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.candidate import Candidate
-from torch_autosched.search.database import fastest_first
+from torch_autosched.search.history import GENERATED, History
 from torch_autosched.search.measure.results import Measurement
 from torch_autosched.search.strategy.base import Strategy
 
@@ -46,7 +47,7 @@ class EvolutionarySearch(Strategy):
         self._guesses = [found for space in self.spaces if (found := self._replay(space, id(space)))]
         self._seeds = iter([found for seed in self.context.seed_traces if (found := self._adopt(seed))])
         records = self.database.records(self.context.task) if self.database else []
-        for record in fastest_first(records)[: self.population_size]:
+        for record in islice(History(records).fastest_first(*GENERATED), self.population_size):
             try:
                 candidate = record.trace and self._adopt(record.trace)
             except ScheduleError:  # it uses a primitive that this process has not registered

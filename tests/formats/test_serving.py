@@ -9,7 +9,7 @@ from fixture_model import build, choices, edit
 from helpers import ROOT, assert_matches, matmul_task, run_python
 
 import torch_autosched as tas
-from torch_autosched.search.database import Verdict
+from torch_autosched.search.records import Verdict
 
 UNEDITED_PROGRAM = """
 import sys, torch, fixture_model
@@ -34,7 +34,7 @@ def test_a_fresh_process_serves_from_the_variable_alone(tuned, kernels, tmp_path
     output = run_python("-c", UNEDITED_PROGRAM, cwd=tmp_path, PYTHONPATH=f"{ROOT}:{ROOT}/tests/formats", **variables)
     assert output.split() == ["0", "1.0", "False", "0"]
     assert torch.equal(torch.load(tmp_path / "result.pt"), tuned(*build()[1]))
-    assert [path.name for path in (tmp_path / "empty").iterdir()] == ["cpu"]
+    assert sorted(path.name for path in (tmp_path / "empty").iterdir()) == ["cpu", "drafts"]
 
 
 def test_serving_repeats_the_choices_and_opens_no_database(tuned, kernels, database, launches):

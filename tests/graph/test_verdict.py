@@ -7,7 +7,7 @@ from torch import nn
 import torch_autosched as tas
 from torch_autosched import race, session
 from torch_autosched.search import optimizer
-from torch_autosched.search.database import Verdict
+from torch_autosched.search.records import Verdict
 
 
 @pytest.fixture

@@ -14,8 +14,10 @@ import torch_autosched as tas
 from torch_autosched.lowering.cpu import peaks
 from torch_autosched.search import scheduler
 from torch_autosched.search.measure import bench
+from torch_autosched.search.measure.pool import call
 from torch_autosched.search.measure.timing import Timing
-from torch_autosched.search.measure.worker import OutOfTime, Worker, giving_up_at
+from torch_autosched.search.measure.waiting import OutOfTime, giving_up_at
+from torch_autosched.search.measure.worker import Worker
 from torch_autosched.search.model import prior
 from torch_autosched.search.similarity import adapted
 from torch_autosched.search.space.default import default_schedule
@@ -92,8 +94,8 @@ def test_the_budget_holds_on_a_simulated_clock(tune, task, monkeypatch):
 
 
 def test_a_call_past_the_deadline_is_abandoned():
-    with giving_up_at(time.monotonic()), pytest.raises(OutOfTime):
-        Worker().call(time.sleep, 1000, timeout_s=1000)
+    with giving_up_at(time.monotonic() + 0.5), pytest.raises(OutOfTime):
+        call(lambda: [Worker()], time.sleep, 1000)
 
 
 def test_an_interrupted_search_leaves_its_best(tune, task):

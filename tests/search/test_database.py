@@ -20,7 +20,7 @@ def test_a_second_run_measures_nothing_and_picks_the_same_kernels(database, monk
         return [(task["name"], task["source"], task["trace"], task["time_us"]) for task in report["tasks"]]
 
     first = run(10)
-    monkeypatch.delattr(LocalRunner, "run")
+    monkeypatch.setattr(LocalRunner, "run", None)
     second = run(0)
     assert (first["trials"], second["trials"]) == (10, 0) and second["reused"] >= 10
     assert choices(first) == choices(second)

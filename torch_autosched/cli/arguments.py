@@ -122,4 +122,5 @@ def _add_options(command: ArgumentParser, searches: bool = False, stores: bool =
         add("--start-from", metavar="FILE", help="an exported file or a database, whose winners are tried first")
         add("--scheduler", choices=("gain", "round_robin"), help="which task gets the next round (default: gain)")
         add("--early-stop", action=BooleanOptionalAction, help="leave tasks that have converged (default: yes)")
+        add("--ray-address", metavar="ADDRESS", help="measure on this Ray cluster: auto or host:port (default: here)")
         add("-q", "--quiet", dest="verbose", action="store_false", help="show no progress")

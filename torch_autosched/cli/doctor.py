@@ -13,7 +13,7 @@ import torch
 from torch_autosched import __version__
 from torch_autosched.cli.outcome import Outcome
 from torch_autosched.lowering.cache import cache_folder, clear_compiled, compiled_bytes
-from torch_autosched.lowering.cpu.compile import compiler_version, require_compiler, shared_library
+from torch_autosched.lowering.cpu.compile import compiler_version, loaded_library, require_compiler
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.target import make_target
 from torch_autosched.search.database import SqliteDatabase, default_database_path
@@ -29,7 +29,7 @@ def doctor(settings: Namespace) -> Outcome:
     gpus = [make_target("cuda", device_index=index).key for index in range(torch.cuda.device_count())]
     try:
         compiler = f"{shlex.join(require_compiler())} ({compiler_version()})"
-        shared_library(_PROBE, make_target("cpu").cpu.compiler_flags)
+        loaded_library(_PROBE, make_target("cpu").cpu.compiler_flags)
     except AutoschedError as error:
         problems.append(str(error))
     try:

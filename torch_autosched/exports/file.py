@@ -14,7 +14,7 @@ from typing import Any
 from torch_autosched.exports.entry import Entry, is_time
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.files import AnyPath, write_atomically
-from torch_autosched.search.database import Verdict
+from torch_autosched.search.records import Verdict
 from torch_autosched.search.schema import is_database
 
 FORMAT, FORMAT_VERSION = "torch-autosched kernels", 1

@@ -12,8 +12,9 @@ from torch_autosched.exports.entry import Entry
 from torch_autosched.exports.file import Export, ExportError
 from torch_autosched.lowering.files import AnyPath
 from torch_autosched.search.choice import TuneResult, choose, history_of
-from torch_autosched.search.database import Record, SqliteDatabase, Winner
+from torch_autosched.search.database import SqliteDatabase
 from torch_autosched.search.measure.results import Measurement
+from torch_autosched.search.records import Record, Winner
 from torch_autosched.search.schema import is_database
 
 _DATABASE_SUFFIXES = (".sqlite", ".sqlite3", ".db")

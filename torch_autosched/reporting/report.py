@@ -17,7 +17,7 @@ from torch_autosched.lowering.files import AnyPath, write_atomically
 from torch_autosched.reporting.rows import TaskRow
 from torch_autosched.reporting.tables import table
 from torch_autosched.search.choice import Trial, TuneResult
-from torch_autosched.search.database import Verdict
+from torch_autosched.search.records import Verdict
 
 Identity = tuple[str, str]
 

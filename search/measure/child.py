@@ -1,0 +1,75 @@
+"""The inside of a worker process: it calls the functions that its parent sends."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from math import inf
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple
+
+from torch_autosched.lowering.errors import AutoschedError, MachineError
+from torch_autosched.search.measure.dependent import join_parent
+from torch_autosched.search.measure.turns import turn
+
+STARTING, WAITING, WORKING = "starting", "waiting", "working"
+
+
+class Placement(NamedTuple):
+    gpu: int = 0
+    cores: tuple[int, ...] = ()  # none for any
+
+
+class Stage(NamedTuple):
+    """Tells the parent what a call now does, and how long that may take."""
+
+    name: str
+    seconds: float
+
+
+placement = Placement()
+_parent: Connection | None = None
+
+
+@contextmanager
+def working(seconds: float, name: str = WORKING, is_timing: bool = False, gpu: int | None = None) -> Iterator[None]:
+    """A stage of a call, whose time starts once it is this process's turn."""
+    assert _parent is not None
+    _parent.send(Stage(WAITING, inf))
+    with turn(is_timing, gpu):
+        _parent.send(Stage(name, seconds))
+        yield
+
+
+def _answer(request: bytes) -> bytes | str | MachineError:
+    """The pickled result, what the function did wrong, or what is wrong with the machine."""
+    try:
+        function, args = pickle.loads(request)
+        return pickle.dumps(function(*args))
+    except MachineError as error:
+        return error
+    except OSError as error:
+        return MachineError(f"a worker process cannot go on: {error}")
+    except Exception as error:
+        return str(error) if isinstance(error, AutoschedError) else f"{type(error).__name__}: {error}"
+
+
+def serve() -> None:
+    global placement, _parent
+    parent, (preload, where) = join_parent()
+    with suppress(OSError):  # when memory runs out, the kernel should end this process and not the user's
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    placement, _parent = Placement(*where), Connection(parent.detach())
+    if placement.cores:
+        os.sched_setaffinity(0, placement.cores)
+    for module in preload:
+        importlib.import_module(module)
+    with suppress(EOFError, OSError):
+        _parent.send(b"")
+        while True:
+            os.environ["TORCH_AUTOSCHED_CACHE"], request = _parent.recv()
+            _parent.send(_answer(request))

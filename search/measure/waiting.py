@@ -1,0 +1,81 @@
+"""Work that waits for other processes: several pieces at once, and none past a deadline or a Ctrl-C."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from math import inf
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+TICK_S = 0.1  # whatever waits calls `require_time` this often
+_DEADLINE = ContextVar("deadline", default=inf)
+_ABANDONED: ContextVar[tuple[threading.Event, ...]] = ContextVar("abandoned", default=())
+_FINISHED: Any = object()
+
+
+class OutOfTime(Exception):
+    """The search ended during a call, which is no fault of the candidate."""
+
+
+@contextmanager
+def giving_up_at(deadline: float) -> Iterator[None]:
+    """A call that is still waiting at this `time.monotonic()` raises `OutOfTime`."""
+    token = _DEADLINE.set(deadline)
+    try:
+        yield
+    finally:
+        _DEADLINE.reset(token)
+
+
+def require_time() -> None:
+    if time.monotonic() >= _DEADLINE.get() or any(event.is_set() for event in _ABANDONED.get()):
+        raise OutOfTime
+
+
+def concurrently(
+    work: Callable[[Item], Result], items: Iterable[Item], width: int, take: Callable[[Item, Result], object]
+) -> None:
+    """Work on `width` items at a time. This thread draws each item, and `take`s each result as soon as it is there.
+
+    After an error the work under way is still taken. Ctrl-C waits for none of it, as an executor's exit would.
+    """
+    finished, abandoned = SimpleQueue[tuple[Item, Any, BaseException | None]](), threading.Event()
+
+    def attempt(item: Item) -> None:
+        _ABANDONED.set((*_ABANDONED.get(), abandoned))
+        try:
+            finished.put((item, work(item), None))
+        except BaseException as error:
+            finished.put((item, None, error))
+
+    remaining, running, failure = iter(items), 0, None
+    for item in remaining if width == 1 else ():
+        take(item, work(item))
+    try:
+        while True:
+            while running < width and failure is None and (item := next(remaining, _FINISHED)) is not _FINISHED:
+                threading.Thread(target=copy_context().run, args=(attempt, item), daemon=True).start()
+                running += 1
+            if not running:
+                break
+            (item, result, error), running = finished.get(), running - 1
+            if error is None:
+                take(item, result)
+            failure = failure or error
+    finally:
+        abandoned.set()
+    if failure:
+        raise failure
+
+
+def map_concurrently(work: Callable[[Item], Result], items: Iterable[Item], width: int) -> list[Result]:
+    results: dict[int, Result] = {}
+    concurrently(lambda pair: work(pair[1]), enumerate(items), width, lambda pair, got: results.update({pair[0]: got}))
+    return [results[position] for position in range(len(results))]

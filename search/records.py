@@ -1,0 +1,67 @@
+"""What a database holds, and what any database must do."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch_autosched.lowering.schedule.trace import Trace
+from torch_autosched.search.measure.results import Measurement
+from torch_autosched.search.task import Task
+
+
+@dataclass(frozen=True)
+class Record:
+    """One trial. `source` is "default", "search" or "library"; a library call has no trace."""
+
+    source: str
+    trace_json: str | None
+    fingerprint: str | None
+    measurement: Measurement
+    features: Sequence[float] | None = field(default=None, compare=False, repr=False)  # for later runs to learn from
+    predicted_us: float | None = field(default=None, compare=False)  # by the cost model, before the trial
+    versions: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def trace(self) -> Trace | None:
+        return None if self.trace_json is None else Trace.from_json(self.trace_json)
+
+
+@dataclass(frozen=True)
+class Winner:
+    """The best generated kernel of a task, with its rivals' times from the same comparison.
+
+    `noise` is the relative standard error of its ratio to the library. `records` counts the task's trials until then.
+    """
+
+    source: str
+    trace: Trace
+    time_us: float
+    default_us: float | None
+    library_us: float | None
+    noise: float = 0.0
+    records: int | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A whole model's times, from one comparison."""
+
+    original_us: float
+    tuned_us: float
+
+    @property
+    def keeps_original(self) -> bool:
+        return self.original_us <= self.tuned_us
+
+
+class Database(Protocol):
+    def add(self, task: Task, record: Record) -> None: ...
+
+    def records(self, task: Task) -> list[Record]:
+        """All trials of the task on its target, oldest first."""
+
+    def set_winner(self, task: Task, winner: Winner) -> None: ...
+
+    def winner(self, task: Task) -> Winner | None: ...

@@ -1,0 +1,96 @@
+"""Tuning beside other things: ranks, threads, data loaders and a notebook."""
+
+import json
+import os
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import pairwise
+
+import pytest
+import torch
+from helpers import ROOT, matmul_task, run_python
+from sabotage import compiler, inserting
+
+import torch_autosched as tas
+from torch_autosched.lowering.cache import fetch
+
+RANKS = """
+import json, os, sys, torch, torch_autosched as tas
+from torch_autosched.search.records import Verdict
+
+(task,) = tas.extract_tasks(torch.mm, (torch.randn(48, 80), torch.randn(80, 64)))
+ranks = []
+for rank in range(8):  # forked, to import torch once
+    if not (pid := os.fork()):
+        (result,) = tas.tune(task, trials=4, seed=rank % 2, library=False, verbose=False)
+        for number in range(25):
+            tas.SqliteDatabase().set_verdict(f"{rank} {number}", Verdict(1, 2))
+        print(json.dumps(result.trials), flush=True)
+        sys.exit()
+    ranks.append(pid)
+assert not any(os.waitpid(pid, 0)[1] for pid in ranks)
+"""
+LOADER = """
+import torch, torch_autosched as tas
+from torch.utils.data import DataLoader
+
+model = torch.nn.Linear(32, 48).eval()
+fast = torch.compile(model, backend="autosched", options={"trials": 3, "library": False})
+for epoch in range(2):  # its workers are forked before ours start, and then while they live
+    for batch in DataLoader(torch.randn(32, 32), batch_size=16, num_workers=2):
+        with torch.no_grad():
+            torch.testing.assert_close(fast(batch), model(batch))
+(result,) = tas.tune(tas.extract_tasks(torch.sin, (batch,)), trials=1, library=False)
+print(tas.report().to_dict()["trials"], tas.report().to_dict()["generated_flop_share"], result.time_us > 0)
+"""
+
+
+def test_eight_processes_share_a_database_and_a_cache_and_take_turns(task, tmp_path, cache):
+    log = tmp_path / "runs"
+    noting = (
+        "{ int open(const char *, int, ...), close(int), getpid(void), dprintf(int, const char *, ...); "
+        f'int file = open("{log}", 02101, 0600); dprintf(file, "%d ", getpid()); close(file); }}'
+    )
+    cc = compiler(tmp_path, {"*": f"echo -n 'compiler ' >> {log}; {inserting(noting)}"})
+    trials = list(map(json.loads, run_python("-c", RANKS, CC=cc, OMP_NUM_THREADS="1").split()))
+
+    with closing(sqlite3.connect(cache / "measurements.sqlite")) as connection:
+        counts = "SELECT count(*), count(error), (SELECT count(*) FROM verdicts) FROM measurements"
+        assert connection.execute(counts).fetchone() == (sum(trials), 0, 8 * 25) and trials == [4] * 8
+    assert all(map(fetch, cache.glob("cpu/*"))) and [path.name for path in cache.glob("drafts/*")] == ["tally"]
+    # Each kernel notes its process at each of its thousands of runs. A rank has four trials and its finals.
+    runs = log.read_text().split()
+    turns = sum(b != "compiler" and a != b for a, b in pairwise(["", *runs]))
+    assert len(set(runs)) == 8 + 1 and len(runs) > 1000 and turns <= 8 * 5
+
+
+def test_threads_tune_at_once(database):
+    tasks = [matmul_task(24, 32, depth) for depth in (16, 24, 32)]
+    with ThreadPoolExecutor() as threads:
+        results = list(threads.map(lambda task: tas.tune(task, trials=3, database=database, verbose=False)[0], tasks))
+        fast = threads.submit(tas.optimize, torch.cos, (torch.randn(99),), trials=2, database=database).result()
+    assert all(result.trials == 3 and result.generated_us for result in results)
+    assert fast.report.to_dict()["tasks"][0]["generated_us"]
+
+
+def test_a_script_with_a_data_loader_and_no_main_guard(tmp_path, cache):
+    (script := tmp_path / "train.py").write_text(LOADER)
+    assert run_python(script).split() == ["3", "1.0", "True"]
+
+
+def test_a_notebook(tmp_path, cache):
+    manager = pytest.importorskip("jupyter_client").KernelManager(transport="ipc", ip=str(tmp_path / "k"))
+    manager.start_kernel(env=os.environ | {"PYTHONPATH": str(ROOT), "IPYTHONDIR": str(tmp_path)})
+    client, shown = manager.client(), []
+    try:
+        client.start_channels()
+        client.wait_for_ready(120)
+        cell = "import torch, torch_autosched as tas\ntas.optimize(lambda x: x.cos() + 1, (torch.randn(99),), trials=2).report"
+        reply = client.execute_interactive(cell, timeout=300, output_hook=lambda message: shown.append(message))
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert reply["content"]["status"] == "ok"
+    (page,) = (message["content"]["data"] for message in shown if message["msg_type"] == "execute_result")
+    assert "<iframe" in page["text/html"] and "measured on" in page["text/html"]
