@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import secrets
 import signal
 import socket
 import struct
@@ -16,7 +17,7 @@ _INSIDE, _MARK = "AUTOSCHED_OWN_NETWORK", "AUTOSCHED_NODE"
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback, without looking for the machine's address
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the driver takes loopback, without looking for the machine's address
     "RAY_gcs_rpc_server_reconnect_timeout_s": "5",
 }
 
@@ -50,7 +51,8 @@ class Node:
         # Without this file Ray asks the clouds' metadata services where it is, even with usage statistics off.
         (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         own = {"HOME": str(folder), "TORCH_AUTOSCHED_CACHE": str(self.cache), _MARK: str(folder), "SPT_NOENV": "1"}
-        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--node-ip-address=127.0.0.1"]
+        own["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # a node is given its address
+        command = [sys.executable, "-m", "ray.scripts.scripts", "start"]
         command += ["--disable-usage-stats", f"--object-store-memory={80 << 20}", *arguments]
         with (folder / "log").open("w") as log:
             status = subprocess.run(command, env=os.environ | own | variables, stdout=log, stderr=log).returncode
@@ -76,19 +78,19 @@ class LocalCluster:
         self.folder, self.nodes = folder, []
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
-        self.address = f"127.0.0.1:{self._port}"
+        self.address = f"127.0.0.2:{self._port}"  # Ray would swap 127.0.0.1 for the machine's address
 
     def add_node(self, cpus=1, gpus=0, **variables):
         head = ["--head", f"--port={self._port}", "--include-dashboard=false", f"--temp-dir={self.folder / 'ray'}"]
         arguments = [f"--address={self.address}"] if self.nodes else head
-        resources = f"--num-cpus={cpus}", f"--num-gpus={gpus}"
+        resources = f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--node-ip-address=127.0.0.{2 + len(self.nodes)}"
         self.nodes.append(Node(self.folder / f"node-{len(self.nodes)}", *arguments, *resources, **variables))
         return self.nodes[-1]
 
 
 @contextmanager
 def local_cluster():
-    os.environ.update(_QUIET)
+    os.environ.update(_QUIET, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:  # sockets need short paths
         cluster = LocalCluster(Path(folder))
         try:

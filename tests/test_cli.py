@@ -167,3 +167,11 @@ def test_help_needs_no_torch(command):
     script = "import sys; sys.modules['torch'] = None; from torch_autosched.cli.main import main; main()"
     text = run_python("-c", script, *command.split(), "--help")
     assert "usage: torch-autosched" in text and (("--json" in text and "examples:" in text) or not command)
+
+
+def test_a_models_choices_go_into_a_database_and_no_report_replaces_them(cli, tmp_path):
+    assert cli("export model.py:build -o new.sqlite --json")["unmeasured"] == 2
+    assert "2 of the 2 tasks were never measured" in cli("export new.sqlite -o new.json")
+    for name in ("new.sqlite", "new.json"):
+        before = (tmp_path / name).read_bytes()
+        assert main(["report", name, "-o", name]) == 1 and (tmp_path / name).read_bytes() == before

@@ -10,7 +10,7 @@ from typing import Any
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule
 
-from torch_autosched.dynamo import Frame
+from torch_autosched.dynamo import SESSIONS_BY_PLACE, Frame
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.options import Options
 from torch_autosched.search.scheduler import Budget
@@ -32,6 +32,7 @@ def autosched(
     session, traced_code = model._autosched
     is_recompile = tracer.f_code in traced_code
     traced_code.add(tracer.f_code)
+    SESSIONS_BY_PLACE[f"{tracer.f_code.co_filename}:{tracer.f_code.co_firstlineno}"] = session
     more_may_follow = tracer.output.compile_subgraph_reason.graph_break
 
     def allowance() -> Budget:

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch._dynamo.utils import flatten_graph_inputs
@@ -20,6 +21,7 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
+from torch_autosched.exports.serving import MissingKernelError
 from torch_autosched.graph.extraction import Weights
 from torch_autosched.graph.repetition import merge_duplicates
 from torch_autosched.graph.sizes import Symbols, Values
@@ -29,6 +31,7 @@ from torch_autosched.search.scheduler import Budget
 from torch_autosched.session import Compiled, GraphKey, Session
 
 ACTIVE_SESSION: ContextVar[Session | None] = ContextVar("autosched_session", default=None)
+SESSIONS_BY_PLACE: WeakValueDictionary[str, Session] = WeakValueDictionary()  # "file:line" of what the backend traced
 
 
 class Frame:
@@ -131,9 +134,13 @@ def shared_backend(module: GraphModule, example_inputs: Sequence[Any]) -> Callab
 
 def _report_recompile_limit(record: logging.LogRecord) -> bool:
     """Past its limit Dynamo runs a function uncompiled, and says so only in this log."""
-    session = ACTIVE_SESSION.get()
-    if session and record.levelno >= logging.WARNING and "recompile_limit" in record.getMessage():
+    if record.levelno < logging.WARNING or "recompile_limit" not in (message := record.getMessage()):
+        return True
+    named = (owner for place, owner in list(SESSIONS_BY_PLACE.items()) if f"({place})" in message)
+    if session := ACTIVE_SESSION.get() or next(named, None):
         reason = "Dynamo reached its recompile limit, so some calls run uncompiled"
+        if session.options.strict:
+            raise MissingKernelError(f"{reason}; run with TORCH_LOGS=recompiles to see why")
         session.note_fallback("a whole function", reason)
         warnings.warn(f"{reason}; run with TORCH_LOGS=recompiles to see why", stacklevel=1)
     return True

@@ -100,6 +100,8 @@ class Options:
         plain: dict[str, Any] = {name: int(value) for name, value in given.items() if _is_number(value, Integral)}
         if given.get("kernels") is None:
             plain["kernels"] = os.environ.get(KERNELS_VARIABLE) or None
+        if given.get("strict") and not (plain.get("kernels") or given.get("kernels")):
+            warnings.warn(f"strict has no effect without the option kernels or {KERNELS_VARIABLE}", stacklevel=1)
         if given.get("ray_address") and not (plain.get("kernels") or given.get("kernels") or find_spec("ray")):
             raise AutoschedError("option ray_address needs Ray; install torch-autosched with its extra [ray]")
         return Options(**{**given, **plain})

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch.fx import GraphModule
 
 from torch_autosched.graph.extraction import Extraction, Site, Weights, extract
+from torch_autosched.graph.fixing import with_fixed_sizes
 from torch_autosched.graph.nodes import tensors_of
 from torch_autosched.graph.passes import rewritten
 from torch_autosched.graph.replay import replay_obstacle
@@ -104,21 +105,22 @@ class Session:
 
         After one call with other sizes Dynamo sends all calls to a dynamic graph, also those with the tuned sizes.
         """
-        extracted = partial(self._extracted, module, weights, is_inference)
+        extracted = partial(self._extracted, weights, is_inference)
         key: GraphKey = call[0], ("range", Sizes.limits(values))
         compiled = None
+        may_be_tuned = values and not self._tuned_element_counts.isdisjoint(symbols.element_counts(values))
         if not self.runs_kernels:
-            key, compiled = call, extracted(Sizes(values, exact=True))
-        elif values and not self._tuned_element_counts.isdisjoint(symbols.element_counts(values)):  # a cheap first test
-            exact = extracted(Sizes(values, exact=True))
-            if all(self._is_known(site.task) for site in exact.extraction.sites):
+            key, compiled = call, extracted(module, Sizes(values, exact=True))
+        elif may_be_tuned and (fixed := with_fixed_sizes(module, values)):
+            exact, compiled = extracted(fixed, Sizes()), self.graphs.get(key) or extracted(module, Sizes(values))
+            if self._known_share(exact) > self._known_share(compiled):
                 key, compiled = call, exact
         if key not in self.graphs:
-            self.graphs[key] = compiled or extracted(Sizes(values))
+            self.graphs[key] = compiled or extracted(module, Sizes(values))
             self._pending.append(self.graphs[key])
         self.routes[call] = self.graphs[key]
 
-    def _extracted(self, module: GraphModule, weights: Weights, is_inference: bool, sizes: Sizes) -> Compiled:
+    def _extracted(self, weights: Weights, is_inference: bool, module: GraphModule, sizes: Sizes) -> Compiled:
         devices = Counter(tensor.device for node in module.graph.nodes for tensor in tensors_of(node))
         device = max(devices, key=lambda d: (d.type == "cuda", devices[d]), default=torch.device("cpu"))
         if device not in self._targets:
@@ -131,8 +133,17 @@ class Session:
         extraction = extract(rewritten(module, target, weights, is_inference), target, device, weights, sizes)
         return Compiled(extraction, lambda args: module.forward(*args), is_inference, target.kind == "cuda")
 
-    def _is_known(self, task: Task) -> bool:
-        return self._server.has(task) if self._server else task.identity in self._results
+    def _known_share(self, graph: Compiled) -> float:
+        """Of its work, that which was tuned. A range of sizes may have been settled with nothing measured."""
+
+        def is_known(task: Task) -> bool:
+            if self._server:
+                return self._server.has(task)
+            known = self._results.get(task.identity)
+            return bool(known and (known.time_us or not task.program.sizes))
+
+        tasks = [site.task for site in graph.extraction.sites]
+        return sum(task.work for task in tasks if is_known(task)) / max(1, sum(task.work for task in tasks))
 
     @cached_property
     def _tuned_element_counts(self) -> set[int]:

@@ -2,8 +2,21 @@
 
 from typing import Any
 
+from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Gather, IndexValue, Load, Op, apply, const, nodes
+from torch_autosched.lowering.ir.expr import (
+    ARITY,
+    Buffer,
+    Const,
+    Expr,
+    Gather,
+    IndexValue,
+    Load,
+    Op,
+    apply,
+    const,
+    nodes,
+)
 from torch_autosched.lowering.ir.index import Div, Index, Scaled, Size, Var, as_index, less_than, weighted_sum
 from torch_autosched.lowering.ir.program import Compute, Program
 
@@ -100,6 +113,8 @@ def _compute_from_json(data: dict[str, Any], buffers: dict[str, Buffer], sizes: 
                 body.append(buffers[name][tuple(_index_from_json(index, by_name) for index in indices)])
             case ["cast", operand, dtype]:
                 body.append(body[operand].to(DType(dtype)))
+            case [name, *_] if name not in ARITY:
+                raise DefinitionError(f"there is no operation {name!r}")
             case [name, *operands]:
                 body.append(apply(name, *(body[operand] for operand in operands)))
     output = _buffer_from_json(data["output"], sizes)

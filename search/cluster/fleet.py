@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from uuid import uuid4
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from torch_autosched.lowering.errors import AutoschedError, MachineError
@@ -118,7 +118,8 @@ class Fleet:
             try:
                 obstacle = self._planner.obstacle(machine := ray.get(self._descriptions.pop(node)))
             except RayError as error:
-                obstacle = f"it cannot run torch-autosched ({_cause(error)})"
+                is_own = isinstance(error, RayTaskError)
+                obstacle = f"it cannot run torch-autosched ({_cause(error)})" if is_own else "it does not answer"
             if obstacle:
                 self._news.append(f"node {node.name} is not used: {obstacle}")
             for seat in () if obstacle else self._planner.seats(machine, node.cpus, node.gpus):
@@ -139,6 +140,7 @@ class Fleet:
         if (actor := self._actors.get(name)) and actor.restarts >= _MOST_RESTARTS:
             self._dismiss(name, _cause(error))
         elif actor:
+            self._news.append(f"a worker on node {actor.node.name} was lost, and its trial is repeated")
             ray.kill(self._actors.pop(name).handle)
             self._actors[uuid4().hex] = _Actor(actor.node, actor.seat, actor.restarts + 1)
 

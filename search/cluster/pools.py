@@ -54,7 +54,9 @@ class Cluster:
         return self._stations(member for member, _ in self.offers(target))
 
     def offers(self, target: Target) -> list[tuple[Member, Target]]:
-        cores = f"; it needs a node with that processor and {target.cpu.threads} CPUs" if target.kind == "cpu" else ""
+        cores = (
+            f", which needs a node with that processor and {target.cpu.threads} CPUs" if target.kind == "cpu" else ""
+        )
         return self._waiting_for(
             f"runner for {target.key}{cores}", lambda roster: [o for o in roster.runners.items() if suits(o[1], target)]
         )

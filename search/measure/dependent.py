@@ -43,6 +43,7 @@ class Dependent:
                     ],
                     pass_fds=[theirs.fileno()],
                     stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,  # the parent's may be data
                     env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                     start_new_session=True,  # so that ending it ends its compilers, and Ctrl-C does not
                 )

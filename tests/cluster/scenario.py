@@ -18,7 +18,8 @@ import torch_autosched as tas  # noqa: E402
 
 folder, seen = Path(sys.argv[1]), {}
 (compiler := folder / "cc").write_text(
-    f'#!/bin/sh\nsource=$(cat)\ncase "$source" in *"void entry("*) echo "${{AUTOSCHED_NODE:-driver}}" >> {folder}/built;; esac\n'
+    "#!/bin/sh\nsource=$(cat)\n"
+    f'case "$source" in *"void entry("*) echo "${{AUTOSCHED_NODE:-driver}}" >> {folder}/built;; esac\n'
     'printf "%s" "$source" | gcc "$@"\n'
 )
 compiler.chmod(0o755)

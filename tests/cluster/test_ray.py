@@ -22,6 +22,7 @@ def test_a_cluster_that_loses_an_actor_a_node_and_its_head(tmp_path):
 
     assert all(seen["killed"]) and len(seen["killed"]) == 2
     assert seen["losses"]["trials"] == 40 and seen["losses"]["errors"] == [None] * 40
+    assert any("was lost" in warning for warning in seen["losses"]["warnings"])
     assert seen["built by"] == ["node-0", "node-1"] and min(seen["binaries"]) > 4
     (first,), (second,) = seen["cores"]
     assert not set(first) & set(second) or len(os.sched_getaffinity(0)) <= len(first)
@@ -29,7 +30,7 @@ def test_a_cluster_that_loses_an_actor_a_node_and_its_head(tmp_path):
 
     assert seen["head lost"]["trials"] == len(seen["head lost"]["errors"]) == 5 and seen["head lost"]["time_us"]
     assert any("the search stops early" in warning for warning in seen["head lost"]["warnings"])
-    assert "cannot connect to a Ray cluster at 127.0.0.1:" in seen["no cluster"]["error"]
+    assert "cannot connect to a Ray cluster at 127.0.0.2:" in seen["no cluster"]["error"]
 
 
 def test_a_wrong_address_and_a_missing_ray_are_named(monkeypatch):

@@ -17,7 +17,7 @@ def starting_with(task, statement):
 
 def inserting(statement):
     """A shell command for `compiler`."""
-    return f"sed -i '/^void entry(/a {statement}' $source"
+    return f"sed -i 's|^void entry([^{{]*{{|& {statement}|' $source"
 
 
 def compiler(folder, cases):

@@ -86,7 +86,7 @@ def test_a_notebook(tmp_path, cache):
     try:
         client.start_channels()
         client.wait_for_ready(120)
-        cell = "import torch, torch_autosched as tas\ntas.optimize(lambda x: x.cos() + 1, (torch.randn(99),), trials=2).report"
+        cell = "import torch, torch_autosched as tas\ntas.optimize(torch.cos, (torch.randn(99),), trials=2).report"
         reply = client.execute_interactive(cell, timeout=300, output_hook=lambda message: shown.append(message))
     finally:
         client.stop_channels()

@@ -26,9 +26,10 @@ def mount(*arguments):
 def tune(name, width, cache, database, trials=200):
     os.environ["TORCH_AUTOSCHED_CACHE"] = cache
     x, weight = torch.randn(48, 80), torch.randn(80, width)
+    options = {"trials": trials, "database": database, "library": False, "early_stop": False}
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:
-            fast = tas.optimize(torch.mm, (x, weight), trials=trials, database=database, library=False, early_stop=False)
+            fast = tas.optimize(torch.mm, (x, weight), **options)
         except tas.AutoschedError as error:
             return print(name, "raised", error)
     torch.testing.assert_close(fast(x, weight), x @ weight, rtol=1e-4, atol=1e-4)

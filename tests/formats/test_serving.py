@@ -201,3 +201,30 @@ def test_a_trace_that_is_illegal_on_its_own_target_is_the_files_fault(kernels):
     edit(kernels, unroll_everything)
     with pytest.raises(tas.ExportError, match=r"tuned\.json: task addmm.*unrolled more than"):
         tas.optimize(*build(), kernels=kernels)
+
+
+def test_what_a_fixed_graph_computes_once_is_no_miss_in_the_dynamic_one(tmp_path, launches):
+    def function(x):
+        return (x + (torch.arange(x.shape[0])[:, None] * 2 >= 5)).tanh()
+
+    inputs = [torch.randn(length, 12) for length in (6, 9)]
+    for x in inputs:
+        tas.optimize(function, (x,), trials=0).export(tmp_path / f"{len(x)}.json")
+    tas.merge(sorted(tmp_path.glob("*.json")), tmp_path / "both.json")
+    served = tas.optimize(function, (inputs[0],), kernels=tmp_path / "both.json", strict=True)
+    for x in inputs * 2:
+        assert_matches(served(x), function, x)
+    assert len(launches) == 4
+
+
+def test_strict_still_raises_past_the_recompile_limit(kernels):
+    model, (ids,) = build()
+    served = torch.compile(model, backend="autosched", dynamic=False, options={"kernels": kernels, "strict": True})
+    with torch._dynamo.config.patch(recompile_limit=1):
+        expected = served(ids)
+        for length in (5, 6):
+            with pytest.raises(Exception, match="recompile limit"):
+                served(ids[:length])
+        assert torch.equal(served(ids), expected)
+    with pytest.warns(UserWarning, match="strict has no effect"):
+        tas.optimize(model, (ids,), trials=0, strict=True)

@@ -64,7 +64,7 @@ def parser() -> ArgumentParser:
         "tuning:export",
         "write tuned kernels to one file, keeping the best for each task and target",
         "-o all.kernels.json",
-        "model.py:build -o model.kernels.json --sources kernels/",
+        "model.py:build -o model.kernels.json --sources tuned/",
         "h100.kernels.json a100.sqlite -o both.kernels.json",
     )
     export.add_argument("inputs", metavar="SOURCE", nargs="*", help=_SOURCE)

@@ -99,7 +99,7 @@ def _from_script(path: Path, function: str) -> Model:
 
 
 def _from_archive(path: Path) -> Model:
-    if not zipfile.is_zipfile(path):
+    if not zipfile.is_zipfile(path) or any(name.endswith("/data.pkl") for name in zipfile.ZipFile(path).namelist()):
         raise AutoschedError(f"{path} is truncated, or was not written by torch.export.save")
     program = torch.export.load(path)
     if program.example_inputs is None:

@@ -10,7 +10,13 @@ from torch_autosched.cli.models import load_model, names_a_model
 from torch_autosched.cli.outcome import Outcome
 from torch_autosched.exports.entry import Entry
 from torch_autosched.exports.file import Export
-from torch_autosched.exports.merging import holds_database, is_for_database, merge, read_either, stored_results
+from torch_autosched.exports.merging import (
+    add_to_database,
+    holds_database,
+    is_for_database,
+    read_either,
+    stored_results,
+)
 from torch_autosched.exports.standalone import write_sources
 from torch_autosched.lowering.build import lower
 from torch_autosched.lowering.errors import AutoschedError
@@ -21,9 +27,13 @@ from torch_autosched.search.database import SqliteDatabase, default_database_pat
 
 def tune(settings: Namespace) -> Outcome:
     for path in filter(None, (settings.output, settings.html)):  # now, and not after the search
+        if Path(path).expanduser().is_dir():
+            raise AutoschedError(f"cannot write {path}: it is a folder")
         folder = next(parent for parent in Path(path).expanduser().absolute().parents if parent.exists())
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise AutoschedError(f"cannot write {path}: {folder} is not a writable folder")
+    if settings.output and is_for_database(settings.output):
+        raise AutoschedError(f"-o takes an exported file's name; for measurements in {settings.output}, use --database")
     fast = load_model(settings.model, settings).optimized(settings)
     if settings.output:
         fast.export(settings.output)
@@ -65,17 +75,21 @@ def export(settings: Namespace) -> Outcome:
         raise AutoschedError("say where to write: -o FILE, --sources FOLDER, or both")
     sources = settings.inputs or [_database(settings)]
     merged = Export(origin=" and ".join(sources))
-    for source in sources:
-        choices = _choices(source, settings)
+    read = [_choices(source, settings) for source in sources]
+    for choices in read:
         merged.add(choices.entries.values(), choices.verdicts)
     if settings.output and is_for_database(settings.output):
-        merge(sources, settings.output)
+        for source, choices in zip(sources, read):
+            add_to_database(choices if names_a_model(source, settings) else source, SqliteDatabase(settings.output))
     elif settings.output:
         merged.write(settings.output)
     files = list(map(str, write_sources(merged, settings.sources))) if settings.sources else []
     lines = [f"Wrote {len(merged.entries)} tasks to {settings.output}."] * bool(settings.output)
     lines += [f"Wrote {len(files)} files to {settings.sources}."] * bool(settings.sources)
-    return Outcome("\n".join(lines), {"tasks": len(merged.entries), "output": settings.output, "sources": files})
+    unmeasured = sum(entry.time_us is None for entry in merged.entries.values())
+    lines += [f"{unmeasured} of the {len(merged.entries)} tasks were never measured."] * bool(unmeasured)
+    data = {"tasks": len(merged.entries), "unmeasured": unmeasured, "output": settings.output, "sources": files}
+    return Outcome("\n".join(lines), data)
 
 
 def _reported(found: Report, settings: Namespace) -> Outcome:
@@ -99,6 +113,9 @@ def _choices(source: str, settings: Namespace) -> Export:
 def _named(settings: Namespace, choices: Export) -> Entry:
     kind = getattr(settings, "target", "auto")
     entries = [e for e in choices.entries.values() if settings.on in e.target and kind in ("auto", e.kind)]
+    if choices.entries and not entries:
+        targets = "".join(dict.fromkeys(f"\n  {entry.target}" for entry in choices.entries.values()))
+        raise AutoschedError(f"{choices.origin} has no such target; it has{targets}")
     found = [entry for entry in entries if settings.task in (entry.name, entry.key)]
     found = found or [e for e in entries if e.name.startswith(settings.task) or e.key.startswith(settings.task)]
     if len(found) == 1:

@@ -42,6 +42,8 @@ def verify(settings: Namespace) -> Outcome:
     lines = [f"Coverage: {len(results) - len(missing)} of {len(results)} tasks are in {settings.kernels}."]
     lines += [f"  missing {item['name']}: {item['reason']}" for item in missing]
     lines += [f"  {len(carried)} were tuned on other hardware, and are unmeasured here."] * bool(carried)
+    never = [result.task.name for result in results if not (result.time_us or result.tuned_on or result.miss)]
+    lines += [f"  {len(never)} were never measured."] * bool(never)
     passed = sum(error is None for _, error in errors)
     lines.append(f"Kernels: {passed} of {len(built)} generated kernels match their float64 reference.")
     lines += [f"  failed {item['name']}: {item['reason']}" for item in wrong]
@@ -53,6 +55,7 @@ def verify(settings: Namespace) -> Outcome:
         not results
     )
     data = {"ok": not faults, "tasks": len(results), "missing": missing, "unmeasured_here": carried}
+    data |= {"never_measured": never}
     data |= {"checked": passed, "unchecked": unchecked, "failed": wrong, "keeps_original": kept}
     data |= {"relative_error": error if isfinite(error) else None, "tolerance": tolerance}
     return Outcome("\n".join(lines), data, " and ".join(faults) or None)

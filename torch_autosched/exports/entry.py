@@ -92,7 +92,10 @@ class Entry:
 
     def to_json(self) -> dict[str, Any]:
         data = {field.name: getattr(self, field.name) for field in fields(self)}
-        return data | {"trace": None if self.trace is None else self.trace.as_json()}
+        return data | {
+            "versions": dict(sorted(self.versions.items())),
+            "trace": None if self.trace is None else self.trace.as_json(),
+        }
 
     @staticmethod
     def from_json(data: Any) -> Entry:

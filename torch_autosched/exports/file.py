@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from math import inf
 from pathlib import Path
@@ -109,7 +109,7 @@ def _document(path: Path) -> dict[str, Any]:
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise ValueError("it is not a file that torch-autosched exported")
     if type(version := data.get("version")) is not int or version < 1:
-        raise ValueError("it has no format version")
+        raise ValueError("it has no format version, which must be a whole number")
     if version > FORMAT_VERSION:
         raise ValueError(
             f"it has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade torch-autosched"
@@ -119,6 +119,12 @@ def _document(path: Path) -> dict[str, Any]:
     if not isinstance(data.get("tasks"), list) or not isinstance(data.get("verdicts"), dict):
         raise ValueError("it needs a list of tasks and an object of verdicts")
     return data
+
+
+def is_export(path: Path) -> bool:
+    with suppress(OSError, ValueError):
+        return bool(_document(path))
+    return False
 
 
 def _is_too_deep(data: Any) -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 from torch_autosched.exports.entry import Entry
 from torch_autosched.exports.file import Export, ExportError
 from torch_autosched.lowering.files import AnyPath
+from torch_autosched.lowering.ir.serialize import program_to_json
 from torch_autosched.search.choice import TuneResult, choose, history_of
 from torch_autosched.search.database import SqliteDatabase
 from torch_autosched.search.measure.results import Measurement
@@ -27,8 +28,7 @@ def merge(sources: AnyPath | Iterable[AnyPath], destination: AnyPath) -> None:
     """
     sources = [sources] if isinstance(sources, (str, os.PathLike)) else list(sources)
     if is_for_database(destination):
-        opened = [SqliteDatabase(source) if holds_database(source) else _replayed(source) for source in sources]
-        for source in opened:
+        for source in list(map(_opened, sources)):
             _add(source, SqliteDatabase(destination))
     else:
         merged = Export(origin=" and ".join(map(str, sources)) or "an empty list of sources")
@@ -37,8 +37,12 @@ def merge(sources: AnyPath | Iterable[AnyPath], destination: AnyPath) -> None:
         merged.write(destination)
 
 
-def add_to_database(source: AnyPath, database: SqliteDatabase) -> None:
-    _add(SqliteDatabase(source) if holds_database(source) else _replayed(source), database)
+def add_to_database(source: AnyPath | Export, database: SqliteDatabase) -> None:
+    _add(source if isinstance(source, Export) else _opened(source), database)
+
+
+def _opened(path: AnyPath) -> Export | SqliteDatabase:
+    return SqliteDatabase(path) if holds_database(path) else _replayed(path)
 
 
 def is_for_database(path: AnyPath) -> bool:
@@ -73,7 +77,8 @@ def _replayed(path: AnyPath) -> Export:
     export = Export.read(path)
     for entry in export.entries.values():
         with export.blaming(entry):
-            _ = entry.schedule() or entry.task()
+            task = schedule.task if (schedule := entry.schedule()) else entry.task()
+        export.entries[entry.identity] = replace(entry, computation=program_to_json(task.program))  # in the usual order
     return export
 
 

@@ -7,17 +7,19 @@ import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from math import inf
 from pathlib import Path
 from typing import Any
 
 from torch_autosched.exports.entry import Entry
-from torch_autosched.exports.file import Export
+from torch_autosched.exports.file import Export, is_export
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.files import AnyPath, write_atomically
 from torch_autosched.reporting.rows import TaskRow
 from torch_autosched.reporting.tables import table
 from torch_autosched.search.choice import Trial, TuneResult
 from torch_autosched.search.records import Verdict
+from torch_autosched.search.schema import is_database
 
 Identity = tuple[str, str]
 
@@ -97,6 +99,8 @@ class Report:
         file = Path(path).expanduser()
         text = json.dumps(self.to_dict(), indent=1) + "\n" if file.suffix == ".json" else self._page()
         try:
+            if file.is_file() and (is_database(file) or is_export(file)):
+                raise AutoschedError(f"cannot write a report to {path}: it holds tuned kernels, and was left untouched")
             write_atomically(file, text)
         except OSError as error:
             raise AutoschedError(f"cannot write {path}: {error.strerror}") from error
@@ -122,6 +126,8 @@ class Report:
             own = [row for (_, key), row in self.tasks.items() if key == target]
             lines += [f"\n{target}"] * (len(targets) > 1) + [_task_table(own)]
             lines += [f"Times are {row.clock}." for row in own if row.measured_on][:1]
+        if any(r.source == "library" and (r.generated_us or inf) < (r.library_us or 0) for r in rows):
+            lines.append("The library keeps a task unless it loses by more than 2% and by twice the timings' noise.")
         for note in dict.fromkeys(row.note for row in rows if row.note):
             lines.append(f"{', '.join(row.name for row in rows if row.note == note)}: {note}.")
         for verdict in self.verdicts:
