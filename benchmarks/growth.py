@@ -26,7 +26,7 @@ from torch_autosched.search.choice import choose
 from torch_autosched.search.measure.processes import resident_bytes
 from torch_autosched.session import Session
 
-_NODES_IN_BLOCK, _TASKS = 14, 100
+_NODES_IN_BLOCK, _TASKS = 12, 100
 
 
 class Block(nn.Module):

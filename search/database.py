@@ -175,15 +175,17 @@ class SqliteDatabase:
 
     def samples(self, target: str, tasks: Sequence[str], count: int) -> list[tuple[str, list[float], float | None]]:
         """Task, features and time of the latest `count` trials on the target, and of as many on these tasks."""
-        latest = (
-            "SELECT * FROM (SELECT id, task, features, time_us FROM measurements "
-            "WHERE target = :target AND feature_set = :features {} ORDER BY id DESC LIMIT :count)"
+        latest = "id IN (SELECT id FROM measurements WHERE target = :target AND {} ORDER BY id DESC LIMIT :count)"
+        chosen = " OR ".join(
+            map(latest.format, ["feature_set = :features", "task IN (SELECT value FROM json_each(:tasks))"])
         )
-        own = latest.format("AND task IN (SELECT value FROM json_each(:tasks))")
+        query = (
+            f"SELECT task, features, time_us FROM measurements WHERE ({chosen}) AND feature_set = :features ORDER BY id"
+        )
         values = {"target": target, "features": FEATURE_SET, "count": count, "tasks": json.dumps(tasks)}
         with self._transaction() as connection:
-            rows = connection.execute(f"{latest.format('')} UNION {own} ORDER BY id", values).fetchall()
-        return [(task, np.frombuffer(features, _FEATURE).tolist(), time_us) for _, task, features, time_us in rows]
+            rows = connection.execute(query, values).fetchall()
+        return [(task, np.frombuffer(features, _FEATURE).tolist(), time_us) for task, features, time_us in rows]
 
     def similar(self, task: Task, count: int) -> list[Trace]:
         """The fastest searched trace of each of the tasks that are nearest to this one, on its target."""
