@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -23,7 +23,7 @@ from torch_autosched.search.context import TuneContext
 from torch_autosched.search.database import SqliteDatabase
 from torch_autosched.search.finals import comparing_seconds, finalists, winner_among
 from torch_autosched.search.history import GENERATED, History, fastest_us
-from torch_autosched.search.measure.results import UNCHECKABLE, Measurement
+from torch_autosched.search.measure.results import UNCHECKABLE, Builder, BuildResult, Measurement
 from torch_autosched.search.measure.screening import flaw
 from torch_autosched.search.measure.waiting import concurrently
 from torch_autosched.search.model.cost_model import learnt_row
@@ -38,6 +38,13 @@ _RELEARNED = 128
 _DONORS = 2
 _FEWEST_ROUNDS, _NEAR_ROOFLINE = 2, 0.93
 _PATIENCE, _GAIN = 48, 1.01  # trials without so much gain
+
+Builds = Mapping[Candidate, BuildResult]
+
+
+def build_all(builder: Builder, candidates: Iterable[Candidate]) -> Builds:
+    kernels = {c: c.lowering for c in candidates if isinstance(c.lowering, Lowered)}
+    return dict(zip(kernels, builder.build(list(kernels.values()))))
 
 
 class TaskOptimizer:
@@ -100,10 +107,10 @@ class TaskOptimizer:
         is_known = tried and (tried.measurement.time_us or tried.versions == self._versions(has_failed=True))
         return None if is_known else candidate
 
-    def measure_default(self, candidate: Candidate) -> None:
+    def measure_default(self, candidate: Candidate, builds: Builds) -> None:
         """It meets the library at once, which settles a task that is never searched."""
         is_first = self.best_us is None
-        self._measure([candidate], "default", inf)
+        self._measure([candidate], "default", inf, builds)
         if is_first and self.best_us:
             self._hold_finals({candidate: "default"})
             _ = self.least_us  # while the runner has the task's inputs at hand
@@ -116,10 +123,8 @@ class TaskOptimizer:
             self._begin_search(trials_left)
         proposed = self._strategy.generate_measure_candidates()
         wrapped = [Candidate(item) if isinstance(item, Schedule) else item for item in proposed or ()]
-        new = list({c.fingerprint: c for c in wrapped if not self._history.latest(c.fingerprint)}.values())[
-            :trials_left
-        ]
-        if new:
+        untried = {c.fingerprint: c for c in wrapped if not self._history.latest(c.fingerprint)}
+        if new := list(untried.values())[:trials_left]:
             self._strategy.notify_runner_results(*self._measure(new, "search", deadline))
         self._empty_rounds = 0 if new else self._empty_rounds + 1
         self.is_done |= proposed is None or self._empty_rounds >= _EMPTY_ROUNDS
@@ -161,11 +166,10 @@ class TaskOptimizer:
         return [trace for donor in donors if (trace := adapted(donor, traces))]
 
     def _measure(
-        self, candidates: Sequence[Candidate], source: str, deadline: float
+        self, candidates: Sequence[Candidate], source: str, deadline: float, builds: Builds | None = None
     ) -> tuple[Sequence[Candidate], list[Measurement]]:
         """Build all, and only then time them: a compiler at work would spoil the timings."""
-        kernels = {c: c.lowering for c in candidates if isinstance(c.lowering, Lowered)}
-        builds = dict(zip(kernels, self._builder.build(list(kernels.values()))))
+        builds = builds or build_all(self._builder, candidates)
         for candidate, built in builds.items():
             candidate.resources = built.resources
         if any(built.resources for built in builds.values()):  # the model knows more now, and time may run out

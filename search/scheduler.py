@@ -11,14 +11,13 @@ from dataclasses import dataclass, replace
 from math import inf
 
 from torch_autosched.lowering.errors import MachineError
-from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.search.choice import TuneResult
 from torch_autosched.search.context import TuneContext
 from torch_autosched.search.database import SqliteDatabase
 from torch_autosched.search.measure.results import Workers
 from torch_autosched.search.measure.waiting import OutOfTime, giving_up_at
 from torch_autosched.search.model.cost_model import LightGbmModel
-from torch_autosched.search.optimizer import TaskOptimizer
+from torch_autosched.search.optimizer import TaskOptimizer, build_all
 from torch_autosched.search.records import Database
 from torch_autosched.search.strategy.evolutionary import EvolutionarySearch
 from torch_autosched.search.task import Task
@@ -112,11 +111,10 @@ def tune_tasks(
         for first in range(0, len(pairs), _DEFAULTS_AT_ONCE):
             batch = (pair for pair in pairs[first : first + _DEFAULTS_AT_ONCE] if can_go_on())
             defaults = [(o, c, candidate) for o, c in batch if (candidate := o.missing_default())][: trials_left()]
-            shared = (c.lowering for _, context, c in defaults if context.builder is None)
-            workers.builder.build([kernel for kernel in shared if isinstance(kernel, Lowered)])  # on every core
+            builds = build_all(workers.builder, (c for _, context, c in defaults if context.builder is None))  # at once
             for optimizer, _, candidate in defaults:
                 if can_go_on():
-                    optimizer.measure_default(candidate)
+                    optimizer.measure_default(candidate, {candidate: builds[candidate]} if candidate in builds else {})
                     report(optimizer)
 
         while can_go_on() and (waiting := [optimizer for optimizer, _ in pairs if is_open(optimizer)]):

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import torch
 from torch._dynamo.utils import flatten_graph_inputs
@@ -41,7 +41,8 @@ class Frame:
     """
 
     def __init__(self, session: Session | None = None, allowance: Callable[[], Budget] | None = None) -> None:
-        self.owner = self.latest_session = session
+        self.owner = session
+        self.latest_session: ref[Session] | None = None  # Dynamo keeps this frame long after the model is gone
         self.allowance = allowance
         self.graphs: list[CapturedGraph] = []
 
@@ -90,8 +91,9 @@ class CapturedGraph:
     def __call__(self, args: list[Any]) -> Any:
         frame = self._frame
         if self._is_forward:  # backward runs outside the wrapper's call, perhaps on another thread
-            frame.latest_session = frame.owner or ACTIVE_SESSION.get()
-        session = frame.latest_session
+            active = frame.owner or ACTIVE_SESSION.get()
+            frame.latest_session = ref(active) if active else None
+        session = frame.latest_session() if frame.latest_session else None
         if session is None:
             return self._module.forward(*args)
         values = self._symbols.read(args)

@@ -16,7 +16,7 @@ from typing import Any
 
 from torch_autosched.lowering.errors import AutoschedError, MachineError
 from torch_autosched.lowering.target import Target
-from torch_autosched.search.measure.dependent import FROM_OUTSIDE, Dependent, join_parent
+from torch_autosched.search.measure.dependent import FROM_OUTSIDE, Dependent, join_parent, socket_pair
 from torch_autosched.search.measure.pool import StationLost
 from torch_autosched.search.measure.waiting import TICK_S, require_time
 
@@ -32,7 +32,7 @@ class Gateway:
         self._is_closed = False
 
     def ask(self, method: str, *args: object) -> Any:
-        process, (ours, theirs) = self._process, socket.socketpair()
+        process, (ours, theirs) = self._process, socket_pair()
         with Connection(ours.detach()) as connection:
             try:
                 with theirs:

@@ -28,7 +28,7 @@ from torch_autosched.search.measure.timing import (
 )
 from torch_autosched.search.task import Task
 
-PREPARING, _PREPARE_S = "preparing", 300.0
+_PREPARE_S = 300.0
 _COLD_BYTES = 64 << 20  # more than a processor's caches keep of one model
 _MOST_COPIES = 128
 _KEPT_BYTES, _KEPT_TASKS = 2 << 30, 256
@@ -168,7 +168,7 @@ def _prepared(task: Task) -> Bench:
     if bench is None or bench.task.inputs_token != task.inputs_token:
         while len(_benches) >= _KEPT_TASKS or sum(other.bytes for other in _benches.values()) > _KEPT_BYTES:
             del _benches[next(iter(_benches))]
-        with child.working(_PREPARE_S, PREPARING, gpu=_gpu(task)):
+        with child.working(_PREPARE_S, "preparing", gpu=_gpu(task)):
             bench = Bench(task)
     _benches[task.identity] = bench
     return bench

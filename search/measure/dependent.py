@@ -25,11 +25,19 @@ from torch_autosched.lowering.errors import MachineError
 FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """They block, whatever default timeout the user's program has set."""
+    pair = socket.socketpair()
+    for end in pair:
+        end.setblocking(True)
+    return pair
+
+
 class Dependent:
     """Runs the function `serve` of a module, which begins with `join_parent`."""
 
     def __init__(self, module: str, settings: object = None) -> None:
-        self.socket, theirs = socket.socketpair()
+        self.socket, theirs = socket_pair()
         self._lock = threading.Lock()
         try:
             with theirs:

@@ -16,7 +16,7 @@ from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.lowering.target import Target, make_target
 from torch_autosched.search.measure import bench
 from torch_autosched.search.measure.accuracy import STRAY_WRITE
-from torch_autosched.search.measure.child import Placement
+from torch_autosched.search.measure.child import WORKING, Placement
 from torch_autosched.search.measure.pool import Station, call
 from torch_autosched.search.measure.results import UNCHECKABLE, Measurement
 from torch_autosched.search.measure.timing import Timing
@@ -63,7 +63,7 @@ class PooledRunner(ABC):
         try:
             return self._measured(task, kernels)
         except WorkerError as error:
-            if error.stage == bench.PREPARING:
+            if error.stage != WORKING:
                 return [f"{UNCHECKABLE}: {error}"] * len(kernels)
             outcomes: list[Timing | str] = [f"run failed: {error}"] * len(kernels)
         if len(kernels) > 1:  # each runs alone to find the culprits, and then the others meet again

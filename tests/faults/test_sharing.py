@@ -32,9 +32,10 @@ for rank in range(8):  # forked, to import torch once
 assert not any(os.waitpid(pid, 0)[1] for pid in ranks)
 """
 LOADER = """
-import torch, torch_autosched as tas
+import socket, torch, torch_autosched as tas
 from torch.utils.data import DataLoader
 
+socket.setdefaulttimeout(600)
 model = torch.nn.Linear(32, 48).eval()
 fast = torch.compile(model, backend="autosched", options={"trials": 3, "library": False})
 for epoch in range(2):  # its workers are forked before ours start, and then while they live

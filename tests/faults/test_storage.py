@@ -1,5 +1,6 @@
 """Full and read-only disks, and damaged files."""
 
+import gc
 import os
 import sqlite3
 import subprocess
@@ -146,14 +147,26 @@ def test_the_cache_keeps_what_was_used_last_within_its_cap(cache, monkeypatch):
         caching.store(paths[0], b"")
 
 
-def test_a_kernel_is_unloaded_with_its_last_user(task, cache):
-    def loaded():
-        return {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if str(cache) in line}
+def loaded_from(cache):
+    return {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if str(cache) in line}
 
+
+def test_a_kernel_is_unloaded_with_its_last_user(task, cache):
     kept = load(starting_with(task, "/* kept */"))
-    before, files = loaded(), len(os.listdir("/proc/self/fd"))
+    before, files = loaded_from(cache), len(os.listdir("/proc/self/fd"))
     for number in range(4):
         entry = load(starting_with(task, f"/* {number} */"))
-        assert len(loaded() - before) == 1
+        assert len(loaded_from(cache) - before) == 1
     del entry
-    assert kept and loaded() == before and len(os.listdir("/proc/self/fd")) <= files
+    assert kept and loaded_from(cache) == before and len(os.listdir("/proc/self/fd")) <= files
+
+
+def test_a_dropped_models_kernels_are_unloaded(cache, launches):
+    fast = tas.optimize(torch.nn.Linear(16, 27).eval(), (x := torch.randn(4, 16),), trials=0)
+    with torch.no_grad():
+        fast(x)
+    before = len(loaded_from(cache))
+    assert launches.pop()
+    del fast
+    gc.collect()
+    assert len(loaded_from(cache)) == before - 1
