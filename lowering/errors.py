@@ -1,5 +1,9 @@
 """The errors this package raises on purpose."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class AutoschedError(Exception):
     """The base of every error that torch-autosched raises on purpose."""
@@ -38,4 +42,13 @@ class CacheError(CompileError, MachineError):
 
 
 class MissingCompilerError(CompileError, MachineError):
-    """There is no C compiler that can be started."""
+    """There is no C compiler that works."""
+
+
+@contextmanager
+def surviving(consequence: str) -> Iterator[None]:
+    """A full disk or a lost cluster is no reason to end the user's job."""
+    try:
+        yield
+    except MachineError as error:
+        warnings.warn(f"{consequence}: {error}", stacklevel=1)

@@ -10,7 +10,7 @@ from math import log
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch_autosched.lowering.build import compile_to_cache, lower
-from torch_autosched.lowering.errors import CompileError, LoweringError, ScheduleError
+from torch_autosched.lowering.errors import CompileError, LoweringError, ScheduleError, surviving
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
@@ -40,7 +40,7 @@ class TuneResult:
     """The outcome for one task. Times are None where nothing was measured.
 
     `schedule` and `kernel` are the best generated ones even where `source` is "library", and `generated_us`
-    is their time. They are None only if no generated kernel works, and `error` then says why.
+    is their time. They are None only if no generated kernel works. `error` says why none can be used.
     """
 
     task: Task
@@ -99,13 +99,11 @@ def history_of(records: Iterable[Record]) -> tuple[Trial, ...]:
     return tuple(Trial(record.measurement.time_us, record.predicted_us) for record in records if record.trace_json)
 
 
-def choose(task: Task, database: Database, library: bool, trials: int = 0, reused: int | None = None) -> TuneResult:
+def choose(task: Task, database: Database, library: bool) -> TuneResult:
     """Decide from what is stored, and failing that from the rules. This measures nothing."""
-    winner = None
-    with suppress(ScheduleError):  # such as a trace with a primitive that is not registered here
-        winner = database.winner(task)
+    winner = stored_winner(task, database)
     holder = _replayed(task, winner)
-    with _trials(task, database) as stored:  # briefly, as no other process can write meanwhile
+    with stored_trials(task, database) as stored:  # briefly, as no other process can write meanwhile
         if holder and holder.schedule and has_failed(stored, Candidate(holder.schedule)):
             winner = holder = None
         count, versions, error = len(stored), stored.versions(), stored.last_error("default")
@@ -115,7 +113,19 @@ def choose(task: Task, database: Database, library: bool, trials: int = 0, reuse
         return carried
     result = _uncompared(task, rival, default_us, library_us) or holder
     result = _against_library(result or _unmeasured(task, None if default_us else error, library_us), library)
-    return replace(result, trials=trials, reused=count if reused is None else reused, versions=versions)
+    return replace(result, reused=count, versions=versions)
+
+
+def choose_despite_loss(task: Task, database: Database, library: bool, memory: Database) -> TuneResult:
+    with surviving("stored trials are not used"):
+        return choose(task, database, library)
+    return choose(task, memory, library)
+
+
+def stored_winner(task: Task, database: Database) -> Winner | None:
+    with suppress(ScheduleError):  # such as a trace with a primitive that is not registered here
+        return database.winner(task)
+    return None
 
 
 def has_failed(trials: Trials, candidate: Candidate) -> bool:
@@ -123,7 +133,7 @@ def has_failed(trials: Trials, candidate: Candidate) -> bool:
     return latest is not None and latest.measurement.time_us is None
 
 
-def _trials(task: Task, database: Database) -> AbstractContextManager[Trials]:
+def stored_trials(task: Task, database: Database) -> AbstractContextManager[Trials]:
     return (
         database.history(task) if isinstance(database, SqliteDatabase) else nullcontext(History(database.records(task)))
     )

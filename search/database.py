@@ -22,7 +22,14 @@ from torch_autosched.lowering.target import target_of_key
 from torch_autosched.search.history import GENERATED
 from torch_autosched.search.model.features import FEATURE_SET
 from torch_autosched.search.records import Record, Verdict, Winner
-from torch_autosched.search.schema import FORMAT_VERSION, bring_up_to_date, explained, format_version, require_whole
+from torch_autosched.search.schema import (
+    FORMAT_VERSION,
+    bring_up_to_date,
+    explained,
+    format_version,
+    require_own_log,
+    require_whole,
+)
 from torch_autosched.search.similarity import distance, likeness
 from torch_autosched.search.stored_history import StoredHistory
 from torch_autosched.search.task import Task
@@ -56,6 +63,7 @@ class SqliteDatabase:
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.path = default_database_path() if path is None else Path(path).expanduser().absolute()
         self._is_checked = False
+        require_own_log(self.path)
         with self._transaction() as connection:
             is_current = format_version(connection, self.path) == FORMAT_VERSION
         if not is_current:

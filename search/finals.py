@@ -44,7 +44,7 @@ def comparing_seconds(history: History, with_library: bool) -> float:
 
 
 def winner_among(
-    sources: Mapping[Candidate, str], results: Sequence[Measurement], library: Measurement | None, records: int
+    sources: Mapping[Candidate, str], results: Sequence[Measurement], library: Measurement | None
 ) -> Winner | None:
     timed = [(r.time_us, r.noise, source, c) for r, (c, source) in zip(results, sources.items()) if r.time_us]
     if not timed:
@@ -52,4 +52,4 @@ def winner_among(
     time_us, noise, source, candidate = min(timed, key=lambda entry: entry[0] * (1 if entry[2] == "default" else _TIE))
     default_us = next((time_us for time_us, _, source, _ in reversed(timed) if source == "default"), None)
     library_us, library_noise = (library.time_us, library.noise) if library else (None, 0.0)
-    return Winner(source, candidate.trace, time_us, default_us, library_us, hypot(noise, library_noise), records)
+    return Winner(source, candidate.trace, time_us, default_us, library_us, hypot(noise, library_noise))

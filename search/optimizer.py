@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,16 +15,16 @@ from torch_autosched.lowering.errors import LoweringError, MachineError, Schedul
 from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
-from torch_autosched.lowering.versions import toolchain, versions_for
 from torch_autosched.search.candidate import Candidate, trace_of
-from torch_autosched.search.choice import TuneResult, choose, history_of, library_competes, replay
+from torch_autosched.search.choice import TuneResult, library_competes, replay
 from torch_autosched.search.context import TuneContext
 from torch_autosched.search.database import SqliteDatabase
 from torch_autosched.search.finals import comparing_seconds, finalists, winner_among
-from torch_autosched.search.history import GENERATED, History, fastest_us
+from torch_autosched.search.history import GENERATED, fastest_us
+from torch_autosched.search.ledger import Ledger, record_of
 from torch_autosched.search.measure.results import UNCHECKABLE, Builder, BuildResult, Measurement
 from torch_autosched.search.measure.screening import flaw
-from torch_autosched.search.measure.waiting import concurrently
+from torch_autosched.search.measure.waiting import OutOfTime, concurrently
 from torch_autosched.search.model.cost_model import learnt_row
 from torch_autosched.search.records import Record
 from torch_autosched.search.similarity import adapted
@@ -59,10 +58,11 @@ class TaskOptimizer:
         self._builder, self._runner = context.builder, context.runner
         self._library, self._with_library = library, library_competes(self.task, library)
         self._remembers = remembers
-        self._history = History(self._database.records(self.task))
-        self._reused = len(self._history)
+        self._ledger = Ledger(self.task, self._database)
+        self._history = self._ledger.history
         self._is_searching = False
-        self._needs_finals = self._with_library and not self._has_tried("library")
+        self._needs_finals = self._with_library and not self._ledger.has_tried("library")
+        self._is_default_suspect = False
         self._empty_rounds = 0
         self._flaw: LoweringError | None = None  # of the first design space, as it was generated
         self._last_gain = 0, inf  # the trial, and the time that it reached
@@ -72,7 +72,7 @@ class TaskOptimizer:
         self.is_done = False
         self.trials = 0
         self.best_by_round: list[float] = []
-        self._note_use()
+        self._ledger.note_use(self._with_library)
 
     @property
     def best_us(self) -> float | None:
@@ -98,19 +98,20 @@ class TaskOptimizer:
         return comparing_seconds(self._history, self._with_library) if self._needs_finals else 0.0
 
     def missing_default(self) -> Candidate | None:
-        """The default schedule, unless it has been timed, or has failed with today's compiler."""
         try:
             candidate = Candidate(default_schedule(self.task))
         except LoweringError:
             return None
-        tried = self._history.latest(candidate.fingerprint)
-        is_known = tried and (tried.measurement.time_us or tried.versions == self._versions(has_failed=True))
-        return None if is_known else candidate
+        return None if self._ledger.knows(candidate) else candidate
 
     def measure_default(self, candidate: Candidate, builds: Builds) -> None:
         """It meets the library at once, which settles a task that is never searched."""
         is_first = self.best_us is None
-        self._measure([candidate], "default", inf, builds)
+        try:
+            self._measure([candidate], "default", inf, builds)
+        except OutOfTime as interruption:
+            self._is_default_suspect = interruption.was_running  # it may hang
+            raise
         if is_first and self.best_us:
             self._hold_finals({candidate: "default"})
             _ = self.least_us  # while the runner has the task's inputs at hand
@@ -128,7 +129,7 @@ class TaskOptimizer:
             self._strategy.notify_runner_results(*self._measure(new, "search", deadline))
         self._empty_rounds = 0 if new else self._empty_rounds + 1
         self.is_done |= proposed is None or self._empty_rounds >= _EMPTY_ROUNDS
-        if self._empty_rounds >= _EMPTY_ROUNDS and self._flaw and not self._has_tried("search"):
+        if self._empty_rounds >= _EMPTY_ROUNDS and self._flaw and not self._ledger.has_tried("search"):
             warnings.warn(f"no candidate for {self.task.name} could be built: {self._flaw}", stacklevel=1)
         self.best_by_round.append(self.best_us or inf)
 
@@ -142,7 +143,7 @@ class TaskOptimizer:
         return [candidate for fingerprint, candidate in found.items() if not self._history.latest(fingerprint)]
 
     def _begin_search(self, max_trials: int) -> None:
-        earlier = [record for record in self._history.records[: self._reused] if record.trace_json][-_RELEARNED:]
+        earlier = [record for record in self._history.records[: self._ledger.reused] if record.trace_json][-_RELEARNED:]
         for record in () if self._remembers else earlier:
             with suppress(ScheduleError):
                 assert record.trace is not None
@@ -189,6 +190,7 @@ class TaskOptimizer:
 
         def keep(candidate: Candidate, result: Measurement) -> None:
             if not _is_uncheckable(result):
+                result = (self._ledger.failure_elsewhere(candidate) if result.time_us else None) or result
                 self._add_trial(source, candidate, result, predicted.get(candidate))
                 results[candidate] = result
             elif not self.is_done:
@@ -207,29 +209,17 @@ class TaskOptimizer:
     def _width(self) -> int:
         return getattr(self._runner, "width", lambda task: 1)(self.task)
 
-    def _has_tried(self, source: str) -> bool:
-        return bool(self._history.last_passed(source) or self._history.last_error(source))
-
-    def _versions(self, has_failed: bool) -> dict[str, str]:
-        return versions_for(self.task.target) | ({"toolchain": toolchain(self.task.target)} if has_failed else {})
-
     def _add_trial(self, source: str, candidate: Candidate, result: Measurement, predicted_us: float | None) -> None:
-        self._add(
-            replace(_record(source, candidate, result), features=learnt_row(candidate), predicted_us=predicted_us)
-        )
+        record = record_of(source, candidate, result)
+        self._ledger.add(replace(record, features=learnt_row(candidate), predicted_us=predicted_us))
         self.trials, self._needs_finals = self.trials + 1, True
         if result.time_us and result.time_us * _GAIN < self._last_gain[1]:
             self._last_gain = self.trials, result.time_us
 
-    def _add(self, record: Record) -> None:
-        record = replace(record, versions=self._versions(has_failed=record.measurement.time_us is None))
-        self._database.add(self.task, record)
-        self._history.add(replace(record, features=None))
-
     def compare_finalists(self) -> None:
         """Times taken minutes apart are not comparable, so the best few meet their rivals in one run."""
         if self._needs_finals and self.best_us:
-            self._hold_finals(finalists(self.task, self._history, self._database.winner(self.task)))
+            self._hold_finals(finalists(self.task, self._history, self._ledger.winner()))
 
     def _hold_finals(self, sources: dict[Candidate, str]) -> None:
         kernels = [candidate.lowering for candidate in sources if isinstance(candidate.lowering, Lowered)]
@@ -238,12 +228,12 @@ class TaskOptimizer:
             results = self._runner.run(self.task, [*kernels, *[None] * self._with_library])
             library = results[-1] if self._with_library else None
             if library:
-                self._add(Record("library", None, None, library))
+                self._ledger.add(Record("library", None, None, library))
             for (candidate, source), result in zip(sources.items(), results):
                 if result.time_us is None and not _is_uncheckable(result):  # it passed once, by luck
-                    self._add(_record(source, candidate, result))
-            if winner := winner_among(sources, results, library, len(self._history)):
-                self._database.set_winner(self.task, winner)
+                    self._ledger.add(record_of(source, candidate, result))
+            if winner := winner_among(sources, results, library):
+                self._ledger.set_winner(winner)
         self._needs_finals = False
 
     def finish(self) -> TuneResult:
@@ -251,17 +241,11 @@ class TaskOptimizer:
             self._strategy.post_tuning()
         roofline_us = vars(self).get("least_us") or None
         with suppress(MachineError):  # the search has said so
-            self._note_use(roofline_us)
-        result = choose(self.task, self._database, self._library, self.trials, self._reused)
-        return replace(result, roofline_us=roofline_us, history=history_of(self._history.records))
-
-    def _note_use(self, roofline_us: float | None = None) -> None:
-        if isinstance(self._database, SqliteDatabase):
-            self._database.add_use(self.task, self._with_library, roofline_us)
-
-
-def _record(source: str, candidate: Candidate, result: Measurement) -> Record:
-    return Record(source, json.dumps(candidate.trace.as_json()), candidate.fingerprint, result)
+            self._ledger.note_use(self._with_library, roofline_us)
+        result = replace(self._ledger.result(self._library), trials=self.trials, roofline_us=roofline_us)
+        if self._is_default_suspect and result.source == "default" and result.generated_us is None:
+            return replace(result, source="library", error="the budget ran out during the default schedule's trial")
+        return result
 
 
 def _is_uncheckable(result: Measurement) -> bool:

@@ -65,3 +65,21 @@ class Database(Protocol):
     def set_winner(self, task: Task, winner: Winner) -> None: ...
 
     def winner(self, task: Task) -> Winner | None: ...
+
+
+class MemoryDatabase:
+    def __init__(self) -> None:
+        self.trials: dict[tuple[str, str], list[Record]] = {}
+        self.winners: dict[tuple[str, str], Winner | None] = {}
+
+    def add(self, task: Task, record: Record) -> None:
+        self.records(task).append(record)
+
+    def records(self, task: Task) -> list[Record]:
+        return self.trials.setdefault(task.identity, [])
+
+    def set_winner(self, task: Task, winner: Winner) -> None:
+        self.winners[task.identity] = winner
+
+    def winner(self, task: Task) -> Winner | None:
+        return self.winners.get(task.identity)

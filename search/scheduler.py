@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import sys
 import time
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import inf
 
-from torch_autosched.lowering.errors import MachineError
+from torch_autosched.lowering.errors import surviving
 from torch_autosched.search.choice import TuneResult
 from torch_autosched.search.context import TuneContext
 from torch_autosched.search.database import SqliteDatabase
@@ -127,15 +126,6 @@ def tune_tasks(
                 optimizer.compare_finalists()
                 report(optimizer)
     return [optimizer.finish() for optimizer in optimizers]
-
-
-@contextmanager
-def surviving(consequence: str) -> Iterator[None]:
-    """A full disk or a lost cluster is no reason to end the user's job."""
-    try:
-        yield
-    except MachineError as error:
-        warnings.warn(f"{consequence}: {error}", stacklevel=1)
 
 
 def _warm_model(contexts: Sequence[TuneContext], database: Database) -> tuple[LightGbmModel, bool]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sqlite3
+from contextlib import closing, suppress
 from pathlib import Path
 
 from torch_autosched.lowering.errors import MachineError
@@ -66,6 +68,13 @@ def explained(error: Exception, path: Path) -> DatabaseError:
     if code == sqlite3.SQLITE_CORRUPT or isinstance(error, ValueError):
         return _damaged(path, str(error))
     return DatabaseError(f"cannot use the database {path}: {error}{_ADVICE.get(code, _ELSEWHERE * (not code))}")
+
+
+def require_own_log(path: Path) -> None:
+    """Only a read-only connection leaves another program's write-ahead log as it is."""
+    if os.path.exists(f"{path}-wal"):
+        with suppress(sqlite3.Error), closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as connection:
+            format_version(connection, path)
 
 
 def require_whole(connection: sqlite3.Connection, path: Path) -> None:

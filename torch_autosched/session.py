@@ -16,7 +16,6 @@ from math import prod
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.fx import GraphModule
 
 from torch_autosched.graph.extraction import Extraction, Site, Weights, extract
@@ -27,25 +26,26 @@ from torch_autosched.graph.replay import replay_obstacle
 from torch_autosched.graph.sizes import Sizes, Symbols, Values
 from torch_autosched.graph.substitution import substitute
 from torch_autosched.lowering.collector import collector_paused
-from torch_autosched.lowering.errors import AutoschedError, CompileError
+from torch_autosched.lowering.errors import AutoschedError, CompileError, surviving
 from torch_autosched.lowering.kernel import Kernel
 from torch_autosched.lowering.target import Target
 from torch_autosched.options import Options
 from torch_autosched.race import Entrant, race
 from torch_autosched.reporting.progress import progress_bar
 from torch_autosched.reporting.report import Report, show
-from torch_autosched.search.choice import TuneResult, borrowing, choose, library_competes
+from torch_autosched.search.choice import TuneResult, borrowing, choose_despite_loss, library_competes
 from torch_autosched.search.context import TuneContext
 from torch_autosched.search.database import SqliteDatabase
-from torch_autosched.search.measure.runner import shared_runner
-from torch_autosched.search.measure.turns import turn
+from torch_autosched.search.measure.runner import has_peers, shared_runner
+from torch_autosched.search.measure.turns import timing_turn_within
 from torch_autosched.search.measure.waiting import map_concurrently
-from torch_autosched.search.records import Verdict
-from torch_autosched.search.scheduler import Budget, surviving, tune_tasks
+from torch_autosched.search.records import MemoryDatabase, Verdict
+from torch_autosched.search.scheduler import Budget, tune_tasks
 from torch_autosched.search.task import Task, deduplicate
 
 REPORTS: list[Report] = []  # of every session in this process
 GraphKey = tuple[Hashable, Hashable]  # a graph, and its sizes or a range of them
+_LONGEST_WAIT_S = 60.0
 _GRADIENTS = "This call records gradients; if the file was tuned for inference, call under torch.no_grad()."
 _RUN_TIME_SIZES = "This call's sizes are dynamic; tune for them, or for their range with dynamic=True."
 
@@ -207,18 +207,18 @@ class Session:
     @property
     def may_race(self) -> bool:
         """Ranks would call the model different numbers of times, and any collective in it would wait for ever."""
-        has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        return self.may_keep_original and not has_peers
+        return self.may_keep_original and not has_peers()
 
     def conclude(self, graphs: Sequence[Compiled], entrants: tuple[Entrant, Entrant] | None) -> bool:
         """Whether to keep the original of these settled graphs. After a search it races the tuned one, if it can."""
         has_searched, self._has_searched, verdict = self._has_searched, False, None
         if self.may_keep_original and graphs:
             key, stored = self._key(graphs), self._server.export.verdicts.get if self._server else self.database.verdict
-            if has_searched and self.may_race and entrants and (verdict := self._race(*entrants)):
-                with surviving("the comparison with the original is not stored"):
+            with surviving("the comparison with the original is not stored"):
+                if has_searched and self.may_race and entrants and (verdict := self._race(*entrants)):
                     self.database.set_verdict(key, verdict)
-            if verdict := verdict or stored(key):
+                verdict = verdict or stored(key)
+            if verdict:
                 self.report.add_verdict(key, verdict)
                 self.report.generated_flops -= verdict.keeps_original * sum(graph.generated_flops for graph in graphs)
         if has_searched and self.options.verbose:
@@ -234,7 +234,9 @@ class Session:
             return tuned()
 
         try:
-            with turn(is_timing=True, gpu=torch.cuda.current_device() if self.report.target == "cuda" else None):
+            with timing_turn_within(
+                _LONGEST_WAIT_S, torch.cuda.current_device() if self.report.target == "cuda" else None
+            ):
                 return race(original, unchanged, self.budget.seconds)
         except Exception as error:
             warnings.warn(f"the tuned model could not be timed against the original: {error}", stacklevel=1)
@@ -260,7 +262,7 @@ class Session:
             hints = [_GRADIENTS] * any(not graph.is_inference for graph in self._pending)
             hints += [_RUN_TIME_SIZES] * any(task.program.sizes for task in tasks)
             return self._server.results(tasks, " ".join(hints))
-        results = (choose(task, self.database, self.options.library) for task in tasks)
+        results = (choose_despite_loss(task, self.database, self.options.library, MemoryDatabase()) for task in tasks)
         return [borrowing(r, self._results.values()) if r.task.program.sizes else r for r in results]
 
     def _is_split(self, site: Site) -> bool:

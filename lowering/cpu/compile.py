@@ -24,6 +24,7 @@ FLAGS = [
     "-std=c11", "-O2", "-shared", "-fPIC", "-fopenmp", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno",
     "-ffp-contract=off", "-fno-tree-vectorize", "-Wno-psabi", "-pipe",
 ]  # fmt: skip
+_LEAST_SOURCE = "void nothing(void) {}"
 _LONGEST_S, _VERSION_S, _TRIES = 120, 5, 3
 _KILLED = re.compile(r"(Killed|Terminated) signal terminated|signal (9|15) \[|unable to execute command: (Kill|Termin)")
 
@@ -90,14 +91,22 @@ def binary(source: str, flags: tuple[str, ...] = ()) -> bytes:
     """A shared library, which is then in the cache."""
     if (content := fetch(path := library_path(source, flags))) is None:
         with draft_folder() as folder:
-            command = [*require_compiler(), *FLAGS, *flags, "-x", "c", "-", "-o", str(folder / path.name), "-lm"]
-            result = _run(command, source, TMPDIR=str(folder))
-            require_room(result.stderr)
-            if result.returncode or not (folder / path.name).exists():
-                ending = signal.strsignal(-result.returncode) if result.returncode < 0 else "it wrote no library"
-                raise CompileError(f"{command[0]} failed: {result.stderr.strip()[:2000] or ending}")
+            if failure := _failure_to_build(source, flags, folder / path.name):
+                if basic := _failure_to_build(_LEAST_SOURCE, flags, folder / "least.so"):
+                    raise MissingCompilerError(f"the C compiler cannot build even an empty function: {basic}")
+                raise CompileError(failure)
             store(path, content := (folder / path.name).read_bytes())
     return content
+
+
+def _failure_to_build(source: str, flags: tuple[str, ...], library: Path) -> str | None:
+    command = [*require_compiler(), *FLAGS, *flags, "-x", "c", "-", "-o", str(library), "-lm"]
+    result = _run(command, source, TMPDIR=str(library.parent))
+    require_room(result.stderr)
+    if not result.returncode and library.exists():
+        return None
+    ending = signal.strsignal(-result.returncode) if result.returncode < 0 else "it wrote no library"
+    return f"{command[0]} failed: {result.stderr.strip()[:2000] or ending}"
 
 
 def loaded_library(source: str, flags: tuple[str, ...] = ()) -> ctypes.CDLL:

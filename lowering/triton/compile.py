@@ -31,6 +31,7 @@ from torch_autosched.lowering.triton.emit import HEADER
 LANGUAGE_LOCK = threading.RLock()
 _TENSOR_CORES = ("tcgen05.mma", "wgmma.mma_async", "mma.sync", "v_mfma")
 _MOST_THREADS = 1024
+_KILLED = re.compile(r"`ptxas` failed with error code -(9|15)\b")  # from outside
 
 _POINTER_TYPES = {
     DType.bool: "*i1", DType.uint8: "*u8", DType.int8: "*i8", DType.int16: "*i16", DType.int32: "*i32",
@@ -83,17 +84,20 @@ class Compilation:
             function = JITFunction(plain)
             yield ASTSource(function, dict(zip(function.arg_names, self._types, strict=True)), {}, self._hints)
 
+    def _compiled(self, source: ASTSource, tries: int = 3) -> Any:
+        try:
+            return triton.compile(source, self._target, self._options)
+        except Exception as error:
+            require_room(str(error))
+            if tries > 1 and _KILLED.search(str(error)):
+                return self._compiled(source, tries - 1)
+            raise CompileError(f"Triton could not compile {source.name} for {self._gpu.arch}: {error}") from error
+
     def binary(self) -> bytes:
         if (content := fetch(self.path)) is None:
             with draft_folder() as folder, self._source() as source, triton.knobs.cache.scope():
                 triton.knobs.cache.dir = str(folder)
-                try:
-                    kernel = triton.compile(source, self._target, self._options)
-                except Exception as error:
-                    require_room(str(error))
-                    raise CompileError(
-                        f"Triton could not compile {source.name} for {self._gpu.arch}: {error}"
-                    ) from error
+                kernel = self._compiled(source)
                 with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
                     for name, path in kernel.metadata_group.items():
                         archive.write(path, name)

@@ -16,6 +16,7 @@ from torch_autosched.lowering.launcher import Launcher, allocate
 from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.search.measure import child, roofline
 from torch_autosched.search.measure.accuracy import check, make_cases
+from torch_autosched.search.measure.results import UNCHECKABLE
 from torch_autosched.search.measure.timing import (
     CHOOSING_S,
     RANKING_S,
@@ -28,6 +29,7 @@ from torch_autosched.search.measure.timing import (
 )
 from torch_autosched.search.task import Task
 
+ANCHORING = "anchoring"
 _PREPARE_S = 300.0
 _COLD_BYTES = 64 << 20  # more than a processor's caches keep of one model
 _MOST_COPIES = 128
@@ -68,10 +70,8 @@ class Bench:
         self.copies = [inputs, *others]
         self._turns = cycle(range(len(self.copies)))
 
-    def measure(self, kernels: Sequence[Lowered | None], anchor: Anchor | None = None) -> list[Timing | str]:
+    def measure(self, kernels: Sequence[Lowered | None]) -> list[Timing | str]:
         target = self.task.target
-        if anchor and target.kind != "interpreter":
-            self._adopt(anchor)
         calls = [self._checked(kernel) for kernel in kernels]
         passed = [call for call in calls if not isinstance(call, str)]
         if target.kind == "interpreter":  # too slow to repeat, and the check has warmed it up
@@ -82,8 +82,10 @@ class Bench:
             times = map(self._time_alone, watches) if is_trial else iter(time_calls(watches, CHOOSING_S))
         return [call if isinstance(call, str) else next(times) for call in calls]
 
-    def _adopt(self, anchor: Anchor) -> None:
-        if self._yardstick is None and not isinstance(call := self._checked(anchor.kernel), str):
+    def adopt(self, anchor: Anchor) -> None:
+        if self._yardstick is None and self.task.target.kind != "interpreter":
+            if isinstance(call := self._checked(anchor.kernel), str):
+                raise AutoschedError(call)
             self._yardstick = stopwatch(call, self.task.target.device, len(self.copies)), anchor.us
         self._best_us = min(self._best_us, anchor.us)
 
@@ -143,8 +145,14 @@ _benches: dict[tuple[str, str], Bench] = {}
 def measure(task: Task, kernels: Sequence[Lowered | None], anchor: Anchor | None, seconds: float) -> list[Timing | str]:
     """For each kernel, its time or what went wrong."""
     bench = _prepared(task)
-    with child.working(seconds, is_timing=True, gpu=_gpu(task)):
-        return bench.measure(kernels, anchor)
+    with child.working(seconds, ANCHORING if anchor else child.WORKING, is_timing=True, gpu=_gpu(task)):
+        if anchor:
+            bench.adopt(anchor)
+            child.announce(child.WORKING, seconds)
+        try:
+            return bench.measure(kernels)
+        except torch.OutOfMemoryError as error:  # the user's own tensors share the GPU
+            return [f"{UNCHECKABLE}: {error}"] * len(kernels)
 
 
 def least_us(task: Task, seconds: float) -> float:

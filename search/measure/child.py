@@ -35,13 +35,17 @@ placement = Placement()
 _parent: Connection | None = None
 
 
+def announce(stage: str, seconds: float) -> None:
+    assert _parent is not None
+    _parent.send(Stage(stage, seconds))
+
+
 @contextmanager
 def working(seconds: float, name: str = WORKING, is_timing: bool = False, gpu: int | None = None) -> Iterator[None]:
     """A stage of a call, whose time starts once it is this process's turn."""
-    assert _parent is not None
-    _parent.send(Stage(WAITING, inf))
+    announce(WAITING, inf)
     with turn(is_timing, gpu):
-        _parent.send(Stage(name, seconds))
+        announce(name, seconds)
         yield
 
 
@@ -58,6 +62,13 @@ def _answer(request: bytes) -> bytes | str | MachineError:
         return str(error) if isinstance(error, AutoschedError) else f"{type(error).__name__}: {error}"
 
 
+def _follow(earlier: dict[str, str], variables: dict[str, str]) -> None:
+    """Make the parent's changes to its environment, or this would check another compiler's kernels than it runs."""
+    for name in earlier.keys() - variables.keys():
+        os.environ.pop(name, None)
+    os.environ.update(variables.items() - earlier.items())
+
+
 def serve() -> None:
     global placement, _parent
     parent, (preload, where) = join_parent()
@@ -66,10 +77,12 @@ def serve() -> None:
     placement, _parent = Placement(*where), Connection(parent.detach())
     if placement.cores:
         os.sched_setaffinity(0, placement.cores)
+    variables = dict(os.environ)
     for module in preload:
         importlib.import_module(module)
     with suppress(EOFError, OSError):
         _parent.send(b"")
         while True:
-            os.environ["TORCH_AUTOSCHED_CACHE"], request = _parent.recv()
+            earlier, (variables, request) = variables, _parent.recv()
+            _follow(earlier, variables)
             _parent.send(_answer(request))

@@ -11,6 +11,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.lowering.target import Target, make_target
@@ -27,6 +28,7 @@ TIMEOUT_S = 15.0
 # A run is given up on once it is slower than this, on top of the runner's fixed allowance.
 _SLOWEST_OPERATIONS_PER_S = {"cuda": 1e11, "cpu": 1e9, "interpreter": 2e6}
 _MOST_ANCHORS = 1024
+_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
 
 Kernels = Sequence[Lowered | None]
 
@@ -60,40 +62,49 @@ class PooledRunner(ABC):
         ]
 
     def _outcomes(self, task: Task, kernels: Kernels) -> list[Timing | str]:
+        """One kernel's fault is held against no other: those that it may have harmed meet again."""
         try:
-            return self._measured(task, kernels)
+            outcomes = self._measured(task, kernels)
+            if STRAY_WRITE not in outcomes:
+                return outcomes
+            others = [position for position in range(len(kernels)) if position != outcomes.index(STRAY_WRITE)]
         except WorkerError as error:
+            if error.stage == bench.ANCHORING:  # that anchor is now forgotten
+                return self._outcomes(task, kernels)
             if error.stage != WORKING:
                 return [f"{UNCHECKABLE}: {error}"] * len(kernels)
-            outcomes: list[Timing | str] = [f"run failed: {error}"] * len(kernels)
-        if len(kernels) > 1:  # each runs alone to find the culprits, and then the others meet again
+            if len(kernels) == 1:
+                return [f"run failed: {error}"]
             outcomes = [self._outcomes(task, [kernel])[0] for kernel in kernels]
-            passed = [position for position, got in enumerate(outcomes) if not isinstance(got, str)]
-            if 1 < len(passed) < len(kernels):
-                for position, got in zip(passed, self._outcomes(task, [kernels[n] for n in passed])):
-                    outcomes[position] = got
+            others = [position for position, got in enumerate(outcomes) if not isinstance(got, str)]
+        if 0 < len(others) < len(kernels):
+            for position, got in zip(others, self._outcomes(task, [kernels[n] for n in others])):
+                outcomes[position] = got
         return outcomes
 
     def _measured(self, task: Task, kernels: Kernels) -> list[Timing | str]:
-        def spoils(outcome: Any) -> bool:
-            errors = [str(outcome)] if isinstance(outcome, WorkerError) else [o for o in outcome if isinstance(o, str)]
-            # A device error sticks to its process, and a stray write may have hit anything.
-            return any(task.target.kind == "cuda" or error.startswith(STRAY_WRITE) for error in errors)
-
         key = task.identity, task.inputs_token
         with self._lock:
             anchor = self._anchors.get(key) if len(kernels) == 1 else None
         allowance = self.timeout_s + task.work / task.count / _SLOWEST_OPERATIONS_PER_S[task.target.kind]
         measure = self._with_binaries(bench.measure, [*kernels, anchor and anchor.kernel])
-        stations = partial(self._stations, task.target)
         try:
-            outcomes = call(stations, measure, task, kernels, anchor, allowance * len(kernels), spoils=spoils)
+            outcomes = self._call(task, measure, kernels, anchor, allowance * len(kernels))
         except WorkerError:
             self._anchors.pop(key, None)  # it ran too, and must not get further kernels blamed
             raise
         if len(kernels) == 1 and kernels[0] and isinstance(timing := outcomes[0], Timing):
             self._keep(key, bench.Anchor(kernels[0], timing.us))
         return outcomes
+
+    def _call(self, task: Task, function: Callable[..., Any], *args: Any) -> Any:
+        def spoils(outcome: Any) -> bool:
+            """A device error sticks to its process, and a stray write may have hit anything."""
+            parts = outcome if isinstance(outcome, list) else [outcome]
+            errors = [str(part) for part in parts if isinstance(part, (str, WorkerError))]
+            return bool(errors) and (task.target.kind == "cuda" or STRAY_WRITE in errors)
+
+        return call(partial(self._stations, task.target), function, task, *args, spoils=spoils)
 
     def _keep(self, key: Hashable, anchor: bench.Anchor) -> None:
         with self._lock:
@@ -104,7 +115,7 @@ class PooledRunner(ABC):
     def least_us(self, task: Task) -> float:
         """The task's roofline on this hardware, or 0 if there is none."""
         try:
-            return call(partial(self._stations, task.target), bench.least_us, task, self.timeout_s)
+            return self._call(task, bench.least_us, self.timeout_s)
         except WorkerError:
             return 0.0
 
@@ -131,9 +142,13 @@ class LocalRunner(PooledRunner):
             return self._workers[gpu]
 
 
+def has_peers() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
 def _gpus_like(target: Target) -> list[int]:
-    """The target's own comes first. Under torchrun the others belong to other ranks."""
-    is_alone = os.environ.get("LOCAL_WORLD_SIZE", "1") == "1"
+    """The target's own comes first. Where there are ranks, the others are theirs."""
+    is_alone = not has_peers() and all(os.environ.get(name, "1") == "1" for name in _RANK_COUNTS)
     others = (gpu for gpu in range(torch.cuda.device_count() * is_alone) if gpu != target.device_index)
     return [target.device_index, *(gpu for gpu in others if make_target("cuda", None, gpu).key == target.key)]
 

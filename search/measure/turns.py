@@ -11,6 +11,7 @@ import tempfile
 import threading
 import zlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
@@ -40,6 +41,30 @@ def turn(is_timing: bool, gpu: int | None = None) -> Iterator[None]:
             yield
         finally:
             os.close(file)
+
+
+@contextmanager
+def timing_turn_within(seconds: float, gpu: int | None) -> Iterator[None]:
+    """For the user's own process, which must not wait for ever on one that has been suspended."""
+    granted, is_over = Future[None](), threading.Event()
+
+    def hold() -> None:
+        try:
+            with turn(True, gpu):
+                granted.set_result(None)
+                is_over.wait()
+        except Exception as error:
+            granted.set_exception(error)
+
+    (holder := threading.Thread(target=hold, daemon=True)).start()
+    try:
+        if not wait([granted], seconds).done:
+            raise MachineError(f"another process kept the hardware to itself for {seconds:.3g} s")
+        yield granted.result()
+    finally:
+        is_over.set()
+        if granted.done():
+            holder.join()
 
 
 def _place_of(gpu: int) -> int:

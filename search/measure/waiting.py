@@ -23,6 +23,8 @@ _FINISHED: Any = object()
 class OutOfTime(Exception):
     """The search ended during a call, which is no fault of the candidate."""
 
+    was_running = True  # unless its worker is known not to have begun
+
 
 @contextmanager
 def giving_up_at(deadline: float) -> Iterator[None]:

@@ -7,13 +7,14 @@ import signal
 import threading
 import time
 import weakref
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
 from torch_autosched.lowering.cache import cache_folder
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.search.measure import child
-from torch_autosched.search.measure.child import STARTING, WAITING, Placement, Stage
+from torch_autosched.search.measure.child import STARTING, WAITING, WORKING, Placement, Stage
 from torch_autosched.search.measure.dependent import FROM_OUTSIDE, Dependent
 from torch_autosched.search.measure.processes import available_bytes, is_stopped, resident_bytes
 from torch_autosched.search.measure.waiting import TICK_S, OutOfTime, require_time
@@ -84,13 +85,17 @@ class Worker:
                     if self._stage is _START:
                         self._receive(connection, process.pid)
                     self._stage = _RECEIVING
-                    connection.send((str(cache_folder()), request))
+                    _send(process, (os.environ | {"TORCH_AUTOSCHED_CACHE": str(cache_folder())}, request))
                     reply = self._receive(connection, process.pid)
             except (EOFError, OSError):
                 raise self._death(process) from None
-            except BaseException as interruption:
-                if self._stage is not _START or not isinstance(interruption, OutOfTime):  # let it go on starting
+            except OutOfTime as interruption:
+                interruption.was_running = self._stage.name == WORKING
+                if self._stage is not _START:  # let it go on starting
                     self.stop()
+                raise
+            except BaseException:
+                self.stop()
                 raise
             finally:
                 self._restart_idle_timer()
@@ -144,6 +149,16 @@ class Worker:
         self._idle = timer = threading.Timer(_IDLE_S, stop_if_still_idle)
         timer.daemon = True
         timer.start()
+
+
+def _send(process: Dependent, message: object) -> None:
+    """From a thread, since a long message to a stopped process would block for ever."""
+
+    def send(connection: Connection) -> None:
+        with connection, suppress(OSError):  # waiting for the reply will show why
+            connection.send(message)
+
+    threading.Thread(target=send, args=[Connection(os.dup(process.socket.fileno()))], daemon=True).start()
 
 
 _workers: weakref.WeakSet[Worker] = weakref.WeakSet()

@@ -4,10 +4,11 @@ import re
 
 import pytest
 import torch
-from helpers import NoBuilder, assert_matches
+from helpers import NoBuilder, assert_matches, matmul_task
 from sabotage import compiler, inserting
 
 import torch_autosched as tas
+from torch_autosched.search.measure.runner import shared_runner
 
 GREEDY = "for (;;) { volatile char *p = __builtin_malloc(1 << 26); for (int n = 0; n < 1 << 26; n += 4096) p[n] = 1; }"
 FAULTS = [
@@ -43,7 +44,7 @@ def test_each_fault_is_one_failed_trial(task, tmp_path, cache, database, monkeyp
     assert len({record.fingerprint for record in tas.SqliteDatabase(database).records(task)}) == len(records) + 4
 
 
-def test_a_task_whose_every_candidate_fails_stays_with_pytorch(tmp_path, cache, new_workers, monkeypatch, launches):
+def test_a_task_whose_every_candidate_fails_stays_with_pytorch(tmp_path, cache, monkeypatch, launches):
     def function(x):
         return x.sin() * 2
 
@@ -89,3 +90,27 @@ def test_a_kernel_that_passed_once_and_fails_later_is_dropped(task, database, su
     failed = [record.trace for record in tas.SqliteDatabase(database).records(task) if record.measurement.error]
     assert holder.schedule.trace in failed and len(failed) == 5 - survivors
     assert result.schedule.trace not in failed and tas.SqliteDatabase(database).best(task).trace not in failed
+
+
+def test_a_default_that_hangs_past_the_budget_is_not_run(tmp_path, cache, monkeypatch):
+    task = matmul_task(16, 24, 56)
+    shared_runner().run(task, [None])  # so that no time goes to its start
+    monkeypatch.setenv("CC", compiler(tmp_path, {"*": inserting("for (;;);")}))
+    (result,) = tas.tune(task, budget_s=4, library=False)
+    assert result.source == "library" and "budget ran out" in result.error and not tas.SqliteDatabase().records(task)
+
+
+def test_a_lucky_pass_does_not_undo_another_ranks_failure(task, database):
+    options = {"builder": NoBuilder(), "library": False, "database": database, "trials": 1}
+
+    class Failing:
+        def run(self, task, kernels):
+            return [tas.Measurement(None, 0.0, "wrong result")]
+
+    class Lucky:
+        def run(self, task, kernels):
+            tas.tune(task, runner=Failing(), **options)
+            return [tas.Measurement(1.0, 0.0)]
+
+    (result,) = tas.tune(task, runner=Lucky(), **options)
+    assert (result.source, result.error) == ("library", "wrong result")

@@ -14,6 +14,10 @@ from sabotage import compiler, inserting
 
 import torch_autosched as tas
 from torch_autosched.lowering.cache import fetch
+from torch_autosched.lowering.errors import MachineError
+from torch_autosched.search.ledger import Ledger
+from torch_autosched.search.measure.turns import timing_turn_within, turn
+from torch_autosched.search.records import Winner
 
 RANKS = """
 import json, os, sys, torch, torch_autosched as tas
@@ -64,6 +68,21 @@ def test_eight_processes_share_a_database_and_a_cache_and_take_turns(task, tmp_p
     runs = log.read_text().split()
     turns = sum(b != "compiler" and a != b for a, b in pairwise(["", *runs]))
     assert len(set(runs)) == 8 + 1 and len(runs) > 1000 and turns <= 8 * 5
+
+
+def test_the_users_process_does_not_wait_for_ever_for_its_turn():
+    with turn(is_timing=True), pytest.raises(MachineError, match="kept the hardware"), timing_turn_within(0.1, None):
+        pass
+    with timing_turn_within(60, None):
+        pass
+
+
+def test_a_winner_counts_the_trials_of_other_processes(task, database):
+    store = tas.SqliteDatabase(database)
+    ledger = Ledger(task, store)
+    store.add(task, tas.Record("library", None, None, tas.Measurement(1.0, 0.0)))
+    ledger.set_winner(Winner("default", tas.Schedule(task).trace, 1.0, None, None))
+    assert store.winner(task).records == 1
 
 
 def test_threads_tune_at_once(database):

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, assert_matches, matmul_task
+from helpers import ROOT, assert_matches, matmul_task, run_python
 from sabotage import starting_with
 
 import torch_autosched as tas
+from torch_autosched import session
 from torch_autosched.lowering import cache as caching
 from torch_autosched.lowering.build import compile_to_cache, load, lower
 from torch_autosched.search.space.default import default_schedule
@@ -99,6 +100,31 @@ def test_a_damaged_database_is_named_and_never_written(task, database, damage):
     assert database.read_bytes() == damaged and list(database.parent.iterdir()) == [database]
 
 
+def test_another_programs_log_is_not_checkpointed(database):
+    unfinished = "c = sqlite3.connect(sys.argv[1]); c.executescript('PRAGMA journal_mode = WAL; CREATE TABLE t (x)')"
+    run_python("-c", f"import os, sqlite3, sys; {unfinished}; os._exit(0)", database)
+    before = {path: path.read_bytes() for path in (database, Path(f"{database}-wal"))}
+    with pytest.raises(tas.DatabaseError, match="another program's"):
+        tas.SqliteDatabase(database)
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_a_database_that_is_lost_during_the_search_ends_only_the_search(database, monkeypatch, launches):
+    def add_and_lose(self, *args, add=tas.SqliteDatabase.add):
+        add(self, *args)
+        database.write_bytes(b"lost" * 999)
+
+    monkeypatch.setattr(tas.SqliteDatabase, "add", add_and_lose)
+    monkeypatch.setattr(session, "race", lambda *_: None)
+    model, x = torch.nn.Linear(16, 28).eval(), torch.randn(4, 16)
+    with pytest.warns(UserWarning, match="not a database"), torch.no_grad():
+        fast = tas.optimize(model, (x,), trials=5, database=database)
+        torch.testing.assert_close(fast(x), model(x))
+        launches.clear()
+        torch.testing.assert_close(fast(x := torch.randn(9, 16)), model(x))
+    assert launches and fast.report.to_dict()["tasks"][0]["generated_us"] and database.read_bytes() == b"lost" * 999
+
+
 def test_a_damaged_row_is_named(task, database):
     tas.SqliteDatabase(database).add(task, tas.Record("library", None, None, tas.Measurement(1.0, 0)))
     with closing(sqlite3.connect(database)) as connection, connection:
@@ -127,10 +153,16 @@ def test_a_compiler_that_vanishes_stops_the_search_and_blames_no_candidate(task,
     (link := tmp_path / "cc").write_text('#!/bin/sh\nexec gcc "$@"\n')
     link.chmod(0o755)
     monkeypatch.setenv("CC", str(link))
-    parts = {"builder": tas.LocalBuilder(1), "runner": tas.LocalRunner(), "callbacks": [lambda *_: link.unlink()]}
     with pytest.warns(UserWarning, match="stops early: the cpu target needs a C compiler"):
-        (result,) = tas.tune(task, trials=9, library=False, **parts)
+        (result,) = tas.tune(task, trials=9, library=False, callbacks=[lambda *_: link.unlink()])
     assert result.time_us and len(tas.SqliteDatabase().records(task)) == 1
+
+
+def test_a_broken_toolchain_blames_no_candidate(task, cache, monkeypatch):
+    monkeypatch.setenv("CC", "gcc -lno-such-library")
+    with pytest.warns(UserWarning, match="stops early: the C compiler cannot build even an empty function"):
+        tas.tune(task, trials=9, library=False)
+    assert not tas.SqliteDatabase().records(task)
 
 
 def test_the_cache_keeps_what_was_used_last_within_its_cap(cache, monkeypatch):

@@ -5,17 +5,23 @@ import pickle
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
+import triton
 from helpers import matmul_task, only_task
 from sabotage import compiler, starting_with, wait_until
 
 import torch_autosched as tas
-from torch_autosched.lowering.build import lower
+from torch_autosched.lowering.build import compile_to_cache, lower
 from torch_autosched.lowering.errors import MachineError
 from torch_autosched.search.measure import bench
+from torch_autosched.search.measure.accuracy import STRAY_WRITE
 from torch_autosched.search.measure.pool import call
+from torch_autosched.search.measure.results import UNCHECKABLE
+from torch_autosched.search.measure.runner import shared_runner
 from torch_autosched.search.measure.worker import Worker
 from torch_autosched.search.space.default import default_schedule
 
@@ -26,12 +32,56 @@ def test_the_builder_reports_each_kernel(task):
     assert "build failed" in bad.error and "error" in bad.error
 
 
-def test_a_crash_among_finalists_is_the_culprits_alone(task):
+def test_a_fault_among_finalists_is_the_culprits_alone(task):
     far_write = "((volatile char *)buffers[2])[1 << 20] = 0;"  # well past any margin
     kernels = [starting_with(task, statement) for statement in ("", far_write, "/* another */")]
-    good, crashed, other = tas.LocalRunner().run(task, kernels)
+    good, crashed, other = shared_runner().run(task, kernels)
     assert "Segmentation fault" in crashed.error and good.error is other.error is None
     assert 0 < good.time_us < good.elapsed_s * 1e6
+    kernels[1] = starting_with(task, "((float *)buffers[0])[7] += 1;")  # an input of the next one
+    assert [result.error for result in shared_runner().run(task, kernels)] == [None, STRAY_WRITE, None]
+
+
+def test_an_anchor_that_crashes_gets_no_candidate_blamed(task, tmp_path):
+    fatal = f'int access(const char *, int); if (!access("{tmp_path}/now", 0)) *(volatile int *)8 = 0;'
+    runner = tas.LocalRunner()
+    assert runner.run(task, [starting_with(task, fatal)])[0].time_us
+    (tmp_path / "now").touch()
+    assert runner.run(task, [starting_with(task, "")])[0].time_us
+
+
+def test_a_full_gpu_is_no_fault_of_a_kernel(task, monkeypatch):
+    monkeypatch.setattr(bench, "_prepared", lambda task: Mock(**{"measure.side_effect": torch.OutOfMemoryError}))
+    monkeypatch.setattr(bench.child, "_parent", Mock())
+    assert bench.measure(task, [None], None, 1.0)[0].startswith(UNCHECKABLE)
+
+
+def test_a_long_request_to_a_stopped_worker_does_not_block():
+    worker = Worker()
+    os.kill(call(lambda: [worker], os.getpid), signal.SIGSTOP)
+    assert call(lambda: [worker], len, bytes(1 << 24)) == 1 << 24
+
+
+def test_a_worker_follows_the_environment(monkeypatch):
+    monkeypatch.setenv("CC", "first")
+    worker = Worker()
+    compiler_there = partial(call, lambda: [worker], os.getenv, "CC")
+    assert compiler_there() == "first"
+    monkeypatch.setenv("CC", "second")
+    assert compiler_there() == "second"
+    monkeypatch.delenv("CC")
+    assert compiler_there() is None
+
+
+def test_a_killed_ptxas_tries_again(tmp_path, cache, monkeypatch):
+    (ptxas := tmp_path / "ptxas").write_text(
+        f'#!/bin/sh\n[ "$1" != --version ] && mkdir {tmp_path}/once && kill -9 $$\n'
+        f'exec {triton.knobs.nvidia.ptxas.path} "$@"\n'
+    )
+    ptxas.chmod(0o755)
+    monkeypatch.setenv("TRITON_PTXAS_PATH", str(ptxas))
+    (task,) = tas.extract_tasks(torch.sin, (torch.randn(64),), target="cuda")
+    assert compile_to_cache(lower(default_schedule(task).mod)) and (tmp_path / "once").exists()
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
@@ -60,7 +110,8 @@ def test_a_worker_that_cannot_start_is_no_fault_of_a_kernel():
 
 def test_a_new_process_takes_its_scale_from_the_anchor(task):
     first, second = (starting_with(task, statement) for statement in ("", "/* the same code */"))
-    (timing,) = bench.Bench(task).measure([second], bench.Anchor(first, 1e9))
+    (new := bench.Bench(task)).adopt(bench.Anchor(first, 1e9))
+    (timing,) = new.measure([second])
     assert timing.us > 1e6  # seconds, for a kernel of microseconds
 
 
