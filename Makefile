@@ -10,6 +10,8 @@ demo: $(INSTALLED)
 
 # Idle OpenMP threads would spin on the core that the other test process needs.
 test test-old-triton: export OMP_WAIT_POLICY := passive
+# The tests start hundreds of interpreters, which should not each compile the package.
+test test-old-triton: export PYTHONDONTWRITEBYTECODE :=
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -q -n 2

@@ -28,7 +28,7 @@ tasks = tas.extract_tasks(torch.mm, (torch.randn(192, 320), torch.randn(320, 256
 print("starting", flush=True)
 tas.tune(tasks, trials=10**6, seed=int(sys.argv[1]), library=False, early_stop=False, database=Telling(), verbose=False)
 """
-_MOMENTS = [("starting", 4.0), ("finished", 1.5), ("measured", 0.004)]  # up to so many seconds after such a line
+_MOMENTS = [("measured", 0.004), ("finished", 1.5), ("starting", 4.0)]  # up to so many seconds after such a line
 
 
 def survive_kills(folder, kills, signal_number):

@@ -43,6 +43,7 @@ class Frame:
     def __init__(self, session: Session | None = None, allowance: Callable[[], Budget] | None = None) -> None:
         self.owner = session
         self.latest_session: ref[Session] | None = None  # Dynamo keeps this frame long after the model is gone
+        self.awaiting_backward: Session | None = None  # which may come after the model is gone
         self.allowance = allowance
         self.graphs: list[CapturedGraph] = []
 
@@ -94,6 +95,7 @@ class CapturedGraph:
             active = frame.owner or ACTIVE_SESSION.get()
             frame.latest_session = ref(active) if active else None
         session = frame.latest_session() if frame.latest_session else None
+        frame.awaiting_backward = session if self is not frame.graphs[-1] else None
         if session is None:
             return self._module.forward(*args)
         values = self._symbols.read(args)

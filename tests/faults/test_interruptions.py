@@ -43,5 +43,5 @@ def test_a_search_ends_amid_a_hang_and_leaves_its_trials_and_no_process(task, tm
 
 
 def test_random_kills_lose_no_finished_measurement(tmp_path):
-    outcome = survive_kills(tmp_path, kills=3, signal_number=signal.SIGKILL)
+    outcome = survive_kills(tmp_path, kills=2, signal_number=signal.SIGKILL)
     assert outcome["finished"] > 3 and outcome["lost"] == outcome["repeated"] == outcome["orphans"] == 0

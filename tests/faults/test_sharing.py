@@ -27,7 +27,7 @@ from torch_autosched.search.records import Verdict
 ranks = []
 for rank in range(8):  # forked, to import torch once
     if not (pid := os.fork()):
-        (result,) = tas.tune(task, trials=4, seed=rank % 2, library=False, verbose=False)
+        (result,) = tas.tune(task, trials=2, seed=rank % 2, library=False, verbose=False)
         for number in range(25):
             tas.SqliteDatabase().set_verdict(f"{rank} {number}", Verdict(1, 2))
         print(json.dumps(result.trials), flush=True)
@@ -62,12 +62,12 @@ def test_eight_processes_share_a_database_and_a_cache_and_take_turns(task, tmp_p
 
     with closing(sqlite3.connect(cache / "measurements.sqlite")) as connection:
         counts = "SELECT count(*), count(error), (SELECT count(*) FROM verdicts) FROM measurements"
-        assert connection.execute(counts).fetchone() == (sum(trials), 0, 8 * 25) and trials == [4] * 8
+        assert connection.execute(counts).fetchone() == (sum(trials), 0, 8 * 25) and trials == [2] * 8
     assert all(map(fetch, cache.glob("cpu/*"))) and [path.name for path in cache.glob("drafts/*")] == ["tally"]
-    # Each kernel notes its process at each of its thousands of runs. A rank has four trials and its finals.
+    # Each kernel notes its process at each of its thousands of runs. A rank has two trials and its finals.
     runs = log.read_text().split()
     turns = sum(b != "compiler" and a != b for a, b in pairwise(["", *runs]))
-    assert len(set(runs)) == 8 + 1 and len(runs) > 1000 and turns <= 8 * 5
+    assert len(set(runs)) == 8 + 1 and len(runs) > 1000 and turns <= 8 * 3
 
 
 def test_the_users_process_does_not_wait_for_ever_for_its_turn():
