@@ -113,7 +113,8 @@ def choose(task: Task, database: Database, library: bool) -> TuneResult:
         return carried
     result = _uncompared(task, rival, default_us, library_us) or holder
     result = _against_library(result or _unmeasured(task, None if default_us else error, library_us), library)
-    return replace(result, reused=count, versions=versions)
+    roofline_us = database.least_us(task) if isinstance(database, SqliteDatabase) else None
+    return replace(result, reused=count, versions=versions, roofline_us=roofline_us)
 
 
 def choose_despite_loss(task: Task, database: Database, library: bool, memory: Database) -> TuneResult:

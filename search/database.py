@@ -159,16 +159,24 @@ class SqliteDatabase:
             *(json.dumps(task.ops), task.count, library, least_us),
         )
 
-    def uses(self) -> list[tuple[Task, bool, float | None]]:
-        """What `add_use` was given, with each task rebuilt from its stored computation."""
-        query = "SELECT program, weights, target, ops, count, library, least_us FROM uses JOIN tasks ON task = key"
+    def least_us(self, task: Task) -> float | None:
+        """The latest roofline that `add_use` was given."""
+        with self._transaction() as connection:
+            row = connection.execute(
+                "SELECT least_us FROM uses WHERE task = ? AND target = ?", task.identity
+            ).fetchone()
+        return row[0] if row else None
+
+    def uses(self) -> list[tuple[Task, bool]]:
+        """Each task of `add_use`, rebuilt from its stored computation, and whether the library competed."""
+        query = "SELECT program, weights, target, ops, count, library FROM uses JOIN tasks ON task = key"
         with self._transaction() as connection:
             rows = connection.execute(query).fetchall()
         found = []
-        for text, weights, target, ops, count, library, least_us in rows:
+        for text, weights, target, ops, count, library in rows:
             program = program_from_json(json.loads(text))
             described = program, target_of_key(target), Signature.of(program.inputs), tuple(json.loads(ops)), count
-            found.append((Task(*described, _absent_library, tuple(json.loads(weights))), bool(library), least_us))
+            found.append((Task(*described, _absent_library, tuple(json.loads(weights))), bool(library)))
         return found
 
     def absorb(self, other: SqliteDatabase) -> None:

@@ -242,7 +242,8 @@ class TaskOptimizer:
         roofline_us = vars(self).get("least_us") or None
         with suppress(MachineError):  # the search has said so
             self._ledger.note_use(self._with_library, roofline_us)
-        result = replace(self._ledger.result(self._library), trials=self.trials, roofline_us=roofline_us)
+        result = self._ledger.result(self._library)
+        result = replace(result, trials=self.trials, roofline_us=roofline_us or result.roofline_us)
         if self._is_default_suspect and result.source == "default" and result.generated_us is None:
             return replace(result, source="library", error="the budget ran out during the default schedule's trial")
         return result

@@ -42,7 +42,7 @@ def test_a_database_opens_whole(fixture):
     with closing(sqlite3.connect(fixture)) as connection:
         before = connection.execute("SELECT trace, time_us FROM measurements").fetchall()
     database = tas.SqliteDatabase(fixture)
-    records = [(task, record) for task, _, _ in database.uses() for record in database.records(task)]
+    records = [(task, record) for task, _ in database.uses() for record in database.records(task)]
     assert len(before) >= 16 and {(r.trace_json, r.measurement.time_us) for _, r in records} == set(before)
     assert all(lower(r.trace.apply(tas.Schedule(task)).mod) for task, r in records if r.trace_json)
 

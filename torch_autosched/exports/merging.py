@@ -67,8 +67,8 @@ def read_either(path: AnyPath) -> Export:
 def stored_results(database: SqliteDatabase) -> list[TuneResult]:
     """What each task that a search has met would run on its target."""
     return [
-        replace(choose(task, database, library), roofline_us=least_us, history=history_of(database.records(task)))
-        for task, library, least_us in database.uses()
+        replace(choose(task, database, library), history=history_of(database.records(task)))
+        for task, library in database.uses()
     ]
 
 
