@@ -64,8 +64,11 @@ class Ledger:
             self._database.add_use(self._task, with_library, roofline_us)
 
     def result(self, library: bool) -> TuneResult:
-        memory, identity = MemoryDatabase(), self._task.identity
-        memory.trials[identity], memory.winners[identity] = self.history.records, self._winner
+        memory = MemoryDatabase()
+        for record in self.history.records:
+            memory.add(self._task, record)
+        if self._winner:
+            memory.set_winner(self._task, self._winner)
         result = choose_despite_loss(self._task, self._database, library, memory)
         return replace(result, reused=self.reused, history=history_of(self.history.records))
 

@@ -69,17 +69,17 @@ class Database(Protocol):
 
 class MemoryDatabase:
     def __init__(self) -> None:
-        self.trials: dict[tuple[str, str], list[Record]] = {}
-        self.winners: dict[tuple[str, str], Winner | None] = {}
+        self._records: dict[tuple[str, str], list[Record]] = {}
+        self._winners: dict[tuple[str, str], Winner] = {}
 
     def add(self, task: Task, record: Record) -> None:
         self.records(task).append(record)
 
     def records(self, task: Task) -> list[Record]:
-        return self.trials.setdefault(task.identity, [])
+        return self._records.setdefault(task.identity, [])
 
     def set_winner(self, task: Task, winner: Winner) -> None:
-        self.winners[task.identity] = winner
+        self._winners[task.identity] = winner
 
     def winner(self, task: Task) -> Winner | None:
-        return self.winners.get(task.identity)
+        return self._winners.get(task.identity)
