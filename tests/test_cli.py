@@ -66,7 +66,8 @@ def test_the_whole_workflow(cli, tmp_path):
     assert cli("export -o all.json --sources kernels --json")["tasks"] == 2
     cli("export model.py:build --no-library -o own.json")
     assert (tmp_path / "all.json").read_text() == (tmp_path / "tuned.json").read_text()
-    assert '"roofline_us": null' not in (tmp_path / "own.json").read_text()  # though nothing was measured for it
+    own, stored = (json.loads((tmp_path / name).read_text())["tasks"][0] for name in ("own.json", "all.json"))
+    assert own["roofline_us"] == stored["roofline_us"] > 0  # the product's, though that run measured nothing
     assert len(list((tmp_path / "kernels").iterdir())) == 4
     for source in ("", "tuned.json", "own.json", "cache/measurements.sqlite", "model.py:build --no-library"):
         times = [task["time_us"] for task in cli(f"report {source} --json")["tasks"]]
