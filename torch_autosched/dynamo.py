@@ -11,6 +11,7 @@ import logging
 import warnings
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary, ref
 
@@ -23,6 +24,7 @@ from torch.fx import GraphModule
 
 from torch_autosched.exports.serving import MissingKernelError
 from torch_autosched.graph.extraction import Weights
+from torch_autosched.graph.pure import static_inputs, traced_if_pure
 from torch_autosched.graph.repetition import merge_duplicates
 from torch_autosched.graph.sizes import Symbols, Values
 from torch_autosched.lowering.collector import making_long_lived_objects
@@ -32,6 +34,19 @@ from torch_autosched.session import Compiled, GraphKey, Session
 
 ACTIVE_SESSION: ContextVar[Session | None] = ContextVar("autosched_session", default=None)
 SESSIONS_BY_PLACE: WeakValueDictionary[str, Session] = WeakValueDictionary()  # "file:line" of what the backend traced
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What tracing found out about a graph's inputs, by position."""
+
+    static: frozenset[int] = frozenset()  # parameters and buffers
+    mutated: frozenset[int] = frozenset()
+    are_reshaped: bool = False
+
+    @property
+    def change(self) -> bool:
+        return bool(self.mutated) or self.are_reshaped
 
 
 class Frame:
@@ -50,44 +65,50 @@ class Frame:
     @property
     def is_repeatable(self) -> bool:
         """Whether a call leaves no trace but in the random state."""
-        return len(self.graphs) == 1 and not self.graphs[0].changes_inputs
+        return len(self.graphs) == 1 and not self.graphs[0].inputs.change
 
     def settled(self, session: Session) -> list[Compiled]:
         return [compiled for (graph, _), compiled in session.graphs.items() if graph in self.graphs]
 
     def compile(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        def capture(graph: GraphModule, _: object) -> CapturedGraph:
-            merge_duplicates(graph)
-            self.graphs.append(CapturedGraph(graph, self))
-            return self.graphs[-1]
-
-        def capture_backward(graph: GraphModule, inputs: object) -> Callable[..., Any]:
-            return torch.compiler.disable(capture(graph, inputs))
-
         if any(isinstance(value, (list, tuple, dict)) for value in example_inputs):
             return flatten_graph_inputs(module, example_inputs, self.compile)
+        with making_long_lived_objects():
+            if (pure := traced_if_pure(module, example_inputs)) is None:
+                return self._through_autograd(module, example_inputs)
+            graph = self._capture(pure, Inputs(static_inputs(module)))
+        return lambda *args: graph(list(args))
+
+    def _through_autograd(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        def forward(graph: GraphModule, _: object) -> CapturedGraph:
+            traced: Any = TracingContext.get().fw_metadata
+            mutated = frozenset(n for n, info in enumerate(traced.input_info) if info.mutates_data)
+            are_reshaped = any(info.mutates_metadata for info in traced.input_info)
+            return self._capture(graph, Inputs(frozenset(traced.static_input_indices), mutated, are_reshaped))
+
+        def backward(graph: GraphModule, _: object) -> Callable[..., Any]:
+            return torch.compiler.disable(self._capture(graph, Inputs()))
+
         # Dynamo's own `aot_autograd` would import much of Inductor, only to set up its logging.
-        compilers: dict[str, Any] = {
-            "fw_compiler": capture,
-            "inference_compiler": capture,
-            "bw_compiler": capture_backward,
-        }
+        compilers: dict[str, Any] = {"fw_compiler": forward, "inference_compiler": forward, "bw_compiler": backward}
         # By default the backward graph appears at the first backward pass, too late to share the search.
-        with functorch_config.patch(force_non_lazy_backward_lowering=True), making_long_lived_objects():
+        with functorch_config.patch(force_non_lazy_backward_lowering=True):
             return aot_module_simplified(module, example_inputs, decompositions=decompositions(), **compilers)
+
+    def _capture(self, module: GraphModule, inputs: Inputs) -> CapturedGraph:
+        merge_duplicates(module)
+        self.graphs.append(CapturedGraph(module, inputs, self))
+        return self.graphs[-1]
 
 
 class CapturedGraph:
-    def __init__(self, module: GraphModule, frame: Frame) -> None:
+    def __init__(self, module: GraphModule, inputs: Inputs, frame: Frame) -> None:
         self._boxed_call = True  # on the instance, so that the wrappers around a backward graph copy it
+        self.inputs = inputs
         self._module = module
         self._frame = frame
         self._is_forward = not frame.graphs
         self._symbols = Symbols(module.graph)
-        traced: Any = TracingContext.get().fw_metadata if self._is_forward else None
-        self._static = set(traced.static_input_indices if traced else ())  # parameters and buffers
-        self._mutated = {n for n, info in enumerate(traced.input_info if traced else ()) if info.mutates_data}
-        self.changes_inputs = bool(self._mutated) or bool(traced and any(i.mutates_metadata for i in traced.input_info))
 
     def __call__(self, args: list[Any]) -> Any:
         frame = self._frame
@@ -115,10 +136,10 @@ class CapturedGraph:
     def _add(self, session: Session, values: Values, args: Sequence[Any]) -> Compiled:
         with session.lock:
             parameters = frozenset(n for n, arg in enumerate(args) if isinstance(arg, torch.nn.Parameter))
-            fixed = parameters | self._static
+            fixed = parameters | self.inputs.static
             is_inference = len(self._frame.graphs) == 1
             freezes = session.options.freeze and is_inference
-            weights = Weights(parameters, fixed - self._mutated if freezes else frozenset(), fixed)
+            weights = Weights(parameters, fixed - self.inputs.mutated if freezes else frozenset(), fixed)
             for graph in self._with_backward(values):
                 if (key := graph._key(values)) not in session.routes:
                     own, its_weights = (

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from math import prod
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
@@ -36,9 +37,16 @@ def is_mutation(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
+def _storages(nodes: Iterable[Node]) -> set[int]:
+    return {t.untyped_storage()._cdata for node in nodes for t in tensors_of(node) if t.layout == torch.strided}
+
+
 def shares_memory(a: Node, b: Node) -> bool:
-    storages = [{t.untyped_storage()._cdata for t in tensors_of(node) if t.layout == torch.strided} for node in (a, b)]
-    return bool(storages[0] & storages[1])
+    return not _storages([a]).isdisjoint(_storages([b]))
+
+
+def returns_a_view_of_an_input(graph: Graph) -> bool:
+    return not _storages(graph.find_nodes(op="placeholder")).isdisjoint(_storages(graph.output_node().all_input_nodes))
 
 
 def first_argument(node: Node) -> Node:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from torch_autosched.graph.nodes import is_mutation, shares_memory, tensors_of
+from torch_autosched.graph.nodes import is_mutation, returns_a_view_of_an_input, tensors_of
 from torch_autosched.lowering.triton.capture import captured
 
 _MOST_RECORDINGS = 32  # of one graph, for different sizes, streams or instances
@@ -33,8 +33,7 @@ def replay_obstacle(graph: Graph) -> str | None:
             return f"{operator} may have effects of its own"
         elif operator is not torch.ops.aten.index.Tensor and any(tag in operator.tags for tag in _WAITING_TAGS):
             return f"{operator} waits for the GPU"
-    inputs, results = graph.find_nodes(op="placeholder"), graph.output_node().all_input_nodes
-    if any(shares_memory(result, source) for result in results for source in inputs):
+    if returns_a_view_of_an_input(graph):
         return "it returns a view of an input"
     return None
 

@@ -1,0 +1,68 @@
+"""Trace a Dynamo graph that only computes new tensors, in half the time that AOTAutograd takes to give the same."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext
+from torch._subclasses import FakeTensor
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
+
+from torch_autosched.graph.nodes import is_item, is_mutation, is_static, returns_a_view_of_an_input, tensors_of
+from torch_autosched.ops.decompositions import decompositions
+
+# Others, such as custom operators and `allow_in_graph` functions, may do more than their results show.
+_OPERATOR_MODULES = frozenset(
+    ["_operator", "torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._ops.aten"]
+)
+
+
+def traced_if_pure(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule | None:
+    """Its ATen graph, or None if AOTAutograd is needed: for gradients, mutation, aliases, autocast or dynamic sizes."""
+    if any(type(value) not in (torch.Tensor, torch.nn.Parameter) for value in example_inputs):
+        return None
+    if torch._C._is_any_autocast_enabled() or not all(map(_looks_pure, module.graph.nodes)):
+        return None
+    fake_mode = TracingContext.get().fake_mode
+    assert fake_mode is not None
+    inputs = [fake_mode.from_tensor(tensor, static_shapes=True) for tensor in example_inputs]
+    with fake_mode, enable_python_dispatcher():
+        traced = make_fx(lambda *args: module.forward(*args), decompositions())(*inputs)
+    if not all(map(_is_pure, traced.graph.nodes)) or returns_a_view_of_an_input(traced.graph):
+        return None
+    traced.graph.eliminate_dead_code()
+    traced.recompile()
+    return traced
+
+
+def static_inputs(module: GraphModule) -> frozenset[int]:
+    """The positions that Dynamo has marked as parameters and buffers."""
+    marks = (node.meta.get("tensor_dict", {}) for node in module.graph.find_nodes(op="placeholder"))
+    return frozenset(n for n, mark in enumerate(marks) if mark.get("_dynamo_static_input_type"))
+
+
+def _looks_pure(node: Node) -> bool:
+    """Of Dynamo's nodes. One that switches a mode has no tensors, and a mutated tensor has a later version."""
+    if node.op == "output":
+        return True
+    is_operator = node.op == "call_function" and getattr(node.target, "__module__", None) in _OPERATOR_MODULES
+    return (is_operator or node.op in ("placeholder", "call_method")) and all(
+        type(value) is FakeTensor
+        and is_static(value)
+        and not (value.is_inference() or value._version)
+        and not (value.requires_grad and torch.is_grad_enabled())
+        for value in tree_leaves(node.meta.get("example_value"))
+    )
+
+
+def _is_pure(node: Node) -> bool:
+    """Of ATen's nodes, which show what a composite operator or a decomposition hid."""
+    if node.op != "call_function" or is_item(node):
+        return True
+    is_builtin = getattr(node.target, "namespace", None) in ("aten", "prims")
+    return is_builtin and not is_mutation(node) and bool(tensors_of(node))
