@@ -99,6 +99,22 @@ def test_tuning_changes_nothing(database):
     assert (model.calls, total) == (1, 24)
 
 
+def test_what_a_first_search_imports_draws_no_random_numbers(tmp_path):
+    script = """
+import random, numpy, torch
+x = torch.ones(8, 8)
+def states():
+    _, key, position, *_ = numpy.random.get_state()
+    return random.getstate(), key.tolist(), position, torch.get_rng_state().tolist()
+before = states()
+import torch_autosched as tas
+fast = tas.optimize(torch.mm, (x, x), trials=2, library=False, database="measurements.sqlite")
+fast.report.save("report.html")
+print(fast.report.to_dict()["trials"], states() == before)
+"""
+    assert run_python("-c", script, cwd=tmp_path).split()[-2:] == ["2", "True"]
+
+
 def test_gradients_match(untuned, x, target, launches):
     model, x = Net().to("cuda" if target == "cuda" else "cpu"), on_target(target, x).requires_grad_()
     fast = untuned(model, x, target=target)

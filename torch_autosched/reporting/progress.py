@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,9 +15,11 @@ from torch_autosched.search.task import Task
 @contextmanager
 def progress_bar(budget: Budget, visible: bool) -> Iterator[Callable[[Task, int], None]]:
     """Yields the function that advances it. It redraws only then, so it takes no time from a measurement."""
+    state = random.getstate()  # importing rich draws from the caller's generator
     from rich.console import Console  # only here, as serving has no use for it
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+    random.setstate(state)
     start, seconds, trials = time.monotonic(), budget.seconds, budget.trials
     columns = (TextColumn("Tuning"), BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
     console = Console(stderr=True)
