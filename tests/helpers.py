@@ -3,12 +3,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_autosched as tas
 
 ROOT = Path(__file__).parent.parent
+IS_SIMULATED = "SIM_LIBRARY" in os.environ
 
 
 class NoBuilder:
@@ -22,7 +24,7 @@ def on_target(target, value):
         return value
 
     def moved(tensor):
-        whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage()).cuda()
+        whole = tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0).cuda()
         return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     return tree_map_only(torch.Tensor, moved, value)
@@ -48,11 +50,18 @@ def assert_matches(actual, function, *args):
         torch.testing.assert_close(got.cpu(), wanted.to(got.dtype).cpu(), rtol=2e-5, atol=2e-5, equal_nan=True)
 
 
-def run_python(*arguments, cwd=ROOT, **variables):
+def run_simulated(*arguments, **settings):
+    """As `run_python`, on simulated cards of its own. `settings` include the simulator's variables."""
+    if torch.cuda.is_available() and not IS_SIMULATED:
+        pytest.skip("the simulator does not run beside a real GPU")
+    return run_python(*arguments, launcher=[ROOT / "tests/simulated_gpu/run"], **settings)
+
+
+def run_python(*arguments, cwd=ROOT, launcher=(), **variables):
     """A fresh interpreter's output. It must succeed."""
     path = os.pathsep.join([*filter(None, [os.environ.get("PYTHONPATH")]), str(ROOT)])
     environment = {**os.environ, "PYTHONPATH": path, **variables}
-    command = [sys.executable, *map(str, arguments)]
+    command = [*launcher, sys.executable, *map(str, arguments)]
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
     return result.stdout
