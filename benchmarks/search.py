@@ -14,6 +14,7 @@ from statistics import geometric_mean, median
 from unittest import mock
 
 import numpy as np
+import torch
 from scipy.stats import spearmanr
 
 import torch_autosched as tas
@@ -47,11 +48,12 @@ def search(task, **options):
     return result.kernel.lowered, trials
 
 
+@torch.no_grad()
 def speeds(task, kernels):
     """Of each kernel and of the faster library call, over the first kernel's: medians of comparisons in turns."""
     rows, libraries = [], []
     for rival in filter(None, [task, with_onednn(task)]):
-        bench.prepare(rival)
+        torch.set_num_threads(rival.target.cpu.threads)
         table = bench.Bench(rival)
         for inputs in table.copies:  # so that oneDNN packs its weights before it is timed
             rival.library(*inputs)

@@ -84,6 +84,14 @@ def _cache_entries(lowered: Lowered) -> Iterator[tuple[Path, Callable[[], bytes]
             yield from ((one.path, one.binary) for one in (Compilation(part, launch) for launch in part.launches))
 
 
+def make_ready(lowered: Lowered) -> None:
+    """Do what its first call would, so that a machine that cannot launch it shows that now."""
+    if lowered.target.kind == "cuda":
+        from torch_autosched.lowering.triton.launch import load_on_its_gpu
+
+        load_on_its_gpu(lowered)
+
+
 def load(lowered: Lowered) -> Entry:
     """One kernel without its preparation, as a function of the addresses of its buffers, followed by its sizes."""
     return load_run([(lowered, [(position, 0) for position in range(len(lowered.buffers + lowered.sizes))])])

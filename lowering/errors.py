@@ -42,7 +42,7 @@ class CacheError(CompileError, MachineError):
 
 
 class MissingCompilerError(CompileError, MachineError):
-    """There is no C compiler that works."""
+    """There is no compiler that works, or it lacks something that any kernel needs."""
 
 
 @contextmanager

@@ -165,7 +165,7 @@ def _laid_out(tensor: torch.Tensor, buffer: Buffer, alignment: int) -> torch.Ten
     tensor, copy = tensor.detach(), allocate(buffer, tensor.device)
     distinct = tuple(slice(None) if stride else slice(1) for stride in buffer.strides)
     copy[distinct].copy_(tensor[distinct])
-    if _may_overlap(buffer) and not torch.allclose(copy, tensor, rtol=0, atol=0, equal_nan=True):
+    if may_overlap(buffer) and not torch.allclose(copy, tensor, rtol=0, atol=0, equal_nan=True):
         raise AutoschedError(
             f"this kernel was built for an input whose elements share memory (strides {buffer.strides}), "
             "and was given one whose elements differ; extract the task from tensors like these"
@@ -173,7 +173,7 @@ def _laid_out(tensor: torch.Tensor, buffer: Buffer, alignment: int) -> torch.Ten
     return copy
 
 
-def _may_overlap(buffer: Buffer) -> bool:
+def may_overlap(buffer: Buffer) -> bool:
     reach = 0
     for stride, size in sorted((stride, size) for stride, size in zip(buffer.strides, buffer.shape) if size > 1):
         if stride <= reach:

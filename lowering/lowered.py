@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from torch_autosched.lowering.gpus import Gpu
 from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.target import Target
@@ -48,6 +49,13 @@ class Launch:
     num_warps: int
     num_stages: int
     descriptors: tuple[tuple[int, Descriptor], ...] = ()
+
+    def options(self, gpu: Gpu) -> dict[str, int]:
+        """For Triton's compiler."""
+        # Contracting a * b + c would round a recomputed value differently from its first computation.
+        options = {"num_warps": self.num_warps, "num_stages": self.num_stages, "enable_fp_fusion": False}
+        # NVIDIA's math library would take denormals for zero, unlike in PyTorch. AMD's has no such option.
+        return options if gpu.is_amd else options | {"enable_reflect_ftz": False}
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from torch_autosched.lowering.gpus import GPU_PRESETS, Gpu, gpu_of, nearest_pres
 
 TARGET_KINDS = ("cuda", "interpreter", "cpu")
 NO_DEVICE = "no device"
+SIMULATED = "Simulated "  # starts the name of a GPU whose times are invented, such as the one in the tests
 _CPU_KEY = re.compile(r"cpu/(128|256|512)-bit/([1-9][0-9]{0,4}) threads/(.*)")
 _TRITON_KEY = re.compile(r"(cuda|interpreter)/(sm_[0-9]{2,3}|gfx[0-9a-f]+)/(?:triton ([^/]*)/)?(.*)")
 
@@ -47,6 +48,11 @@ class Target:
         return self.kind != "cpu"
 
     @property
+    def is_timed_apart(self) -> bool:
+        """Whether its kernels run on other hardware than the compilers do, so that both can work at once."""
+        return self.kind == "cuda"
+
+    @property
     def device(self) -> str:
         return "cuda" if self.kind == "cuda" else "cpu"
 
@@ -71,6 +77,10 @@ class Target:
         """How well what was tuned for that key should suit this target. Its earlier parts count for more."""
         parts = zip(self.key.split("/", 3), key.split("/", 3))
         return sum(8 >> position for position, (ours, theirs) in enumerate(parts) if ours == theirs)
+
+
+def is_simulated(key: str) -> bool:
+    return f"/{SIMULATED}" in key
 
 
 def is_target_key(text: str) -> bool:

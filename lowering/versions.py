@@ -19,6 +19,9 @@ def versions_for(target: Target) -> dict[str, str]:
 
 def toolchain(target: Target) -> str:
     """A hash that changes when the compiler is replaced or mended, after which a failed kernel may work."""
-    command = () if target.is_triton else require_compiler()
+    if target.is_triton:  # its launcher is C, and another assembler may be set in the place of its own
+        command: tuple[str, ...] = (os.environ.get("CC", "gcc"), os.environ.get("TRITON_PTXAS_PATH", ""))
+    else:
+        command = require_compiler()
     program = [(status.st_size, status.st_mtime) for status in map(os.stat, filter(None, map(shutil.which, command)))]
     return hashlib.sha256(repr((versions_for(target), command, program)).encode()).hexdigest()[:12]

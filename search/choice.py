@@ -21,7 +21,7 @@ from torch_autosched.search.records import Database, Record, Winner
 from torch_autosched.search.space.analysis import is_product
 from torch_autosched.search.space.default import default_schedule
 from torch_autosched.search.space.postprocs import FitsRegisters
-from torch_autosched.search.task import Task, fits_reference
+from torch_autosched.search.task import Task
 
 if TYPE_CHECKING:
     from torch_autosched.lowering.kernel import Kernel
@@ -211,8 +211,8 @@ def _library_wins(result: TuneResult) -> bool:
     if result.generated_us is not None:
         margin = max(_LEAST_MARGIN, 2 * result.noise)
         return result.library_us is not None and result.library_us <= result.generated_us * (1 + margin)
-    # Vendors' matrix products are hard to beat untuned: on a GPU, in types other than float32, and when huge.
+    # Vendors' matrix products are hard to beat untuned: on a GPU, and in types other than float32.
     task = result.task
     products = [compute for compute in task.program.computes if is_product(compute)]
     is_float32 = all(buffer.dtype is DType.float32 for compute in products for buffer in compute.reads)
-    return bool(products) and (task.target.kind == "cuda" or not is_float32 or not fits_reference(task.program))
+    return bool(products) and (task.target.kind == "cuda" or not is_float32)

@@ -18,7 +18,7 @@ from torch_autosched.lowering.errors import AutoschedError, ScheduleError
 from torch_autosched.lowering.ir.serialize import program_from_json, program_to_json
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.lowering.signature import Signature
-from torch_autosched.lowering.target import target_of_key
+from torch_autosched.lowering.target import SIMULATED, is_simulated, target_of_key
 from torch_autosched.search.history import GENERATED
 from torch_autosched.search.model.features import FEATURE_SET
 from torch_autosched.search.records import Record, Verdict, Winner
@@ -38,12 +38,15 @@ _BUSY_S, _LONGEST_WAIT_S = 0.5, 600
 _FEATURE = np.dtype("<f4")
 _TRIAL = """task, target, source, trace, fingerprint, time_us, elapsed_s, error, feature_set, features, measured_at,
     predicted_us, versions"""
+_IS_WANTED = f"(:with_simulated OR NOT instr(target, '/{SIMULATED}'))"
 _ABSORBING = (
-    *(f"INSERT OR IGNORE INTO {table} SELECT * FROM other.{table}" for table in ("tasks", "uses", "verdicts")),
-    f"""INSERT INTO measurements ({_TRIAL}) SELECT {_TRIAL} FROM other.measurements AS theirs WHERE NOT EXISTS (
+    *(f"INSERT OR IGNORE INTO {table} SELECT * FROM other.{table}" for table in ("tasks", "verdicts")),
+    f"INSERT OR IGNORE INTO uses SELECT * FROM other.uses WHERE {_IS_WANTED}",
+    f"""INSERT INTO measurements ({_TRIAL}) SELECT {_TRIAL} FROM other.measurements AS theirs
+        WHERE {_IS_WANTED} AND NOT EXISTS (
         SELECT 1 FROM main.measurements WHERE task = theirs.task AND target = theirs.target
         AND source = theirs.source AND time_us IS theirs.time_us AND trace IS theirs.trace) ORDER BY id""",
-    """INSERT INTO winners SELECT * FROM other.winners WHERE true ON CONFLICT (task, target) DO UPDATE SET
+    f"""INSERT INTO winners SELECT * FROM other.winners WHERE {_IS_WANTED} ON CONFLICT (task, target) DO UPDATE SET
         source = excluded.source, trace = excluded.trace, time_us = excluded.time_us, default_us = excluded.default_us,
         library_us = excluded.library_us, noise = excluded.noise WHERE excluded.time_us < time_us""",
     # Trials that either side's comparison has turned down must not count as unseen.
@@ -143,7 +146,7 @@ class SqliteDatabase:
                 "WHERE task = ? AND target != ? AND target LIKE ? ORDER BY rowid DESC",
                 (*task.identity, f"{task.target.kind}/%"),
             ).fetchall()
-        found = []
+        rows, found = [row for row in rows if not is_simulated(row[0]) or is_simulated(task.target.key)], []
         for target, source, trace, *times in sorted(rows, key=lambda row: -task.target.likeness(row[0])):
             with suppress(ScheduleError):  # it uses a primitive that this process has not registered
                 found.append((target, Winner(source, Trace.from_json(trace), *times)))
@@ -179,7 +182,7 @@ class SqliteDatabase:
             found.append((Task(*described, _absent_library, tuple(json.loads(weights))), bool(library)))
         return found
 
-    def absorb(self, other: SqliteDatabase) -> None:
+    def absorb(self, other: SqliteDatabase, with_simulated: bool = False) -> None:
         """Gain the other's trials, and its winners where they are faster."""
         if other.path.samefile(self.path):
             return
@@ -187,7 +190,7 @@ class SqliteDatabase:
             connection.execute(f"PRAGMA busy_timeout = {1000 * _LONGEST_WAIT_S}")  # for the other's writers
             connection.execute("ATTACH ? AS other", (str(other.path),))
             for statement in _ABSORBING:
-                connection.execute(statement)
+                connection.execute(statement, {"with_simulated": with_simulated})
 
     def samples(self, target: str, tasks: Sequence[str], count: int) -> list[tuple[str, list[float], float | None]]:
         """Task, features and time of the latest `count` trials on the target, and of as many on these tasks."""

@@ -38,9 +38,11 @@ def finalists(task: Task, history: History, holder: Winner | None) -> dict[Candi
     return dict(found.values())
 
 
-def comparing_seconds(history: History, with_library: bool) -> float:
+def comparing_seconds(history: History, with_library: bool, least_seconds_each: float) -> float:
     times = [record.measurement.time_us or 0 for record in _close_to_best(history)]
-    return (len(times) + 1 + with_library) * expected_seconds(times[0], CHOOSING_S) if times else 0.0
+    if not times:
+        return 0.0
+    return (len(times) + 1 + with_library) * max(expected_seconds(times[0], CHOOSING_S), least_seconds_each)
 
 
 def winner_among(

@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 from dataclasses import replace
 
-from torch_autosched.lowering.versions import toolchain, versions_for
+from torch_autosched.lowering.versions import versions_for
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.choice import TuneResult, choose_despite_loss, history_of, stored_trials, stored_winner
 from torch_autosched.search.database import SqliteDatabase
 from torch_autosched.search.history import History
 from torch_autosched.search.measure.results import Measurement
-from torch_autosched.search.records import Database, MemoryDatabase, Record, Winner
+from torch_autosched.search.records import Database, MemoryDatabase, Record, Winner, failure_versions
 from torch_autosched.search.task import Task
 
 
@@ -43,7 +43,7 @@ class Ledger:
 
     def _versions(self, has_failed: bool) -> dict[str, str]:
         target = self._task.target
-        return versions_for(target) | ({"toolchain": toolchain(target)} if has_failed else {})
+        return failure_versions(target) if has_failed else versions_for(target)
 
     def add(self, record: Record) -> None:
         record = replace(record, versions=self._versions(has_failed=record.measurement.time_us is None))

@@ -1,14 +1,13 @@
-"""Tunes one task, a round at a time."""
+"""Tunes one task. It says what to build and measure next, as jobs, and learns from what they give."""
 
 from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property
-from itertools import takewhile
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from math import inf
 
 from torch_autosched.lowering.errors import LoweringError, MachineError, ScheduleError
@@ -21,10 +20,11 @@ from torch_autosched.search.context import TuneContext
 from torch_autosched.search.database import SqliteDatabase
 from torch_autosched.search.finals import comparing_seconds, finalists, winner_among
 from torch_autosched.search.history import GENERATED, fastest_us
+from torch_autosched.search.jobs import Job, runner_width
 from torch_autosched.search.ledger import Ledger, record_of
-from torch_autosched.search.measure.results import UNCHECKABLE, Builder, BuildResult, Measurement
+from torch_autosched.search.measure.results import NO_ROOM, UNCHECKABLE, BuildResult, Measurement
 from torch_autosched.search.measure.screening import flaw
-from torch_autosched.search.measure.waiting import OutOfTime, concurrently
+from torch_autosched.search.measure.waiting import OutOfTime
 from torch_autosched.search.model.cost_model import learnt_row
 from torch_autosched.search.records import Record
 from torch_autosched.search.similarity import adapted
@@ -37,13 +37,17 @@ _RELEARNED = 128
 _DONORS = 2
 _FEWEST_ROUNDS, _NEAR_ROOFLINE = 2, 0.93
 _PATIENCE, _GAIN = 48, 1.01  # trials without so much gain
+_TRIALS_WITHOUT_ROOM = 8  # in a row, after which the GPU is taken to stay full
 
-Builds = Mapping[Candidate, BuildResult]
 
+@dataclass
+class _Round:
+    """Candidates that were proposed together. `conclude` gets those that were measured, once all are accounted for."""
 
-def build_all(builder: Builder, candidates: Iterable[Candidate]) -> Builds:
-    kernels = {c: c.lowering for c in candidates if isinstance(c.lowering, Lowered)}
-    return dict(zip(kernels, builder.build(list(kernels.values()))))
+    source: str
+    waiting: int
+    conclude: Callable[[list[Candidate], list[Measurement]], Sequence[Job]]
+    results: dict[Candidate, Measurement] = field(default_factory=dict)
 
 
 class TaskOptimizer:
@@ -69,7 +73,13 @@ class TaskOptimizer:
         self._elsewhere = (
             self._database.winners_elsewhere(self.task) if isinstance(self._database, SqliteDatabase) else []
         )
+        self._under_way: set[str] = set()  # the fingerprints of candidates
+        self._built: set[str] = set()
+        self._quickest_trial_s = inf
+        self._trials_without_room = 0
+        self.can_be_checked = True
         self.is_done = False
+        self.rounds_begun = 0
         self.trials = 0
         self.best_by_round: list[float] = []
         self._ledger.note_use(self._with_library)
@@ -94,44 +104,63 @@ class TaskOptimizer:
         return self.trials - self._last_gain[0] >= _PATIENCE or self.least_us >= _NEAR_ROOFLINE * best_us
 
     @property
-    def finals_seconds(self) -> float:
-        return comparing_seconds(self._history, self._with_library) if self._needs_finals else 0.0
+    def trials_under_way(self) -> int:
+        return len(self._under_way)
 
-    def missing_default(self) -> Candidate | None:
+    @property
+    def can_propose(self) -> bool:
+        return not self._under_way or getattr(self._strategy, "proposes_ahead", False)
+
+    @property
+    def finals_seconds(self) -> float:
+        if not self._needs_finals:
+            return 0.0
+        # On a GPU, checking a kernel and emptying the cache take far longer than the kernel does.
+        has_overhead = self.task.target.is_timed_apart and self._quickest_trial_s < inf
+        return comparing_seconds(self._history, self._with_library, self._quickest_trial_s if has_overhead else 0)
+
+    def default_trial(self) -> list[Job]:
+        """Nothing, if it is known. It then meets the library at once, which settles a task that is never searched."""
         try:
             candidate = Candidate(default_schedule(self.task))
         except LoweringError:
-            return None
-        return None if self._ledger.knows(candidate) else candidate
-
-    def measure_default(self, candidate: Candidate, builds: Builds) -> None:
-        """It meets the library at once, which settles a task that is never searched."""
+            return []
         is_first = self.best_us is None
-        try:
-            self._measure([candidate], "default", inf, builds)
-        except OutOfTime as interruption:
-            self._is_default_suspect = interruption.was_running  # it may hang
-            raise
-        if is_first and self.best_us:
-            self._hold_finals({candidate: "default"})
-            _ = self.least_us  # while the runner has the task's inputs at hand
 
-    def search_round(self, trials_left: int, deadline: float) -> None:
+        def conclude(candidates: list[Candidate], results: list[Measurement]) -> list[Job]:
+            if not (is_first and any(result.time_us for result in results)):
+                return []
+            _ = self.least_us  # while the runner has the task's inputs at hand
+            is_alone = self.trials == 1  # or the finals will see to it
+            return self._comparison({candidate: "default"}) if is_alone else []
+
+        return [] if self._ledger.knows(candidate) else self._trials([candidate], "default", conclude)
+
+    def next_round(self, trials_left: int) -> list[Job]:
         if not self._is_searching and (carried := self._carried_over()[:trials_left]):
-            self._measure(carried, "search", deadline)
-            return
+            return self._trials(carried, "search", lambda candidates, results: [])
         if not self._is_searching:
             self._begin_search(trials_left)
         proposed = self._strategy.generate_measure_candidates()
         wrapped = [Candidate(item) if isinstance(item, Schedule) else item for item in proposed or ()]
-        untried = {c.fingerprint: c for c in wrapped if not self._history.latest(c.fingerprint)}
-        if new := list(untried.values())[:trials_left]:
-            self._strategy.notify_runner_results(*self._measure(new, "search", deadline))
+        new = list({c.fingerprint: c for c in wrapped if self._is_untried(c)}.values())[:trials_left]
+        self.rounds_begun += 1
         self._empty_rounds = 0 if new else self._empty_rounds + 1
         self.is_done |= proposed is None or self._empty_rounds >= _EMPTY_ROUNDS
-        if self._empty_rounds >= _EMPTY_ROUNDS and self._flaw and not self._ledger.has_tried("search"):
+        has_none = not self._ledger.has_tried("search") and self.rounds_begun == self._empty_rounds
+        if self._empty_rounds >= _EMPTY_ROUNDS and self._flaw and has_none:
             warnings.warn(f"no candidate for {self.task.name} could be built: {self._flaw}", stacklevel=1)
+        if not new:
+            self.best_by_round.append(self.best_us or inf)
+        return self._trials(new, "search", self._conclude_round)
+
+    def _conclude_round(self, candidates: list[Candidate], results: list[Measurement]) -> list[Job]:
+        self._strategy.notify_runner_results(candidates, results)
         self.best_by_round.append(self.best_us or inf)
+        return []
+
+    def _is_untried(self, candidate: Candidate) -> bool:
+        return candidate.fingerprint not in self._under_way and not self._ledger.knows(candidate)
 
     def _carried_over(self) -> list[Candidate]:
         """The task's winners on other hardware or another Triton, until they have been tried here."""
@@ -140,7 +169,7 @@ class TaskOptimizer:
             with suppress(ScheduleError, LoweringError):
                 candidate = Candidate(replay(self.task, winner.trace))
                 found[candidate.fingerprint] = candidate
-        return [candidate for fingerprint, candidate in found.items() if not self._history.latest(fingerprint)]
+        return list(filter(self._is_untried, found.values()))
 
     def _begin_search(self, max_trials: int) -> None:
         earlier = [record for record in self._history.records[: self._ledger.reused] if record.trace_json][-_RELEARNED:]
@@ -153,7 +182,8 @@ class TaskOptimizer:
         spaces = self._context.generate_design_spaces()
         self._context.seed_traces = [*self._context.seed_traces, *self._borrowed(spaces)]
         self._strategy.initialize(self._context)
-        round_size = min(max(_ROUND_SIZES[self.task.target.kind], 2 * self._width), _LARGEST_ROUND, max_trials)
+        width = runner_width(self._runner, self.task)
+        round_size = min(max(_ROUND_SIZES[self.task.target.kind], 2 * width), _LARGEST_ROUND, max_trials)
         self._strategy.pre_tuning(max_trials, round_size, spaces, self._database, self._model)
         if isinstance(first := Candidate(spaces[0]).lowering, LoweringError):
             self._flaw = first
@@ -166,75 +196,109 @@ class TaskOptimizer:
         traces = [trace_of(space).simplified(remove_postproc=True) for space in spaces]
         return [trace for donor in donors if (trace := adapted(donor, traces))]
 
-    def _measure(
-        self, candidates: Sequence[Candidate], source: str, deadline: float, builds: Builds | None = None
-    ) -> tuple[Sequence[Candidate], list[Measurement]]:
-        """Build all, and only then time them: a compiler at work would spoil the timings."""
-        builds = builds or build_all(self._builder, candidates)
-        for candidate, built in builds.items():
-            candidate.resources = built.resources
-        if any(built.resources for built in builds.values()):  # the model knows more now, and time may run out
-            scores = dict(zip(candidates, self._model.predict(self.task, candidates)))
-            candidates = sorted(candidates, key=lambda candidate: -scores[candidate])
-        expected_us = getattr(self._model, "expected_us", None) if source == "search" else None
-        predicted = dict(zip(candidates, expected_us(self.task, candidates) if expected_us else ()))
-        results: dict[Candidate, Measurement] = {}
+    def _trials(
+        self, candidates: Sequence[Candidate], source: str, conclude: Callable[..., Sequence[Job]]
+    ) -> list[Job]:
+        round_, jobs = _Round(source, len(candidates), conclude), []
+        for candidate in candidates:
+            self._under_way.add(candidate.fingerprint)
+            measure, take = partial(self._try, candidate, source), partial(self._take_trial, candidate, round_)
+            jobs.append(
+                Job(self.task, self._builder, self._runner, _kernels([candidate]), measure, take, is_trial=True)
+            )
+        return jobs
 
-        def trial(candidate: Candidate) -> Measurement:
-            if not isinstance(candidate.lowering, Lowered):
-                return Measurement(None, 0.0, f"cannot be lowered: {candidate.lowering}")
-            if error := (built := builds[candidate]).error or (source == "search" and flaw(candidate)):
-                return Measurement(None, built.elapsed_s, error)
+    def _try(self, candidate: Candidate, source: str, builds: Sequence[BuildResult]) -> list[Measurement]:
+        """It may run in another thread, beside the search's."""
+        if not isinstance(candidate.lowering, Lowered):
+            return [Measurement(None, 0.0, f"cannot be lowered: {candidate.lowering}")]
+        (built,), start = builds, time.perf_counter()
+        candidate.resources = built.resources
+        if error := built.error or (source == "search" and flaw(candidate)):
+            return [Measurement(None, built.elapsed_s, error)]
+        try:
             (result,) = self._runner.run(self.task, [candidate.lowering])
-            return replace(result, elapsed_s=result.elapsed_s + built.elapsed_s)
+        except OutOfTime as interruption:
+            self._is_default_suspect |= source == "default" and interruption.was_running  # it may hang
+            raise
+        if result.time_us:
+            self._built.add(candidate.fingerprint)
+            self._quickest_trial_s = min(self._quickest_trial_s, time.perf_counter() - start)
+        return [replace(result, elapsed_s=result.elapsed_s + built.elapsed_s)]
 
-        def keep(candidate: Candidate, result: Measurement) -> None:
-            if not _is_uncheckable(result):
+    def _take_trial(self, candidate: Candidate, round_: _Round, results: Sequence[Measurement] | None) -> Sequence[Job]:
+        self._under_way.remove(candidate.fingerprint)
+        for result in results or ():
+            if _is_uncheckable(result):
+                self._note_uncheckable(result)
+            else:
                 result = (self._ledger.failure_elsewhere(candidate) if result.time_us else None) or result
-                self._add_trial(source, candidate, result, predicted.get(candidate))
-                results[candidate] = result
-            elif not self.is_done:
-                warnings.warn(f"{self.task.name} is not searched, as {result.error}", stacklevel=1)
-                self.is_done = True
-
-        in_time = takewhile(lambda _: not self.is_done and not (results and time.monotonic() > deadline), candidates)
-        concurrently(trial, in_time, self._width, keep)
-        measured = list(results), list(results.values())
+                self._add_trial(round_.source, candidate, result)
+                round_.results[candidate] = result
+        round_.waiting -= 1
+        if round_.waiting:
+            return []
+        measured = list(round_.results), list(round_.results.values())
         self._model.update(self.task, *measured)
         for callback in self._context.callbacks:
             callback(self.task, *measured)
-        return measured
+        return round_.conclude(*measured)
 
-    @property
-    def _width(self) -> int:
-        return getattr(self._runner, "width", lambda task: 1)(self.task)
+    def _note_uncheckable(self, result: Measurement) -> None:
+        """It is no fault of the candidate, so nothing is stored."""
+        self._trials_without_room += 1
+        may_pass = (result.error or "").startswith(NO_ROOM) and self._trials_without_room < _TRIALS_WITHOUT_ROOM
+        if self.can_be_checked and not may_pass:
+            warnings.warn(f"{self.task.name} is not searched, as {result.error}", stacklevel=1)
+            self.can_be_checked, self.is_done = False, True
 
-    def _add_trial(self, source: str, candidate: Candidate, result: Measurement, predicted_us: float | None) -> None:
+    def _add_trial(self, source: str, candidate: Candidate, result: Measurement) -> None:
+        """The model has not heard of this result yet, so its prediction is a fair one."""
+        expected_us = getattr(self._model, "expected_us", None) if source == "search" else None
+        predicted_us = next(iter(expected_us(self.task, [candidate])), None) if expected_us else None
         record = record_of(source, candidate, result)
         self._ledger.add(replace(record, features=learnt_row(candidate), predicted_us=predicted_us))
-        self.trials, self._needs_finals = self.trials + 1, True
+        self.trials, self._needs_finals, self._trials_without_room = self.trials + 1, True, 0
         if result.time_us and result.time_us * _GAIN < self._last_gain[1]:
             self._last_gain = self.trials, result.time_us
 
-    def compare_finalists(self) -> None:
+    def finals(self) -> list[Job]:
         """Times taken minutes apart are not comparable, so the best few meet their rivals in one run."""
         if self._needs_finals and self.best_us:
-            self._hold_finals(finalists(self.task, self._history, self._ledger.winner()))
+            return self._comparison(finalists(self.task, self._history, self._ledger.winner()))
+        return []
 
-    def _hold_finals(self, sources: dict[Candidate, str]) -> None:
-        kernels = [candidate.lowering for candidate in sources if isinstance(candidate.lowering, Lowered)]
-        if len(kernels) + self._with_library > 1:
-            self._builder.build(kernels)
-            results = self._runner.run(self.task, [*kernels, *[None] * self._with_library])
-            library = results[-1] if self._with_library else None
-            if library:
-                self._ledger.add(Record("library", None, None, library))
-            for (candidate, source), result in zip(sources.items(), results):
-                if result.time_us is None and not _is_uncheckable(result):  # it passed once, by luck
-                    self._ledger.add(record_of(source, candidate, result))
-            if winner := winner_among(sources, results, library):
+    def _comparison(self, sources: dict[Candidate, str]) -> list[Job]:
+        entrants = [*_kernels(list(sources)), *[None] * self._with_library]
+        trials_before = self.trials
+        if len(entrants) < 2:
+            self._needs_finals = False
+            return []
+
+        def take(results: Sequence[Measurement] | None) -> list[Job]:
+            if results is not None:
+                # A trial that came in meanwhile has met none of these, and a winner would hide that.
+                self._judge(sources, results, names_winner=self.trials == trials_before)
+            return []
+
+        def measure(builds: Sequence[BuildResult]) -> list[Measurement]:
+            return self._runner.run(self.task, entrants)
+
+        unbuilt = _kernels([candidate for candidate in sources if candidate.fingerprint not in self._built])
+        return [Job(self.task, self._builder, self._runner, unbuilt, measure, take, is_trial=False)]
+
+    def _judge(self, sources: dict[Candidate, str], results: Sequence[Measurement], names_winner: bool) -> None:
+        library = results[-1] if self._with_library else None
+        if library and not _is_uncheckable(library):
+            self._ledger.add(Record("library", None, None, library))
+        for (candidate, source), result in zip(sources.items(), results):
+            if result.time_us is None and not _is_uncheckable(result):  # it passed once, by luck
+                self._ledger.add(record_of(source, candidate, result))
+        if names_winner:
+            self._needs_finals = False
+            is_fair = not any(map(_is_uncheckable, results[: len(sources)]))  # or the best may have been left out
+            if is_fair and (winner := winner_among(sources, results, library)):
                 self._ledger.set_winner(winner)
-        self._needs_finals = False
 
     def finish(self) -> TuneResult:
         if self._is_searching:
@@ -247,6 +311,10 @@ class TaskOptimizer:
         if self._is_default_suspect and result.source == "default" and result.generated_us is None:
             return replace(result, source="library", error="the budget ran out during the default schedule's trial")
         return result
+
+
+def _kernels(candidates: Sequence[Candidate]) -> list[Lowered]:
+    return [candidate.lowering for candidate in candidates if isinstance(candidate.lowering, Lowered)]
 
 
 def _is_uncheckable(result: Measurement) -> bool:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Protocol
 
 from torch_autosched.lowering.schedule.trace import Trace
+from torch_autosched.lowering.target import Target
+from torch_autosched.lowering.versions import toolchain, versions_for
 from torch_autosched.search.measure.results import Measurement
 from torch_autosched.search.task import Task
 
@@ -26,6 +29,17 @@ class Record:
     @property
     def trace(self) -> Trace | None:
         return None if self.trace_json is None else Trace.from_json(self.trace_json)
+
+
+def failure_versions(target: Target) -> dict[str, str]:
+    """A failure is stored with these, and stands only for as long as they do."""
+    return versions_for(target) | {"toolchain": toolchain(target)}
+
+
+def settled_fingerprints(records: Iterable[Record], target: Target) -> Iterator[str | None]:
+    """Of the kernels that need no further trial: they were timed, or failed with today's toolchain."""
+    today = cache(partial(failure_versions, target))
+    return (r.fingerprint for r in records if r.measurement.time_us is not None or r.versions == today())
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from math import inf
 
@@ -13,10 +13,12 @@ from torch_autosched.lowering.errors import surviving
 from torch_autosched.search.choice import TuneResult
 from torch_autosched.search.context import TuneContext
 from torch_autosched.search.database import SqliteDatabase
+from torch_autosched.search.jobs import Job
 from torch_autosched.search.measure.results import Workers
 from torch_autosched.search.measure.waiting import OutOfTime, giving_up_at
 from torch_autosched.search.model.cost_model import LightGbmModel
-from torch_autosched.search.optimizer import TaskOptimizer, build_all
+from torch_autosched.search.optimizer import TaskOptimizer
+from torch_autosched.search.pipeline import Pipeline
 from torch_autosched.search.records import Database
 from torch_autosched.search.strategy.evolutionary import EvolutionarySearch
 from torch_autosched.search.task import Task
@@ -24,6 +26,7 @@ from torch_autosched.search.task import Task
 _DEFAULTS_AT_ONCE = 8
 _MOST_FINAL_SHARE = 0.3
 _GRACE = 1.03  # of the budget, after which a build or a run is abandoned
+_FINALS_SLACK = 1.5  # the runner times trials between the finals
 _REMEMBERED = 4096
 
 
@@ -49,18 +52,20 @@ class Budget:
 def _expected_gain(optimizer: TaskOptimizer) -> float:
     """The model time that another round may save: mostly by the way to its roofline, partly by its recent gain."""
     rounds, best = optimizer.best_by_round, optimizer.best_us
+    if best is None and optimizer.trials_under_way:  # nothing is known yet: it only gets builders that would be idle
+        return -(optimizer.rounds_begun + 1) / optimizer.task.work
     if best is None:  # nothing works yet: try a little, but do not sink the budget here
         return inf if not rounds else 0.0
     recent_gain = min(rounds[-2] - best, best) if len(rounds) > 1 else 0.0
     headroom = max(best - optimizer.least_us, 0.02 * best)
     chance = min(1.0, (optimizer.library_us or best) / best) ** 3  # gains count only once the library is beaten
-    return optimizer.task.count * chance * (0.2 * recent_gain + 0.8 * headroom / (len(rounds) + 1) ** 1.5)
+    return optimizer.task.count * chance * (0.2 * recent_gain + 0.8 * headroom / (optimizer.rounds_begun + 1) ** 1.5)
 
 
 # The task that one of these ranks highest gets the next round.
 SCHEDULERS: dict[str, Callable[[TaskOptimizer], float]] = {
     "gain": _expected_gain,
-    "round_robin": lambda optimizer: -len(optimizer.best_by_round),
+    "round_robin": lambda optimizer: -optimizer.rounds_begun,
 }
 
 
@@ -80,52 +85,107 @@ def tune_tasks(
     on_progress: Callable[[Task, int], None] = lambda task, trials: None,
 ) -> list[TuneResult]:
     """Time each task's default schedule, give out rounds until the budget is spent, and compare the finalists."""
-    start, seconds = time.monotonic(), inf if budget.seconds is None else budget.seconds
+    start = time.monotonic()
     model, is_taught = _warm_model(contexts, database)
+    completed = [_completed(context, database, model, workers) for context in contexts]
     optimizers = [
-        TaskOptimizer(
-            _completed(c, database, model, workers), policy.library, is_taught and not (c.cost_model or c.database)
-        )
-        for c in contexts
+        TaskOptimizer(whole, policy.library, is_taught and not (given.cost_model or given.database))
+        for whole, given in zip(completed, contexts)
     ]
-
-    def trials_left() -> int:
-        return sys.maxsize if budget.trials is None else budget.trials - sum(o.trials for o in optimizers)
-
-    def deadline() -> float:
-        finals = sum(optimizer.finals_seconds for optimizer in optimizers) if seconds < inf else 0
-        return start + seconds - min(finals, _MOST_FINAL_SHARE * seconds)
-
-    def can_go_on() -> bool:
-        return trials_left() > 0 and time.monotonic() < deadline()
-
-    def is_open(optimizer: TaskOptimizer) -> bool:
-        return not optimizer.is_done and not (policy.early_stop and optimizer.has_converged)
-
-    def report(optimizer: TaskOptimizer) -> None:
-        on_progress(optimizer.task, sum(other.trials for other in optimizers))
-
-    pairs = sorted(zip(optimizers, contexts), key=lambda pair: -pair[0].task.work)
-    with giving_up_at(start + _GRACE * seconds), suppress(OutOfTime), surviving("the search stops early"):
-        for first in range(0, len(pairs), _DEFAULTS_AT_ONCE):
-            batch = (pair for pair in pairs[first : first + _DEFAULTS_AT_ONCE] if can_go_on())
-            defaults = [(o, c, candidate) for o, c in batch if (candidate := o.missing_default())][: trials_left()]
-            builds = build_all(workers.builder, (c for _, context, c in defaults if context.builder is None))  # at once
-            for optimizer, _, candidate in defaults:
-                if can_go_on():
-                    optimizer.measure_default(candidate, {candidate: builds[candidate]} if candidate in builds else {})
-                    report(optimizer)
-
-        while can_go_on() and (waiting := [optimizer for optimizer, _ in pairs if is_open(optimizer)]):
-            optimizer = max(waiting, key=SCHEDULERS[policy.scheduler])
-            optimizer.search_round(trials_left(), deadline())
-            report(optimizer)
-
-        for optimizer, _ in pairs:
-            if time.monotonic() + optimizer.finals_seconds < start + _GRACE * seconds:
-                optimizer.compare_finalists()
-                report(optimizer)
+    with ExitStack() as stack:
+        for runner in {id(context.runner): context.runner for context in completed}.values():
+            if searching := getattr(runner, "searching", None):
+                stack.enter_context(searching({c.task.target for c in completed if c.runner is runner}))
+        _Search(optimizers, start, budget, policy, on_progress).run()
     return [optimizer.finish() for optimizer in optimizers]
+
+
+class _Search:
+    def __init__(
+        self,
+        optimizers: Sequence[TaskOptimizer],
+        start: float,
+        budget: Budget,
+        policy: Policy,
+        on_progress: Callable[[Task, int], None],
+    ) -> None:
+        self._optimizers = sorted(optimizers, key=lambda optimizer: -optimizer.task.work)
+        self._by_task = {optimizer.task: optimizer for optimizer in optimizers}
+        self._budget, self._policy, self._on_progress = budget, policy, on_progress
+        self._seconds = inf if budget.seconds is None else budget.seconds
+        self._end, self._latest_end = start + self._seconds, start + _GRACE * self._seconds
+        self._trials_end = self._end
+        self._closed: set[TaskOptimizer] = set()  # they get no more rounds, so that their finals can begin
+        self._judged: set[TaskOptimizer] = set()
+        self._pipeline = Pipeline(self._is_wanted, self._report)
+
+    def run(self) -> None:
+        with giving_up_at(self._latest_end), suppress(OutOfTime), surviving("the search stops early"), self._pipeline:
+            self._try_defaults()
+            self._give_out_rounds()
+            for optimizer in self._optimizers:
+                self._hold_finals(optimizer)
+            self._pipeline.finish()
+
+    def _try_defaults(self) -> None:
+        batch: list[Job] = []
+        for optimizer in self._optimizers:
+            if self._can_go_on():
+                batch += optimizer.default_trial()
+            if len(batch) == _DEFAULTS_AT_ONCE or optimizer.task.target.is_timed_apart:
+                self._pipeline.submit(batch)
+                self._pipeline.take_finished()
+                batch = []
+        self._pipeline.submit(batch)
+
+    def _give_out_rounds(self) -> None:
+        while True:
+            self._pipeline.take_finished()
+            self._begin_early_finals()
+            ready = [optimizer for optimizer in self._optimizers if self._is_open(optimizer) and optimizer.can_propose]
+            if self._can_go_on() and ready and self._pipeline.has_room:
+                chosen = max(ready, key=SCHEDULERS[self._policy.scheduler])
+                self._pipeline.submit(chosen.next_round(self._trials_left()))
+            elif self._pipeline.is_idle:
+                return
+            else:
+                self._pipeline.take_finished(waits=True)
+
+    def _begin_early_finals(self) -> None:
+        """On a GPU the least promising tasks end first, and are compared while the builders work for the others."""
+        overlapping = [optimizer for optimizer in self._optimizers if optimizer.task.target.is_timed_apart]
+        still_open = list(filter(self._is_open, overlapping)) if self._seconds < inf else []
+        left_s = self._end - time.monotonic() - self._pipeline.seconds_until_built
+        while still_open and _FINALS_SLACK * sum(optimizer.finals_seconds for optimizer in still_open) > left_s:
+            self._closed.add(least := min(still_open, key=SCHEDULERS[self._policy.scheduler]))
+            still_open.remove(least)
+        for optimizer in overlapping:
+            if not self._is_open(optimizer) and not optimizer.trials_under_way:
+                self._hold_finals(optimizer)
+
+    def _hold_finals(self, optimizer: TaskOptimizer) -> None:
+        if optimizer not in self._judged and time.monotonic() + optimizer.finals_seconds < self._latest_end:
+            self._judged.add(optimizer)
+            self._pipeline.submit(optimizer.finals())
+
+    def _is_open(self, optimizer: TaskOptimizer) -> bool:
+        has_converged = self._policy.early_stop and optimizer.has_converged
+        return not (optimizer.is_done or has_converged or optimizer in self._closed)
+
+    def _trials_left(self) -> int:
+        begun = sum(optimizer.trials + optimizer.trials_under_way for optimizer in self._optimizers)
+        return sys.maxsize if self._budget.trials is None else self._budget.trials - begun
+
+    def _can_go_on(self) -> bool:
+        finals = sum(optimizer.finals_seconds for optimizer in self._optimizers) if self._seconds < inf else 0
+        self._trials_end = self._end - min(finals, _MOST_FINAL_SHARE * self._seconds)
+        return self._trials_left() > 0 and time.monotonic() < self._trials_end
+
+    def _is_wanted(self, job: Job) -> bool:
+        return not job.is_trial or (self._by_task[job.task].can_be_checked and time.monotonic() < self._trials_end)
+
+    def _report(self, job: Job) -> None:
+        self._on_progress(job.task, sum(optimizer.trials for optimizer in self._optimizers))
 
 
 def _warm_model(contexts: Sequence[TuneContext], database: Database) -> tuple[LightGbmModel, bool]:

@@ -15,8 +15,6 @@ from torch_autosched.lowering.ir.serialize import program_to_json
 from torch_autosched.lowering.signature import Signature
 from torch_autosched.lowering.target import Target
 
-_REFERENCE_ELEMENTS = 1 << 25
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Task:
@@ -66,12 +64,6 @@ class Task:
 
     def __repr__(self) -> str:
         return f"<Task {self.name} x{self.count} for {self.target.kind}>"
-
-
-def fits_reference(program: Program) -> bool:
-    """Whether the accuracy check can afford to hold every intermediate result whole, as no kernel does."""
-    largest = max(buffer.span for buffer in program.inputs + program.outputs)
-    return all(compute.output.span <= max(4 * largest, _REFERENCE_ELEMENTS) for compute in program.computes)
 
 
 def deduplicate(tasks: Iterable[Task]) -> list[Task]:

@@ -3,6 +3,7 @@ import tempfile
 
 import pytest
 import torch
+from helpers import allow_tf32_convolutions
 
 from torch_autosched.lowering.launcher import Launcher
 from torch_autosched.lowering.triton.compile import compile_launch
@@ -12,11 +13,23 @@ from torch_autosched.lowering.triton.interpret import InterpreterEntry
 def pytest_addoption(parser):
     parser.addoption("--sequences", type=int, default=36, help="random schedules to run on each target")
     parser.addoption("--all-samples", action="store_true", help="run the OpInfo samples of every operator")
+    parser.addoption("--all-layers", action="store_true", help="run all of MiniLM on the GPU, and not just one layer")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no GPU")
+        pytest.skip("no GPU; `make test-gpu` runs this on the simulated one")
+
+
+@pytest.fixture(autouse=True)
+def _leave_a_lost_gpu_context(request):
+    """After an illegal access every later test in the process would fail, so xdist is made to start another."""
+    yield
+    if request.node.get_closest_marker("gpu") and "PYTEST_XDIST_WORKER" in os.environ:
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -29,6 +42,7 @@ def _private_cache(tmp_path_factory):
 def _repeatable():
     torch.manual_seed(0)
     torch.compiler.reset()
+    allow_tf32_convolutions(False)  # or a real GPU's float32 convolutions would have three digits
 
 
 @pytest.fixture(autouse=True)

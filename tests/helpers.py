@@ -13,6 +13,11 @@ ROOT = Path(__file__).parent.parent
 IS_SIMULATED = "SIM_LIBRARY" in os.environ
 
 
+def allow_tf32_convolutions(allowed):
+    """Importing PyTorch's operator samples locks the public flag."""
+    torch._C._set_cudnn_allow_tf32(allowed)
+
+
 class NoBuilder:
     def build(self, kernels):
         return [tas.BuildResult(0.0) for _ in kernels]

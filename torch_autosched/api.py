@@ -119,6 +119,7 @@ def _searched(contexts: list[TuneContext], database: Database, settings: Options
     kinds = {context.task.target.kind for context in contexts if context.runner is None}
     for kind in kinds - {"cuda"} if settings.ray_address else kinds:
         replace(settings, target=kind).require_runnable()
+    torch.cuda.empty_cache()  # what PyTorch keeps there for later, a runner may need now
     with settings.workers(contexts) as workers, progress_bar(budget, settings.verbose) as advance:
         if placed := getattr(workers.runner, "on_its_hardware", None):
             contexts = [replace(context, task=placed(context.task)) for context in contexts]

@@ -21,9 +21,11 @@ from torch._functorch import config as functorch_config
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 from torch.fx import GraphModule
+from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_autosched.exports.serving import MissingKernelError
-from torch_autosched.graph.extraction import Weights
+from torch_autosched.graph.extraction import Weights, convolution_precision
+from torch_autosched.graph.nodes import is_convolution, tensors_of
 from torch_autosched.graph.pure import static_inputs, traced_if_pure
 from torch_autosched.graph.repetition import merge_duplicates
 from torch_autosched.graph.sizes import Symbols, Values
@@ -68,7 +70,7 @@ class Frame:
         return len(self.graphs) == 1 and not self.graphs[0].inputs.change
 
     def settled(self, session: Session) -> list[Compiled]:
-        return [compiled for (graph, _), compiled in session.graphs.items() if graph in self.graphs]
+        return [compiled for (graph, *_), compiled in session.graphs.items() if graph in self.graphs]
 
     def compile(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         if any(isinstance(value, (list, tuple, dict)) for value in example_inputs):
@@ -109,6 +111,8 @@ class CapturedGraph:
         self._frame = frame
         self._is_forward = not frame.graphs
         self._symbols = Symbols(module.graph)
+        convolutions = filter(is_convolution, module.graph.nodes)
+        self._has_gpu_convolution = any(tensor.is_cuda for node in convolutions for tensor in tensors_of(node))
 
     def __call__(self, args: list[Any]) -> Any:
         frame = self._frame
@@ -127,14 +131,17 @@ class CapturedGraph:
         return compiled.run(args)
 
     def _key(self, values: Values) -> GraphKey:
-        return self, tuple(values[symbol] for symbol in self._symbols.all)
+        # Dynamo traces again when matmul's precision is changed, but not when cuDNN's is.
+        precision = convolution_precision() if self._has_gpu_convolution else None
+        return self, tuple(values[symbol] for symbol in self._symbols.all), precision
 
     def _with_backward(self, values: Values) -> list[CapturedGraph]:
         graphs = self._frame.graphs if self._is_forward else [self]
         return [graph for graph in graphs if values.keys() >= set(graph._symbols.all)]
 
     def _add(self, session: Session, values: Values, args: Sequence[Any]) -> Compiled:
-        with session.lock:
+        # Compiling is no part of the call, so a mode that watches the call must not see it.
+        with session.lock, _disable_current_modes():
             parameters = frozenset(n for n, arg in enumerate(args) if isinstance(arg, torch.nn.Parameter))
             fixed = parameters | self.inputs.static
             is_inference = len(self._frame.graphs) == 1

@@ -1,4 +1,4 @@
-"""The example call of `optimize`. It is only ever made on copies."""
+"""The example call of `optimize`. It is only ever made on copies, which share the memory that it only reads."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.race import random_state_kept, seconds_of
+from torch_autosched.sharing import CopyOnWrite, can_share, storage_id
 
 Wrap = Callable[[Any], Callable[..., Any]]  # from a copy of the model to what is called in its place
 
@@ -26,33 +26,56 @@ class Example:
         tensors = _tensors_in((args, kwargs))
         is_training = isinstance(model, torch.nn.Module) and model.training
         self._wants_grad = torch.is_grad_enabled() and (is_training or any(t.requires_grad for t in tensors))
-        self._shared: dict[int, Any] = {id(t.fake_mode): t.fake_mode for t in tensors if isinstance(t, FakeTensor)}
+        self._fake_modes: dict[int, Any] = {id(t.fake_mode): t.fake_mode for t in tensors if isinstance(t, FakeTensor)}
+        self._written: set[int] = set()  # the ids of the storages that a call has been seen to write
+        self._unchanged: dict[int, torch.Tensor] | None = None  # by the originals' ids, once it is rehearsed
 
     def run(self, wrap: Wrap) -> None:
-        with random_state_kept():
-            self.prepared(wrap, with_backward=False)()
+        self._watched(wrap, dict(self._fake_modes), with_backward=False)()
 
     def results(self, wrap: Wrap) -> list[torch.Tensor]:
         """The tensors that one call returns, and then its gradients. Each such call draws the same random numbers."""
-        with random_state_kept():
-            return _tensors_in(self.prepared(wrap)())
+        return _tensors_in(self._watched(wrap, dict(self._fake_modes))())
 
     def rehearse(self) -> float:
         """The seconds that the original takes. Later calls share the copied tensors that this one leaves unchanged."""
-        memo = dict(self._shared)
-        with random_state_kept():
-            seconds = seconds_of(self.prepared(lambda model: model, memo=memo))
+        memo = dict(self._fake_modes)
+        seconds = seconds_of(self._watched(lambda model: model, memo))
         sources = (source for source in memo.get(id(memo), ()) if isinstance(source, torch.Tensor))
-        self._shared |= {id(t): memo[id(t)] for t in sources if t.is_leaf and torch.equal(t, memo[id(t)])}
+        self._unchanged = {id(t): memo[id(t)] for t in sources if t.is_leaf and self._is_unchanged(t, memo[id(t)])}
         return seconds
 
-    def prepared(
-        self, wrap: Wrap, with_backward: bool = True, memo: dict[int, Any] | None = None
+    def prepared(self, wrap: Wrap) -> Callable[[], object]:
+        """One call to time. Nothing watches it, so it goes by what the rehearsal wrote."""
+        if self._unchanged is None:
+            self.rehearse()
+        return self._on_copies(wrap, CopyOnWrite(self._written), True, dict(self._fake_modes) | (self._unchanged or {}))
+
+    def _watched(self, wrap: Wrap, memo: dict[int, Any], with_backward: bool = True) -> Callable[[], object]:
+        sharing = CopyOnWrite(self._written)
+        call = self._on_copies(wrap, sharing, with_backward, memo)
+
+        def watched() -> object:
+            with random_state_kept(), sharing:
+                results = call()
+            self._written |= sharing.written
+            return results
+
+        return watched
+
+    def _is_unchanged(self, original: torch.Tensor, twin: torch.Tensor) -> bool:
+        if can_share(original) and storage_id(original) in self._written:
+            return False
+        is_shared = can_share(original) and can_share(twin) and twin.data_ptr() == original.data_ptr()
+        return is_shared or torch.equal(original, twin)
+
+    def _on_copies(
+        self, wrap: Wrap, sharing: CopyOnWrite, with_backward: bool, copies: dict[int, Any]
     ) -> Callable[[], object]:
         """One call on fresh copies, so that each finds the same state, such as a cache's length."""
-        copies, (model, args, kwargs) = dict(self._shared) if memo is None else memo, self._call
+        model, args, kwargs = self._call
         try:
-            with _CopyAnyTensor():
+            with sharing.copying():
                 model, args, kwargs = copy.deepcopy((_with_own_closure(model, copies), args, kwargs), copies)
         except Exception as error:
             raise AutoschedError(
@@ -96,13 +119,3 @@ def _with_own_closure(function: Any, memo: dict[int, Any]) -> Any:
     vars(twin).update(vars(function))
     memo[id(function)] = twin
     return twin
-
-
-class _CopyAnyTensor(TorchFunctionMode):
-    """PyTorch refuses to deep-copy a tensor that autograd computed."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
-            with torch.enable_grad():
-                return args[0].detach().requires_grad_().clone()
-        return func(*args, **(kwargs or {}))

@@ -141,8 +141,12 @@ class Options:
     def require_runnable(self) -> None:
         if self.target == "cpu":
             require_compiler()
-        if self.target == "cuda" and not torch.cuda.is_available():
-            raise AutoschedError("target='cuda' needs a GPU; without one, use 'cpu' or 'interpreter'")
+        if self.target == "cuda":
+            from torch_autosched.lowering.triton.launch import require_launcher
+
+            if not torch.cuda.is_available():
+                raise AutoschedError("target='cuda' needs a GPU; without one, use 'cpu' or 'interpreter'")
+            require_launcher()
 
 
 def _best_without_gpu() -> str:

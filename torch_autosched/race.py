@@ -28,14 +28,19 @@ def reserved_seconds(call_s: float, budget_s: float) -> float:
 def race(original: Entrant, tuned: Entrant, seconds: float | None) -> Verdict | None:
     """None if the time allowed for no turn."""
     start, warm_ups, turns = time.monotonic(), _WARM_UPS, list[tuple[float, float]]()
-    with random_state_kept():
-        while len(turns) < _MOST_TURNS and not _is_clear(turns):
-            began = time.monotonic()
-            turn = seconds_of(original()), seconds_of(tuned())
-            turns, warm_ups = (turns, warm_ups - 1) if warm_ups else ([*turns, turn], 0)
-            if seconds is not None and 2 * time.monotonic() - began - start > seconds:
-                break
+    while len(turns) < _MOST_TURNS and not _is_clear(turns):
+        began = time.monotonic()
+        turn = _seconds_of_one(original), _seconds_of_one(tuned)
+        turns, warm_ups = (turns, warm_ups - 1) if warm_ups else ([*turns, turn], 0)
+        if seconds is not None and 2 * time.monotonic() - began - start > seconds:
+            break
     return Verdict(*(median(column) * 1e6 for column in zip(*turns))) if turns else None
+
+
+def _seconds_of_one(entrant: Entrant) -> float:
+    """Each call draws the same random numbers, and so writes to the same tensors as the rehearsal did."""
+    with random_state_kept():
+        return seconds_of(entrant())
 
 
 def _is_clear(turns: list[tuple[float, float]]) -> bool:
@@ -44,9 +49,12 @@ def _is_clear(turns: list[tuple[float, float]]) -> bool:
 
 
 def seconds_of(call: Callable[[], object]) -> float:
+    """Until its work is done on each GPU that this process has memory on, which the current one need not be."""
+    gpus = [gpu for gpu in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(gpu)]
+
     def now() -> float:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        for gpu in gpus:
+            torch.cuda.synchronize(gpu)
         return time.perf_counter()
 
     start = now()

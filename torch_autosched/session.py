@@ -24,7 +24,9 @@ from torch_autosched.graph.nodes import tensors_of
 from torch_autosched.graph.passes import rewritten
 from torch_autosched.graph.replay import replay_obstacle
 from torch_autosched.graph.sizes import Sizes, Symbols, Values
+from torch_autosched.graph.stand_in import stand_in
 from torch_autosched.graph.substitution import substitute
+from torch_autosched.lowering.build import make_ready
 from torch_autosched.lowering.collector import collector_paused
 from torch_autosched.lowering.errors import AutoschedError, CompileError, surviving
 from torch_autosched.lowering.kernel import Kernel
@@ -36,7 +38,8 @@ from torch_autosched.reporting.report import Report, show
 from torch_autosched.search.choice import TuneResult, borrowing, choose_despite_loss, library_competes
 from torch_autosched.search.context import TuneContext
 from torch_autosched.search.database import SqliteDatabase
-from torch_autosched.search.measure.runner import has_peers, shared_runner
+from torch_autosched.search.measure.cards import has_peers
+from torch_autosched.search.measure.runner import shared_runner
 from torch_autosched.search.measure.turns import timing_turn_within
 from torch_autosched.search.measure.waiting import map_concurrently
 from torch_autosched.search.records import MemoryDatabase, Verdict
@@ -44,7 +47,7 @@ from torch_autosched.search.scheduler import Budget, tune_tasks
 from torch_autosched.search.task import Task, deduplicate
 
 REPORTS: list[Report] = []  # of every session in this process
-GraphKey = tuple[Hashable, Hashable]  # a graph, and its sizes or a range of them
+GraphKey = tuple[Hashable, Hashable, Hashable]  # a graph, its sizes or a range of them, and unguarded settings
 _LONGEST_WAIT_S = 60.0
 _GRADIENTS = "This call records gradients; if the file was tuned for inference, call under torch.no_grad()."
 _RUN_TIME_SIZES = "This call's sizes are dynamic; tune for them, or for their range with dynamic=True."
@@ -106,7 +109,7 @@ class Session:
         After one call with other sizes Dynamo sends all calls to a dynamic graph, also those with the tuned sizes.
         """
         extracted = partial(self._extracted, weights, is_inference)
-        key: GraphKey = call[0], ("range", Sizes.limits(values))
+        key: GraphKey = call[0], ("range", Sizes.limits(values)), call[2]
         compiled = None
         may_be_tuned = values and not self._tuned_element_counts.isdisjoint(symbols.element_counts(values))
         if not self.runs_kernels:
@@ -131,7 +134,7 @@ class Session:
         if self.report.target != "cuda":
             self.report.target = target.kind
         extraction = extract(rewritten(module, target, weights, is_inference), target, device, weights, sizes)
-        return Compiled(extraction, lambda args: module.forward(*args), is_inference, target.kind == "cuda")
+        return Compiled(extraction, stand_in(module, extraction), is_inference, target.kind == "cuda")
 
     def _known_share(self, graph: Compiled) -> float:
         """Of its work, that which was tuned. A range of sizes may have been settled with nothing measured."""
@@ -177,6 +180,7 @@ class Session:
         searches = allowance if new and allowance and not allowance.is_spent else None
         if searches:
             start = time.monotonic()
+            torch.cuda.empty_cache()  # what the example call has left there, a runner may need
             contexts = [TuneContext(task, seed=self.options.seed + number) for number, task in enumerate(new)]
             with self.options.workers(contexts) as workers, progress_bar(searches, self.options.verbose) as advance:
                 results = tune_tasks(contexts, searches, self.database, self.options.policy(), workers, advance)
@@ -199,6 +203,11 @@ class Session:
         for graph in self._pending:
             self._substitute(graph)
         self._has_searched |= bool(searches)
+
+    @property
+    def gpus(self) -> list[int]:
+        """Those that the graphs run on."""
+        return [target.device_index for target in self._targets.values() if target.kind == "cuda"]
 
     @property
     def may_keep_original(self) -> bool:
@@ -234,9 +243,7 @@ class Session:
             return tuned()
 
         try:
-            with timing_turn_within(
-                _LONGEST_WAIT_S, torch.cuda.current_device() if self.report.target == "cuda" else None
-            ):
+            with timing_turn_within(_LONGEST_WAIT_S, self.gpus):
                 return race(original, unchanged, self.budget.seconds)
         except Exception as error:
             warnings.warn(f"the tuned model could not be timed against the original: {error}", stacklevel=1)
@@ -304,7 +311,8 @@ class Session:
 
 def _built(result: TuneResult) -> TuneResult:
     try:
-        _ = result.source == "library" or result.kernel
+        if result.source != "library" and result.kernel:
+            make_ready(result.kernel.lowered)
     except CompileError as error:
         warnings.warn(f"{result.task.name} stays with PyTorch: {error}", stacklevel=1)
         return replace(result, source="library", schedule=None, generated_us=None, error=str(error))

@@ -179,6 +179,7 @@ class Nest:
         self.target = target
         self.root = Loop(Var("root", 1))
         self.names = Names([*(b.name for b in program.inputs), *(c.name for c in program.computes)])
+        self.analyses: dict[object, Any] = {}  # results that several askers share, until the next primitive
         for position, compute in enumerate(program.computes):
             self.add_kernel(position, compute)
 
@@ -224,7 +225,7 @@ class Nest:
                 attach(parent, len(parent.children), twin)
         nest, root = copy(self), copies[self.root]
         assert isinstance(root, Loop)
-        nest.root, nest.names = root, self.names.copy()
+        nest.root, nest.names, nest.analyses = root, self.names.copy(), {}
         return nest, copies
 
     def __str__(self) -> str:

@@ -184,6 +184,8 @@ class Schedule:
 
     def _apply(self, kind: InstructionKind, inputs: list[Any], attrs: Attrs, decision: Any) -> tuple[Any, Any]:
         """Its result and its decision. Every primitive call and every replay comes through here."""
+        if not kind.pure:
+            self._nest.analyses.clear()
         try:
             arguments = [self._resolve(value, kind, *typed) for value, typed in zip(inputs, kind.inputs.items())]
             arguments = arguments[0] if kind.variadic else arguments

@@ -7,10 +7,11 @@ import io
 import linecache
 import re
 import subprocess
+import sys
 import tempfile
 import threading
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,7 +22,7 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import JITFunction
 
 from torch_autosched.lowering.cache import cache_path, draft_folder, fetch, require_room, store
-from torch_autosched.lowering.errors import CompileError
+from torch_autosched.lowering.errors import CompileError, MissingCompilerError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.lowered import Launch, Lowered, Resources
@@ -32,6 +33,8 @@ LANGUAGE_LOCK = threading.RLock()
 _TENSOR_CORES = ("tcgen05.mma", "wgmma.mma_async", "mma.sync", "v_mfma")
 _MOST_THREADS = 1024
 _KILLED = re.compile(r"`ptxas` failed with error code -(9|15)\b")  # from outside
+
+_EMPTY = Launch("nothing", "@triton.jit\ndef nothing():\n    pass\n", (), (1, 1, 1), 4, 1)
 
 _POINTER_TYPES = {
     DType.bool: "*i1", DType.uint8: "*u8", DType.int8: "*i8", DType.int16: "*i16", DType.int32: "*i32",
@@ -59,6 +62,13 @@ def python_function(launch: Launch) -> Iterator[Any]:
             linecache.cache.pop(filename, None)
 
 
+class _Binary(CompiledKernel):
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        """Triton 3.8 unloads a kernel here. At exit its own modules may be gone, and it would print an exception."""
+        if not is_exiting() and hasattr(CompiledKernel, "__del__"):
+            super().__del__()
+
+
 class Compilation:
     """One launch on its way through Triton's compiler. In the cache it is an archive of all that the compiler wrote."""
 
@@ -73,8 +83,7 @@ class Compilation:
         hints = {(n,): [["tt.divisibility", multiple]] for n, multiple in enumerate(multiples) if multiple > 1}
         self._types, self._hints = types, hints
         self._target = GPUTarget(*(("hip", gpu.arch) if gpu.is_amd else ("cuda", gpu.capability)), gpu.warp_size)
-        # Contracting a * b + c would round a recomputed value differently from its first computation.
-        self._options = {"num_warps": launch.num_warps, "num_stages": launch.num_stages, "enable_fp_fusion": False}
+        self._options = launch.options(gpu)
         compiler = triton.__version__, sorted(get_cache_invalidating_env_vars().items())
         self.path = cache_path("triton", (HEADER, launch.source, types, hints, self._target, self._options, compiler))
 
@@ -91,7 +100,15 @@ class Compilation:
             require_room(str(error))
             if tries > 1 and _KILLED.search(str(error)):
                 return self._compiled(source, tries - 1)
+            self._require_working_compiler()
             raise CompileError(f"Triton could not compile {source.name} for {self._gpu.arch}: {error}") from error
+
+    def _require_working_compiler(self) -> None:
+        try:
+            with python_function(_EMPTY) as plain:
+                triton.compile(ASTSource(JITFunction(plain), {}), self._target)
+        except Exception as error:
+            raise MissingCompilerError(f"Triton cannot compile even an empty kernel: {error}") from error
 
     def binary(self) -> bytes:
         if (content := fetch(self.path)) is None:
@@ -109,7 +126,7 @@ class Compilation:
         archive, gpu = zipfile.ZipFile(io.BytesIO(self.binary())), self._gpu
         with tempfile.TemporaryDirectory() as folder, self._source() as source:  # it reads them all at once
             files = {name: archive.extract(name, folder) for name in archive.namelist()}
-            kernel = CompiledKernel(source, files, self.path.stem)
+            kernel = _Binary(source, files, self.path.stem)
         if kernel.metadata.shared > gpu.shared_bytes:  # Triton itself checks only when it loads the kernel
             raise CompileError(
                 f"{source.name} needs {kernel.metadata.shared} bytes of shared memory and {gpu.arch} has "

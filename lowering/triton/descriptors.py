@@ -38,7 +38,7 @@ def has_aligned_rows(buffer: Buffer) -> bool:
 def as_box(access: Load, tile: Collection[Var]) -> Box | None:
     """The access as a box, if it is a tile of two or more dimensions that qualifies."""
     buffer, dims = access.buffer, _dimensions(access, tile)
-    if not has_aligned_rows(buffer) or len(dims) > _MOST_DIMS:
+    if not has_aligned_rows(buffer) or len(dims) > _MOST_DIMS or any(largest(n) >= 1 << 31 for _, n, _ in dims):
         return None
     sides = [[var for var in index.vars if var in tile] for index, _, _ in dims]
     swept = tuple(var for side in sides for var in side)

@@ -12,7 +12,7 @@ from torch_autosched.lowering.bounds import ends, first_failure, unmasked_guards
 from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.gpus import Gpu
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Buffer, Load, contiguous_strides, gathers, loads
+from torch_autosched.lowering.ir.expr import Buffer, IndexValue, Load, contiguous_strides, gathers, loads, nodes
 from torch_autosched.lowering.ir.index import Guard, Index, Size, Var
 from torch_autosched.lowering.ir.nest import Nest, stem
 from torch_autosched.lowering.lowered import Launch, Lowered
@@ -26,7 +26,7 @@ from torch_autosched.lowering.triton.tiles import (
     Tile,
     TileWriter,
     convert,
-    needs_wide_offsets,
+    needs_wide_indices,
     operation,
     shape_of,
     type_name,
@@ -72,6 +72,14 @@ def _eviction_policies(statement: Statement, held: Collection[Load]) -> dict[Loa
     return {load: policy for load in spread if spread[load] == max(spread.values())}
 
 
+def _other_indices(kernel: KernelPlan) -> Iterator[Index]:
+    """Beside offsets: those that masks, early returns and the ends of loops come from, and those used as values."""
+    for statement in kernel.statements:
+        bounds = (guard for load in loads(statement.value) for guard in load.bounds)
+        yield from (guard.index for guard in (*statement.guards, *statement.term_guards, *bounds))
+        yield from (node.index for node in nodes(statement.value) if isinstance(node, IndexValue))
+
+
 class KernelEmitter:
     def __init__(self, kernel: KernelPlan, gpu: Gpu, precision: str) -> None:
         self._gpu = gpu
@@ -90,7 +98,7 @@ class KernelEmitter:
         self.stored = [s.store.buffer for s in kernel.statements if s.block.is_producer and self._needs_store(s)]
         self._accessed -= set(kernel.private) - set(self.stored)
         offsets = (access.offset for access in accesses if access.buffer in self._accessed)
-        self._scope = Scope(self._out, needs_wide_offsets(self._accessed, offsets))
+        self._scope = Scope(self._out, needs_wide_indices(self._accessed, [*offsets, *_other_indices(kernel)]))
 
     def _needs_store(self, writer: Statement) -> bool:
         """Find the reads that can take the writer's tile from registers. Any other needs it in memory."""
@@ -139,7 +147,7 @@ class KernelEmitter:
         return Launch(name, source, arguments, (x, y, z), warps, stages, descriptors)
 
     def _scalar(self, index: Index) -> str:
-        return index.format(lambda var: self._out.name(var, var.name))
+        return TileWriter(self._scope, ()).index(index, ())
 
     @contextmanager
     def _knowing(self, guards: Iterable[Guard], steps: Sequence[Step]) -> Iterator[None]:
@@ -187,6 +195,8 @@ class KernelEmitter:
             if statement.block.role == "whole":  # lanes keep their own results, to be folded once after the loop
                 kept = statement.store.vars if may_be_dot(statement) else statement.store.vars | statement.reduce_vars
                 self._open_accumulator(statement, tuple(var for var in statement.tile if var in kept))
+        for statement in statements_in(loop.body):  # once, and not in each iteration
+            self._fence_before(statement)
         if loop.kind == "unrolled":
             self._iterations(loop, f"tl.static_range({loop.var.extent})", ())
         else:
@@ -227,19 +237,24 @@ class KernelEmitter:
         return TileWriter(self._scope, ()).assign(f"{var.name}_{suffix}", least)
 
     def _iterations(self, loop: For, header: str, known: Iterable[Guard]) -> None:
-        name = self._out.name(loop.var, loop.var.name)
+        name, unfenced = self._out.name(loop.var, loop.var.name), set(self._unfenced)
         with self._out.indented(f"for {name} in {header}:"), self._knowing(known, loop.body):
             self._steps(loop.body)
+        self._unfenced |= unfenced  # the loop may not run at all, and with it any barrier inside
+
+    def _fence_before(self, statement: Statement) -> None:
+        from_memory = (load for load in loads(statement.value) if (statement, load) not in self._matches)
+        if any(load.buffer in self._unfenced for load in from_memory):
+            self._out.line("tl.debug_barrier()  # other threads stored what is loaded next")
+            self._unfenced.clear()
 
     def _tiles(self, statement: Statement) -> TileWriter:
+        self._fence_before(statement)
         held = {}
         for load in loads(statement.value):
             if (match := self._matches.get((statement, load))) is not None:
                 result = self._results[load.buffer]
                 held[load] = Tile(result.text, tuple(match[dim] for dim in result.dims))
-            elif load.buffer in self._unfenced:
-                self._out.line("tl.debug_barrier()  # other threads stored what is loaded next")
-                self._unfenced.clear()
         block, boxes = statement.block, {}
         eviction = _eviction_policies(statement, held)
         if block.annotations.get("tma_loads"):

@@ -99,6 +99,7 @@ def _interpreting(
         patches.set_attr(_builder, "cast_impl", functools.partial(_cast, _builder.cast_impl))
         patches.set_attr(_builder, "create_dot", functools.partial(_dot, _builder.create_dot))
         patches.set_attr(_builder, "binary_op", functools.partial(_binary, _builder.binary_op))
+        patches.set_attr(_builder, "get_all_ones_value", _all_ones)
         for name, allowed, mask in (("create_masked_load", readable, 1), ("create_masked_store", writable, 2)):
             patches.set_attr(_builder, name, functools.partial(_checked, getattr(_builder, name), allowed, mask))
         for name, numpy_function in _LIBDEVICE.items():
@@ -149,6 +150,11 @@ def _binary(original: Callable[..., Any], *operands: Any) -> Any:
     """The interpreter labels a comparison with its operands' type, and would broadcast it as that type."""
     result = original(*operands)
     return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+
+def _all_ones(dtype: Any) -> Any:
+    """The interpreter makes it from -1, which NumPy 2 refuses for an unsigned type."""
+    return interpreter.TensorHandle(~np.zeros(1, interpreter._get_np_dtype(dtype)), dtype.scalar)
 
 
 def _dot(original: Callable[..., Any], left: Any, right: Any, *rest: Any) -> Any:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import subprocess
+import sysconfig
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from torch_autosched.lowering.errors import MissingCompilerError
 from torch_autosched.lowering.lowered import Descriptor, Launch, Lowered, Places
 from torch_autosched.lowering.triton.compile import compile_launch
 
@@ -26,7 +31,39 @@ class _Base(NamedTuple):
 @lru_cache(maxsize=1 << 10)
 def _bound(lowered: Lowered, launch: Launch, device_index: int | None) -> Callable[..., None]:
     """Binding loads the kernel on the current device. It stays loaded for as long as the result lives."""
-    return compile_launch(lowered, launch)[launch.grid]
+    require_launcher()
+    kernel = compile_launch(lowered, launch)
+    try:
+        return kernel[launch.grid]
+    except (subprocess.CalledProcessError, OSError, RuntimeError) as error:  # Triton 3.6 builds one for each signature
+        if isinstance(error, RuntimeError) and "C compiler" not in str(error):
+            raise
+        raise _cannot_launch(error) from error
+
+
+def require_launcher() -> None:
+    """Triton launches through C code, which it compiles at its first use."""
+    try:
+        _ = triton.runtime.driver.active
+    except Exception as error:
+        raise _cannot_launch(error) from error
+
+
+def _cannot_launch(error: Exception) -> MissingCompilerError:
+    header = Path(sysconfig.get_path("include"), "Python.h")
+    cause = "the C compiler failed" if isinstance(error, subprocess.CalledProcessError) else str(error)
+    return MissingCompilerError(
+        f"Triton cannot build its launcher, as {cause if header.exists() else f'{header} is missing'}; "
+        "it needs a C compiler, and Python's headers from a package such as python3-dev"
+    )
+
+
+def load_on_its_gpu(lowered: Lowered) -> None:
+    if torch.cuda.is_available():  # the tensors may be fake
+        with torch.cuda.device(index := lowered.target.device_index):
+            for part in lowered.parts:
+                for launch in part.launches:
+                    _bound(part, launch, index)
 
 
 def _describer(descriptor: Descriptor, lowered: Lowered) -> Callable[..., TensorDescriptor]:

@@ -93,7 +93,7 @@ class Scope:
     """What the statements of one kernel share."""
 
     out: Writer
-    wide: bool  # offsets take 64 bits
+    wide: bool  # indices take 64 bits
     known: frozenset[Guard] = frozenset()  # hold wherever the next line will run
     descriptors: dict[tuple[Buffer, Descriptor], str] = field(default_factory=dict)
 
@@ -215,12 +215,20 @@ class TileWriter:
     def _through(self, box: Box, buffer: Buffer, method: str, *rest: str) -> str:
         key = buffer, box.descriptor
         name = self._scope.descriptors.setdefault(key, self._out.name(key, f"{buffer.name}_desc"))
-        corner = (index.format(lambda var: self._out.name(var, var.name)) for index in box.corner)
+        corner = [self.index(index, ()) for index in box.corner]
+        corner = [f"tl.cast({text}, tl.int32)" for text in corner] if self._wide else corner  # TMA takes no other
         return f"{name}.{method}({', '.join(['[' + ', '.join(corner) + ']', *rest])})"
 
 
-def needs_wide_offsets(buffers: Iterable[Buffer], indices: Iterable[Index]) -> bool:
-    return any(buffer.span >= 1 << 31 for buffer in buffers) or any(index.hi >= 1 << 31 for index in indices)
+def needs_wide_indices(buffers: Iterable[Buffer], indices: Iterable[Index]) -> bool:
+    return any(buffer.span >= 1 << 31 for buffer in buffers) or any(_reach(index) >= 1 << 31 for index in indices)
+
+
+def _reach(index: Index) -> int:
+    """A bound on every number on the way to it, and on one step past it, where a loop's end may lie."""
+    total = abs(index.constant) + sum(abs(step) * max(atom.hi, -atom.lo) for atom, step in index.terms)
+    total += max((abs(step) for _, step in index.terms), default=0)
+    return max([total, *(_reach(atom.operand) for atom, _ in index.terms if not isinstance(atom, Var))])
 
 
 def _address_vars(access: Load, guards: Sequence[Guard]) -> frozenset[Var]:

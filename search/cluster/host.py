@@ -12,13 +12,13 @@ from torch_autosched.search.measure.child import Placement
 from torch_autosched.search.measure.worker import Worker
 
 RUNNER = 0  # among a host's workers; the others build
-_BENCH = f"{builder.__package__}.bench"  # by name, since it imports torch
+_TRIALS = f"{builder.__package__}.trials"  # by name, since it imports torch
 
 
 class Host:
     def __init__(self, seat: Seat) -> None:
         self._seat = seat
-        runner = Worker(_BENCH, placement=Placement(cores=seat.cores))  # Ray shows it only the reserved GPU
+        runner = Worker(_TRIALS, placement=Placement(cores=seat.cores))  # Ray shows it only the reserved GPU
         self._workers = [runner, *(Worker(builder.__name__) for _ in range(seat.cpus))]
 
     def greet(self) -> Target | None:

@@ -2,157 +2,174 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from math import prod
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from torch_autosched.lowering.build import Entry, load
 from torch_autosched.lowering.errors import AutoschedError
-from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Buffer
+from torch_autosched.lowering.ir.expr import Buffer, factors
 from torch_autosched.lowering.ir.index import Size
-from torch_autosched.lowering.ir.program import Program
+from torch_autosched.lowering.ir.program import Compute, Program
 from torch_autosched.lowering.ir.specialise import specialise
 from torch_autosched.lowering.lowered import Lowered
-from torch_autosched.search.measure.fences import POISON, Fenced
-from torch_autosched.search.measure.reference import Bounded, evaluate
-from torch_autosched.search.task import fits_reference
+from torch_autosched.search.measure import draws
+from torch_autosched.search.measure.expectation import Expectation
+from torch_autosched.search.measure.fences import POISON, Fenced, memory_for
+from torch_autosched.search.measure.reference import Reference
+from torch_autosched.search.measure.room import Room, room_for, tensor_bytes
+from torch_autosched.search.measure.sampling import boxes_to_check
 
 STRAY_WRITE = "wrong result: it wrote outside its buffers"
 _WRITE_FENCE = 0x5A  # not the poison, which a stray read could copy to a stray write unnoticed
 _DECISIVE_SHARE = 0.9
 _LEAST_DECISIVE_SHARE = 0.25
 _LONG_SUM = 1024  # past this, one term can hide in the bound for random terms
-
-Draw = Callable[[Sequence[int], torch.Generator], Tensor]
-
-
-def _uniform(low: float, high: float) -> Draw:
-    return lambda shape, rng: torch.empty(shape).uniform_(low, high, generator=rng)
+_MOST_SEPARATE_BYTES = 64 << 20  # past this, filling the inputs again costs less than keeping fewer results
+_VISIBLE_TERMS = 32  # in a sum of so few, each shows even after rounding to a half type
 
 
-def _normal(scale: float) -> Draw:
-    return lambda shape, rng: torch.randn(shape, generator=rng) * scale
-
-
-def _small_integers(shape: Sequence[int], rng: torch.Generator) -> Tensor:
-    return torch.tensor([-2.0, -1.0, 1.0, 2.0])[torch.randint(4, tuple(shape), generator=rng)]
-
-
-# Tried in turn, until the results are mostly finite: roots need positive inputs, and exp small ones.
-_DOMAINS = (_normal(1), _uniform(0.5, 1.5), _normal(0.05), _uniform(0.01, 0.1), _uniform(2, 4))
-
-
-def _placed(buffer: Buffer, values: Tensor, device: str) -> Fenced:
-    fenced = Fenced(buffer, device, POISON)
-    distinct = tuple(slice(None) if stride else slice(1) for stride in buffer.strides)
-    fenced.tensor[distinct].copy_(values[distinct])
-    fenced.seal()
-    return fenced
-
-
-@dataclass(frozen=True)
-class Case:
-    placed: list[Fenced]
-    expected: list[Bounded]
+class _Setting(NamedTuple):
     sizes: Mapping[Size, int]
+    program: Program  # at those sizes
+
+
+class _Memory:
+    """Room for a program's inputs and outputs at their largest. The cases of a large task take turns in one."""
+
+    def __init__(self, program: Program, device: str) -> None:
+        self.inputs = [memory_for(buffer, device) for buffer in program.inputs]
+        self.outputs = [memory_for(buffer, device) for buffer in program.outputs]
+        self.filled_for: tuple[_Setting, draws.Fill] | None = None
+        self.placed: list[Fenced] = []
+
+    def filled(self, setting: _Setting, fill: draws.Fill) -> list[Fenced]:
+        if self.filled_for != (setting, fill):
+            self.filled_for = None
+            self.placed = [Fenced(*pair, POISON) for pair in zip(setting.program.inputs, self.inputs)]
+            fill(setting.program, [fenced.tensor for fenced in self.placed])
+            for fenced in self.placed:
+                fenced.seal()
+            self.filled_for = setting, fill
+        return self.placed
+
+
+class Case:
+    """One set of inputs, and what is `expected` of each output."""
+
+    def __init__(self, setting: _Setting, fill: draws.Fill, memory: _Memory, room: Room) -> None:
+        self._setting, self._fill, self.memory = setting, fill, memory
+        self.sizes, program, device = setting.sizes, setting.program, memory.inputs[0].device
+
+        def reference() -> Reference:
+            return Reference(program, [fenced.tensor for fenced in memory.filled(setting, fill)], room.working)
+
+        self.expected, left = list[Expectation](), room.kept
+        for output in program.outputs:
+            self.expected.append(Expectation(output, boxes_to_check(program, output, device.type), reference, left))
+            left -= self.expected[-1].bytes
+
+    def place(self) -> list[Fenced]:
+        """The inputs, which are written again if another case has used their memory."""
+        return self.memory.filled(self._setting, self._fill)
 
     @property
     def inputs(self) -> list[Tensor]:
-        return [fenced.tensor for fenced in self.placed]
+        return [fenced.tensor for fenced in self.place()]
+
+    def poisoned_outputs(self) -> list[Fenced]:
+        return [Fenced(*pair, _WRITE_FENCE) for pair in zip(self._setting.program.outputs, self.memory.outputs)]
 
     @property
     def decisive_share(self) -> float:
         """Of the least telling output, the share of elements that a wrong kernel would get visibly wrong."""
-        return min(float((error.isfinite() & ~value.isnan()).double().mean()) for value, error in self.expected)
+        return min(expectation.decisive_share for expectation in self.expected)
 
 
 def make_cases(
     program: Program, device: str, given: Sequence[Tensor] | None = None, example_sizes: Sequence[int] = ()
 ) -> list[Case]:
     """The inputs to check on. The first case is also the one to time, and has the largest sizes."""
-    settings = dict.fromkeys([tuple(size.hi for size in program.sizes), *filter(None, [tuple(example_sizes)])])
-    sizes = (dict(zip(program.sizes, values)) for values in settings)
-    return [case for values in sizes for case in _fixed_cases(specialise(program, values), device, given, values)]
+    distinct = dict.fromkeys([tuple(size.hi for size in program.sizes), *filter(None, [tuple(example_sizes)])])
+    settings = [
+        _Setting(sizes, specialise(program, sizes)) for sizes in (dict(zip(program.sizes, v)) for v in distinct)
+    ]
+    count = sum(1 + len(_draws_for_long_sums(setting.program)) for setting in settings)
+
+    room = room_for(program, device)
+    separate_bytes = (count - 1) * tensor_bytes(program)
+    shared = _Memory(program, device) if separate_bytes > min(room.kept // 2, _MOST_SEPARATE_BYTES) else None
+    room = room._replace(kept=(room.kept if shared else room.kept - separate_bytes) // count)
+
+    cases = []
+    for setting in settings:
+        fills = list(map(draws.drawing, draws.DOMAINS)) if given is None else [draws.copying(given)]
+        cases.append(_most_decisive(setting, fills, shared or _Memory(setting.program, device), room))
+        for draw in _draws_for_long_sums(setting.program):
+            cases.append(Case(setting, draws.drawing(draw), shared or _Memory(setting.program, device), room))
+    return cases
 
 
-def _fixed_cases(
-    program: Program, device: str, given: Sequence[Tensor] | None, sizes: Mapping[Size, int]
-) -> list[Case]:
-    if not fits_reference(program):
-        raise AutoschedError("a float64 reference of its intermediate results would be too large")
-    rng = torch.Generator().manual_seed(0)
-
-    def case(values: Sequence[Tensor]) -> Case:
-        placed = [_placed(buffer, value, device) for buffer, value in zip(program.inputs, values)]
-        return Case(placed, evaluate(program, [fenced.tensor for fenced in placed]), sizes)
-
-    def drawn(draw: Draw) -> Case:
-        return case([draw(b.shape, rng) if b.dtype.is_float else _integers(b, program, rng) for b in program.inputs])
-
-    best = case(given) if given is not None else drawn(_DOMAINS[0])
-    for draw in _DOMAINS[1:] if given is None else ():
-        if best.decisive_share < _DECISIVE_SHARE:
-            best = max(best, drawn(draw), key=lambda option: option.decisive_share)
-    if best.decisive_share < _LEAST_DECISIVE_SHARE:
+def _most_decisive(setting: _Setting, fills: Sequence[draws.Fill], memory: _Memory, room: Room) -> Case:
+    """Only one is alive at a time, so the best may have to be made twice."""
+    shares = []
+    for fill in fills:
+        case = Case(setting, fill, memory, room)
+        if case.decisive_share >= _DECISIVE_SHARE:
+            return case
+        shares.append(case.decisive_share)
+        del case
+    if max(shares) < _LEAST_DECISIVE_SHARE:
         raise AutoschedError(
             "its results are mostly NaN on the inputs tried; give real ones with tas.tune(task.with_inputs(...))"
         )
-    sums = (compute for compute in program.computes if compute.reducer == "add")
-    if any(prod(axis.extent for axis in compute.reduce_axes) > _LONG_SUM for compute in sums):
-        return [best, drawn(_small_integers)]
-    return [best]
+    return Case(setting, fills[shares.index(max(shares))], memory, room)
 
 
-def _integers(buffer: Buffer, program: Program, rng: torch.Generator) -> Tensor:
-    low, high = {DType.bool: (0, 2), DType.uint8: (0, 17)}.get(buffer.dtype, (-8, 9))
-    allowed = program.allowed_values().get(buffer)
-    if buffer.name in program.trusted_positions:
-        low, high = 0, program.trusted_positions[buffer.name]
-    elif allowed and allowed.zero:  # positions, which should reach a whole table
-        low, high = allowed.start, allowed.stop
-    elif allowed:
-        low, high = max(low, allowed.start), min(high, allowed.stop)
-    values = torch.randint(low, high, buffer.shape, generator=rng)
-    return values.masked_fill(values == 0, 1) if allowed and not allowed.zero else values
+def _draws_for_long_sums(program: Program) -> list[draws.Draw]:
+    """On small integers a sum must be exact. Where its terms come of an earlier reduction, as attention's weights do,
+    they are never exact, so it is also given so few terms that each one shows."""
+    long_sums = [compute for compute in program.computes if compute.reducer == "add" and _terms(compute) > _LONG_SUM]
+    if not long_sums:
+        return []
+    reduced = set[Buffer]()
+    for compute in program.computes:
+        if compute.reducer or reduced.intersection(compute.reads):
+            reduced.add(compute.output)
+    weighted = [c for c in long_sums if factors(c.body) and 0 < len(reduced.intersection(c.reads)) < len(c.reads)]
+    if not weighted:
+        return [draws.small_integers]
+    return [draws.small_integers, draws.mostly_zeros(_VISIBLE_TERMS / max(map(_terms, weighted)))]
+
+
+def _terms(compute: Compute) -> int:
+    return prod(axis.extent for axis in compute.reduce_axes)
 
 
 def check(lowered: Lowered, entry: Entry, case: Case) -> str | None:
     """Run the kernel once, after its preparation. Returns what it did wrong, if anything."""
-    device, values = case.inputs[0].device, list(case.inputs)
+    device, values, outputs = case.inputs[0].device, case.inputs, case.poisoned_outputs()
+
+    def fresh(buffer: Buffer) -> Fenced:
+        fixed = buffer.at(case.sizes)
+        return Fenced(fixed, memory_for(fixed, str(device)), _WRITE_FENCE)
+
     for part in lowered.parts:
-        written = [
-            Fenced(buffer.at(case.sizes), str(device), _WRITE_FENCE) for buffer in part.outputs + part.workspaces
-        ]
+        written = list(outputs) if part is lowered else [fresh(buffer) for buffer in part.outputs]
+        written += map(fresh, part.workspaces)
         addresses = [tensor.data_ptr() for tensor in (*part.select(values), *(fenced.tensor for fenced in written))]
         (entry if part is lowered else load(part))([*addresses, *(case.sizes[size] for size in part.sizes)], device)
-        if not all(fenced.is_intact() for fenced in (*written, *case.placed)):
+        if not all(fenced.is_intact() for fenced in (*written, *case.place())):
             return STRAY_WRITE
         values += [fenced.tensor for fenced in written[: len(part.outputs)]]
-    for buffer, fenced, expected in zip(lowered.outputs, written, case.expected):
+    del written  # its workspaces, before the reference needs room
+    for buffer, fenced, expected in zip(lowered.outputs, outputs, case.expected):
         if problem := compare(fenced.tensor, expected):
             return f"wrong result in {buffer.name}: {problem}"
     return None
 
 
-def compare(actual: Tensor, expected: Bounded) -> str | None:
-    value, error = expected
-    if actual.dtype == torch.bool:
-        actual = actual.view(torch.uint8)
-    if actual.is_floating_point():
-        actual = actual.double()
-        right = (actual - value).abs_() <= error
-        if not right.all():
-            right |= (actual == value) | (actual.isnan() & value.isnan()) | error.isinf()
-    else:
-        right = (actual == value) | (((actual.double() - value.double()).abs() <= error) & (error > 0))
-    if right.all():
-        return None
-    at = tuple((~right).nonzero()[0].tolist())
-    return (
-        f"{int((~right).sum())} of {right.numel()} elements are off, "
-        f"the first at {list(at)}: {actual[at].item()} instead of {value[at].item()} ± {error[at].item():.2g}"
-    )
+def compare(actual: Tensor, expected: Expectation) -> str | None:
+    return expected.difference(actual)

@@ -1,7 +1,8 @@
-"""What the runner's process does: keep inputs and references for recent tasks, and try kernels on them."""
+"""One task's inputs and references in a runner's process, and the trials of kernels on them."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle
@@ -10,30 +11,28 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_autosched.lowering.build import load
-from torch_autosched.lowering.errors import AutoschedError, MachineError
+from torch_autosched.lowering.build import Entry, load
+from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.launcher import Launcher, allocate
 from torch_autosched.lowering.lowered import Lowered
-from torch_autosched.search.measure import child, roofline
+from torch_autosched.search.measure import roofline
 from torch_autosched.search.measure.accuracy import check, make_cases
-from torch_autosched.search.measure.results import UNCHECKABLE
+from torch_autosched.search.measure.failures import as_outcome
+from torch_autosched.search.measure.room import free_bytes, tensor_bytes
 from torch_autosched.search.measure.timing import (
     CHOOSING_S,
     RANKING_S,
-    Call,
     Stopwatch,
     Timing,
+    repeats_for,
     stopwatch,
     time_calls,
     wall_seconds,
 )
 from torch_autosched.search.task import Task
 
-ANCHORING = "anchoring"
-_PREPARE_S = 300.0
 _COLD_BYTES = 64 << 20  # more than a processor's caches keep of one model
 _MOST_COPIES = 128
-_KEPT_BYTES, _KEPT_TASKS = 2 << 30, 256
 _CLEARLY_SLOW = 1.5  # times the best so far: one run is enough to tell
 _HICCUP_S = 0.008  # unless it is so short that one pause of a thread could explain it
 # Pauses that fall on the yardstick would set a false record, so a gain of so much is timed again for so long.
@@ -49,16 +48,21 @@ class Anchor(NamedTuple):
 
 class Bench:
     def __init__(self, task: Task) -> None:
-        self.task = task
+        self.task, start = task, time.perf_counter()
         self._yardstick: tuple[Stopwatch, float] | None = None
         self._best_us = inf
+        self._repeats = repeats_for(roofline.least_gpu_us(task)) if task.target.kind == "cuda" else 1
         self.cases = make_cases(task.program, task.target.device, task.example_inputs, task.example_sizes)
+        expected = [expectation for case in self.cases for expectation in case.expected]
+        # What was too large to keep is worked out again for each kernel, which must not count as its hanging.
+        self.recomputing_seconds = 0 if all(e.is_kept_whole for e in expected) else time.perf_counter() - start
+
         inputs = self.cases[0].inputs
         weights = {n: task.program.inputs[n] for n in task.weights if task.target.kind != "interpreter"}
         size = sum(buffer.span * buffer.dtype.bytes for buffer in weights.values())
-        cold = 3 * task.target.gpu.l2_bytes if task.target.is_triton else _COLD_BYTES
-        copies = min(cold // size, _MOST_COPIES) if size else 0
-        self.bytes = size * copies + 10 * len(self.cases) * task.program.bytes_moved
+        copies = self._copies_to_stay_cold(size) if size else 0
+        self.bytes = size * copies + sum(expectation.bytes for expectation in expected)
+        self.bytes += len({case.memory for case in self.cases}) * tensor_bytes(task.program)
 
         def clone(position: int) -> torch.Tensor:
             copy, flat = allocate(weights[position], task.target.device), ((weights[position].span,), (1,))
@@ -70,23 +74,29 @@ class Bench:
         self.copies = [inputs, *others]
         self._turns = cycle(range(len(self.copies)))
 
+    def _copies_to_stay_cold(self, size: int) -> int:
+        if self.task.target.kind != "cuda":
+            return min(_COLD_BYTES // size, _MOST_COPIES)
+        cold_bytes = min(3 * self.task.target.gpu.l2_bytes, free_bytes("cuda") // 4)
+        return min(cold_bytes // size, self._repeats - 1)  # the stopwatch empties the cache between graphs
+
     def measure(self, kernels: Sequence[Lowered | None]) -> list[Timing | str]:
-        target = self.task.target
-        calls = [self._checked(kernel) for kernel in kernels]
-        passed = [call for call in calls if not isinstance(call, str)]
-        if target.kind == "interpreter":  # too slow to repeat, and the check has warmed it up
-            times = iter([Timing(wall_seconds(call) * 1e6, 0) for call in passed])
+        watches = [self._checked(kernel) for kernel in kernels]
+        passed = [watch for watch in watches if not isinstance(watch, str)]
+        self.cases[0].place()  # a check that failed may have left another case's values
+        if self.task.target.kind == "interpreter":  # too slow to repeat, and the check has warmed it up
+            times = iter([Timing(watch() * 1e6, 0) for watch in passed])
+        elif len(kernels) == 1 or not passed:
+            times = map(self._time_alone, passed)
         else:
-            watches = [stopwatch(call, target.device, len(self.copies)) for call in passed]
-            is_trial = len(kernels) == 1 or not watches
-            times = map(self._time_alone, watches) if is_trial else iter(time_calls(watches, CHOOSING_S))
-        return [call if isinstance(call, str) else next(times) for call in calls]
+            times = iter(time_calls(passed, CHOOSING_S))
+        return [watch if isinstance(watch, str) else next(times) for watch in watches]
 
     def adopt(self, anchor: Anchor) -> None:
         if self._yardstick is None and self.task.target.kind != "interpreter":
-            if isinstance(call := self._checked(anchor.kernel), str):
-                raise AutoschedError(call)
-            self._yardstick = stopwatch(call, self.task.target.device, len(self.copies)), anchor.us
+            if isinstance(watch := self._checked(anchor.kernel), str):
+                raise AutoschedError(watch)
+            self._yardstick = watch, anchor.us
         self._best_us = min(self._best_us, anchor.us)
 
     def _time_alone(self, call: Stopwatch) -> Timing:
@@ -115,68 +125,45 @@ class Bench:
         self._best_us = min(self._best_us, timing.us)
         return timing
 
-    def _rotating(self, function: Callable[..., Any], copies: Sequence[Sequence[torch.Tensor]]) -> Call:
-        return lambda: function(*copies[next(self._turns)])
-
-    def _checked(self, kernel: Lowered | None) -> Call | str:
-        if kernel is None:
-            library = self.task.library
-            return self._rotating(library, self.copies) if library else "the task has no library call"
+    def _checked(self, kernel: Lowered | None) -> Stopwatch | str:
+        """A stopwatch for it, or why it cannot be timed."""
+        if kernel is None and self.task.library is None:
+            return "the task has no library call"
         try:
+            if kernel is None:
+                assert self.task.library is not None
+                return self._stopwatch(self.task.library, self.copies)
             entry = load(kernel)
-            problem = next(filter(None, (check(kernel, entry, case) for case in self.cases)), None)
-        except MachineError:
-            raise
-        except AutoschedError as error:
-            return f"run failed: {error}"
-        if problem:
-            return problem
-        copies = self.copies
+            problems = (check(kernel, entry, case) for case in self.cases)
+            return next(filter(None, problems), None) or self._stopwatch(*self._callable(kernel, entry))
+        except Exception as error:
+            return as_outcome(error, self.task.target)
+
+    def _stopwatch(self, function: Callable[..., Any], copies: Sequence[Sequence[torch.Tensor]]) -> Stopwatch:
+        self.cases[0].place()
+
+        def call() -> object:
+            return function(*copies[next(self._turns)])
+
+        if self.task.target.kind == "interpreter":
+            return partial(wall_seconds, call)
+        return stopwatch(call, self.task.target.device, self._repeats)
+
+    def _callable(self, kernel: Lowered, entry: Entry) -> tuple[Callable[..., Any], list[list[torch.Tensor]]]:
+        """The kernel as a function, and the sets of inputs for it."""
+        case, copies = self.cases[0], self.copies
+        device, sizes = case.inputs[0].device, tuple(case.sizes[size] for size in kernel.sizes)
         if early := kernel.preparation:  # a model runs it once, so it is not timed
             prepare = Launcher.of_part(early)
             copies = [inputs + prepare(*early.select(inputs)) for inputs in copies]
-        launcher = partial(Launcher.of_part(kernel), sizes=tuple(self.cases[0].sizes.values()))
-        return self._rotating(launcher, list(map(kernel.select, copies)))
+        if device.type != "cuda":
+            return partial(Launcher.of_part(kernel), sizes=sizes), list(map(kernel.select, copies))
 
+        # All write to the same outputs, as each CUDA graph would otherwise hold on to a set of its own.
+        written = [fenced.tensor for fenced in case.poisoned_outputs()]
+        written += [allocate(buffer.at(case.sizes), device) for buffer in kernel.workspaces]
 
-_benches: dict[tuple[str, str], Bench] = {}
+        def launch(*inputs: torch.Tensor) -> None:
+            entry([*(tensor.data_ptr() for tensor in (*inputs, *written)), *sizes], device)
 
-
-def measure(task: Task, kernels: Sequence[Lowered | None], anchor: Anchor | None, seconds: float) -> list[Timing | str]:
-    """For each kernel, its time or what went wrong."""
-    bench = _prepared(task)
-    with child.working(seconds, ANCHORING if anchor else child.WORKING, is_timing=True, gpu=_gpu(task)):
-        if anchor:
-            bench.adopt(anchor)
-            child.announce(child.WORKING, seconds)
-        try:
-            return bench.measure(kernels)
-        except torch.OutOfMemoryError as error:  # the user's own tensors share the GPU
-            return [f"{UNCHECKABLE}: {error}"] * len(kernels)
-
-
-def least_us(task: Task, seconds: float) -> float:
-    bench = _prepared(task)
-    with child.working(seconds, is_timing=True, gpu=_gpu(task)):
-        return roofline.least_us(task, bench.copies)
-
-
-def _gpu(task: Task) -> int | None:
-    return child.placement.gpu if task.target.kind == "cuda" else None
-
-
-def _prepared(task: Task) -> Bench:
-    torch.set_grad_enabled(False)
-    if task.target.kind == "cpu":
-        torch.set_num_threads(task.target.cpu.threads)
-    elif task.target.kind == "cuda":
-        torch.cuda.set_device(child.placement.gpu)
-        torch.backends.cuda.matmul.fp32_precision = task.program.precision
-    bench = _benches.pop(task.identity, None)
-    if bench is None or bench.task.inputs_token != task.inputs_token:
-        while len(_benches) >= _KEPT_TASKS or sum(other.bytes for other in _benches.values()) > _KEPT_BYTES:
-            del _benches[next(iter(_benches))]
-        with child.working(_PREPARE_S, "preparing", gpu=_gpu(task)):
-            bench = Bench(task)
-    _benches[task.identity] = bench
-    return bench
+        return launch, list(map(kernel.select, copies))

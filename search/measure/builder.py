@@ -31,6 +31,9 @@ class PooledBuilder(ABC):
     def _compile(self, kernel: Lowered) -> list[Resources]:
         """On any worker, into this machine's cache."""
 
+    def concurrency(self) -> int:
+        return self._width()
+
     def build(self, kernels: Sequence[Lowered]) -> list[BuildResult]:
         return map_concurrently(self._build, kernels, self._width())
 

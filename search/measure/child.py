@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from math import inf
 from multiprocessing.connection import Connection
@@ -41,10 +41,10 @@ def announce(stage: str, seconds: float) -> None:
 
 
 @contextmanager
-def working(seconds: float, name: str = WORKING, is_timing: bool = False, gpu: int | None = None) -> Iterator[None]:
+def working(seconds: float, name: str = WORKING, is_timing: bool = False, gpus: Sequence[int] = ()) -> Iterator[None]:
     """A stage of a call, whose time starts once it is this process's turn."""
     announce(WAITING, inf)
-    with turn(is_timing, gpu):
+    with turn(is_timing, gpus):
         announce(name, seconds)
         yield
 

@@ -1,72 +1,227 @@
-"""A program's results in float64, each with a bound on how far a correct kernel may be from it.
-
-The bound is carried through the program beside the values. It allows every rounding that the program's
-types allow, and any order of summation, so it depends on no schedule and on no other implementation.
-"""
+"""Any part of a program's results in float64, with error bounds, in a limited amount of memory."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from math import prod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Gather, IndexValue, Load, Op, factors, nodes
+from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Gather, IndexValue, Load, Op, factors, nodes, operands
 from torch_autosched.lowering.ir.index import Div, Index, Scaled, Var
 from torch_autosched.lowering.ir.program import Compute, Program
 from torch_autosched.lowering.launcher import torch_dtype
+from torch_autosched.search.measure.bounded import Bounded, PartialSum, apply, cast, exact, widened
+from torch_autosched.search.measure.slicing import (
+    BOUNDED_BYTES,
+    Box,
+    Piece,
+    Region,
+    Slicer,
+    box_of,
+    box_read,
+    contains,
+    place_in,
+    region_of,
+    values_of,
+    volume,
+    whole,
+)
 
-_FUNCTION_ROUNDINGS = 8  # four units in the last place
-_TF32_ERROR = 2.0**-10  # tensor cores truncate
-_MONOTONIC: dict[str, Callable[..., Tensor]] = {
-    name: getattr(torch, name)
-    for name in ("exp", "exp2", "expm1", "log", "log1p", "tanh", "erf", "sqrt", "floor", "ceil")
-}
-_EXACT: dict[str, Callable[..., Tensor]] = {
-    "add": torch.add, "sub": torch.sub, "mul": torch.mul, "neg": torch.neg, "abs": torch.abs,
-    "max": torch.maximum, "maxnum": torch.maximum, "min": torch.minimum,
-    "and": torch.bitwise_and, "or": torch.bitwise_or, "xor": torch.bitwise_xor, "not": torch.bitwise_not,
-    "quotient": partial(torch.div, rounding_mode="trunc"),
-    "eq": torch.eq, "ne": torch.ne, "lt": torch.lt, "le": torch.le,
-}  # fmt: skip
+_LEAST_SHARE = 8  # a nested piece always gets this fraction of the room, and so do the results that are kept
 
 
-class Bounded(NamedTuple):
-    """A float `value` is held as float64. `error` is infinite where nothing can be said."""
+class _Block(NamedTuple):
+    """A part of a buffer. `error` is None where it is exact; an input's `value` has its own type."""
 
+    buffer: Buffer
+    box: Box
     value: Tensor
-    error: Tensor
+    error: Tensor | None
 
 
-def evaluate(program: Program, inputs: Sequence[Tensor]) -> list[Bounded]:
-    known = {buffer: _exact(_held(tensor)) for buffer, tensor in zip(program.inputs, inputs)}
-    for compute in program.computes:
-        evaluator = _Evaluator(compute, known, inputs[0].device)
-        result = evaluator.reduce(program.precision) if compute.reducer else evaluator.value(compute.body)
-        result = _cast(result, compute.body.dtype, compute.output.dtype)
-        known[compute.output] = Bounded(*(part.expand(compute.output.shape) for part in result))
-    return [known[buffer] for buffer in program.outputs]
+class Reference:
+    """Intermediate results are computed only where they are read, and dropped with the piece that read them."""
+
+    def __init__(self, program: Program, inputs: Sequence[Tensor], room: int) -> None:
+        self._precision, self._room, self.device = program.precision, room, inputs[0].device
+        self._inputs = {b: _Block(b, whole(b.shape), tensor, None) for b, tensor in zip(program.inputs, inputs)}
+        self._held: list[_Block] = []  # for the pieces under way
+        self._kept: list[_Block] = []  # small results of much work, such as a total that every piece divides by
+        self._slicer = Slicer(program, lambda buffer, box: self._find(buffer, box) is not None)
+
+    def slices(self, buffer: Buffer, box: Box) -> Iterator[Box]:
+        """Boxes that make up this one, each small enough to ask the `values` of."""
+        compute = self._slicer.producers[buffer]
+        pieces = self._slicer.pieces(compute, region_of(compute, box), self._room, compute.axes)
+        return (box_of(compute, piece.region) for piece in pieces)
+
+    def values(self, buffer: Buffer, box: Box) -> Bounded:
+        with self._dropping_blocks():
+            return self._computed(self._slicer.producers[buffer], box, fits=False)[0]
+
+    def _find(self, buffer: Buffer, box: Box) -> _Block | None:
+        if buffer in self._inputs:
+            return self._inputs[buffer]
+        blocks = (*self._held, *self._kept)
+        return next((block for block in blocks if block.buffer == buffer and contains(block.box, box)), None)
+
+    def _computed(self, compute: Compute, box: Box, fits: bool) -> tuple[Bounded, bool]:
+        """The result there, and whether it took several pieces."""
+        region = region_of(compute, box)
+        room = max(self._room - _bytes(self._held), self._room // _LEAST_SHARE)
+        pieces = [Piece(region, True)] if fits else list(self._slicer.pieces(compute, region, room, compute.all_axes))
+        if len(pieces) == 1:
+            return self._finished(compute, box, self._terms(compute, pieces[0])), False
+
+        total = _Total(compute, box)
+        for piece in pieces:
+            with self._dropping_blocks():
+                total.add(box_of(compute, piece.region), self._terms(compute, piece))
+        return self._finished(compute, box, total.result()), True
+
+    @contextmanager
+    def _dropping_blocks(self) -> Iterator[None]:
+        count = len(self._held)
+        try:
+            yield
+        finally:
+            del self._held[count:]
+
+    def _terms(self, compute: Compute, piece: Piece) -> Bounded | PartialSum:
+        for buffer, box in self._slicer.demands(compute, piece.region):
+            if (block := self._find(buffer, box)) is None:
+                (value, error), took_long = self._computed(self._slicer.producers[buffer], box, piece.fits)
+                block = _Block(buffer, box, value, error if error.any() else None)
+                if took_long:
+                    self._keep(block)
+            if not any(block is other for other in self._held):  # one that is only kept may be dropped at any time
+                self._held.append(block)
+        return _Evaluator(compute, piece.region, self._find, self.device).terms()
+
+    def _keep(self, block: _Block) -> None:
+        if _bytes([block]) <= self._room // _LEAST_SHARE:
+            self._kept.append(block)
+            while _bytes(self._kept) > self._room // _LEAST_SHARE:
+                del self._kept[0]
+
+    def _finished(self, compute: Compute, box: Box, result: Bounded | PartialSum) -> Bounded:
+        if isinstance(result, PartialSum):
+            length = prod(axis.extent for axis in compute.reduce_axes)
+            is_tf32 = self._precision == "tf32" and factors(compute.body) is not None
+            result = result.bounded(length, compute.body.dtype, is_tf32)
+        result = cast(result, compute.body.dtype, compute.output.dtype)
+        return Bounded(*(part.expand([len(side) for side in box]) for part in result))
+
+
+def _bytes(blocks: Sequence[_Block]) -> int:
+    return sum(volume(block.box) for block in blocks) * BOUNDED_BYTES
+
+
+class _Total:
+    """Puts a computation's result together from pieces, which may each have only some of a reduction's terms."""
+
+    def __init__(self, compute: Compute, box: Box) -> None:
+        self._compute, self._box = compute, box
+        self._tensors: list[Tensor] = []
+        self._is_of_small_integers = True
+
+    def add(self, box: Box, terms: Bounded | PartialSum) -> None:
+        tensors = [part for part in terms if isinstance(part, Tensor)]
+        if not self._tensors:
+            self._tensors = [self._neutral(tensor, is_value=not n) for n, tensor in enumerate(tensors)]
+        for position, (total, tensor) in enumerate(zip(self._tensors, tensors)):
+            place = total[place_in(self._box, box)]
+            place.copy_(self._joiner(is_value=not position)(place, tensor))
+        self._is_of_small_integers &= isinstance(terms, PartialSum) and terms.is_of_small_integers
+
+    def result(self) -> Bounded | PartialSum:
+        value, *others = self._tensors
+        return Bounded(value, *others) if len(others) == 1 else PartialSum(value, *others, self._is_of_small_integers)
+
+    def _neutral(self, like: Tensor, is_value: bool) -> Tensor:
+        low, high = self._compute.body.dtype.limits
+        start = {"max": low, "maxnum": low, "min": high}.get(self._compute.reducer or "", 0) if is_value else 0
+        return like.new_full([len(side) for side in self._box], start)
+
+    def _joiner(self, is_value: bool) -> Callable[[Tensor, Tensor], Tensor]:
+        if self._compute.reducer is None:
+            return lambda _, new: new
+        if self._compute.reducer == "add":
+            return torch.add
+        return torch.minimum if is_value and self._compute.reducer == "min" else torch.maximum
 
 
 class _Evaluator:
-    """Tensors have one dimension for each axis of the computation, of size 1 where they do not vary."""
+    """One piece. Tensors have one dimension for each axis of the computation, of size 1 where they do not vary."""
 
-    def __init__(self, compute: Compute, known: Mapping[Buffer, Bounded], device: torch.device) -> None:
-        self._compute = compute
-        self._known = known
-        self._device = device
-        self._rank = len(compute.all_axes)
+    def __init__(
+        self, compute: Compute, region: Region, find: Callable[[Buffer, Box], _Block | None], device: torch.device
+    ) -> None:
+        self._compute, self._region, self._find, self._device = compute, region, find, device
+        self._spatial_rank, self._rank = len(compute.axes), len(compute.all_axes)
+        self._term_counts = [len(region[axis]) for axis in compute.reduce_axes]
+
+    def terms(self) -> Bounded | PartialSum:
+        compute = self._compute
+        if compute.reducer == "add" and compute.body.dtype.is_float:
+            one = exact(torch.ones([1] * self._rank, dtype=torch.float64, device=self._device))
+            a, b = map(self._value, pair) if (pair := factors(compute.body)) else (self._value(compute.body), one)
+            return PartialSum.of(a, b, self._contract)
+        value, error = self._value(compute.body)
+        if compute.reducer is None:
+            return Bounded(value, error)
+        if compute.reducer == "add":
+            return Bounded(self._fold(torch.sum, value).to(value.dtype), self._fold(torch.sum, error))
+        extremum = torch.amin if compute.reducer == "min" else torch.amax
+        return Bounded(self._fold(extremum, value), self._fold(torch.amax, error))
+
+    def _over_terms(self, tensor: Tensor) -> Tensor:
+        return tensor.expand([*tensor.shape[: self._spatial_rank], *self._term_counts])
+
+    def _fold(self, function: Callable[..., Tensor], terms: Tensor) -> Tensor:
+        dims = list(range(self._spatial_rank, self._rank))
+        return function(self._over_terms(terms), dim=dims) if dims else terms
+
+    def _contract(self, a: Tensor, b: Tensor) -> Tensor:
+        """The sum of `a * b` over the reduce axes, without forming the product."""
+        labels = list(range(self._rank))
+        return torch.einsum(self._over_terms(a), labels, self._over_terms(b), labels, labels[: self._spatial_rank])
+
+    def _value(self, expr: Expr) -> Bounded:
+        values: dict[Expr, Bounded] = {}
+        uses = Counter(arg for node in nodes(expr) for arg in operands(node))
+        for node in nodes(expr):
+            values[node] = self._node(node, [values[arg] for arg in operands(node)])
+            uses.subtract(operands(node))
+            for arg in {arg for arg in operands(node) if not uses[arg]}:
+                del values[arg]
+        return values[expr]
+
+    def _node(self, node: Expr, arguments: Sequence[Bounded]) -> Bounded:
+        if isinstance(node, Gather):
+            return self._loaded(node.table, {dim: at.value.long() for dim, at in zip(node.dims, arguments)})
+        if isinstance(node, Load):
+            return self._loaded(node, {})
+        if isinstance(node, IndexValue):
+            return exact(self._index(node.index).to(torch_dtype(node.dtype)))
+        if isinstance(node, Const):
+            constant = torch.full([1] * self._rank, node.value, dtype=torch_dtype(node.dtype), device=self._device)
+            return exact(widened(constant))
+        assert isinstance(node, Op)
+        return apply(node, arguments)
 
     def _index(self, index: Index) -> Tensor:
         total = torch.full([1] * self._rank, index.constant, device=self._device)
         for atom, coefficient in index.terms:
             if isinstance(atom, Var):
-                shape = [axis.extent if axis is atom else 1 for axis in self._compute.all_axes]
-                term = torch.arange(atom.extent, device=self._device).view(shape)
+                values = self._region[atom]
+                shape = [len(values) if axis is atom else 1 for axis in self._compute.all_axes]
+                term = torch.arange(values.start, values.stop, values.step, device=self._device).view(shape)
             else:
                 assert not isinstance(atom, Scaled)
                 operand = self._index(atom.operand)
@@ -74,158 +229,40 @@ class _Evaluator:
             total = total + term * coefficient
         return total
 
-    def _element(self, load: Load) -> tuple[Tensor, ...]:
-        return tuple(self._index(index).clamp(0, size - 1) for index, size in zip(load.indices, load.buffer.shape))
+    def _loaded(self, load: Load, positions: dict[int, Tensor]) -> Bounded:
+        """`positions` take the place of the load's own indices along their dimensions."""
+        box = box_read(load, self._region)
+        block = self._find(load.buffer, box)
+        assert block is not None
+        is_inside = all(side == values_of(index, self._region) for side, index in zip(box, load.indices))
+        is_affine = all(isinstance(atom, Var) for index in load.indices for atom, _ in index.terms)
+        ascends = all(step > 0 for index in load.indices for _, step in index.terms)
 
-    def value(self, expr: Expr) -> Bounded:
-        values: dict[Expr, Bounded] = {}
-        for node in nodes(expr):
-            if isinstance(node, Gather):
-                indices = dict(enumerate(self._element(node.table)))
-                indices |= {dim: values[position].value.long() for dim, position in zip(node.dims, node.args)}
-                values[node] = _exact(self._known[node.table.buffer].value[tuple(indices.values())])
-            elif isinstance(node, Load):
-                value, error = self._known[node.buffer]
-                at = self._element(node) or (None,) * self._rank
-                values[node] = Bounded(value[at], error.expand(value.shape)[at]) if error.any() else _exact(value[at])
-            elif isinstance(node, IndexValue):
-                values[node] = _exact(self._index(node.index).to(torch_dtype(node.dtype)))
-            elif isinstance(node, Const):
-                constant = torch.full([1] * self._rank, node.value, dtype=torch_dtype(node.dtype), device=self._device)
-                values[node] = _exact(_held(constant))
+        def read(tensor: Tensor) -> Tensor:
+            if is_inside and is_affine and ascends and not positions:
+                return self._viewed(tensor, block.box, load)
+            return self._gathered(tensor, block.box, load, box, positions)
+
+        value = widened(read(block.value))
+        return exact(value) if block.error is None else Bounded(value, read(block.error))
+
+    def _viewed(self, tensor: Tensor, held: Box, load: Load) -> Tensor:
+        axes, region = self._compute.all_axes, self._region
+        start, strides = int(tensor.storage_offset()), [0] * self._rank
+        for index, side, stride in zip(load.indices, held, tensor.stride()):
+            start += side.index(values_of(index, region)[0]) * stride
+            for n, axis in enumerate(axes):
+                strides[n] += (index.stride(axis) or 0) * region[axis].step // side.step * stride
+        return tensor.as_strided([len(region[axis]) if axis in load.vars else 1 for axis in axes], strides, start)
+
+    def _gathered(self, tensor: Tensor, held: Box, load: Load, box: Box, positions: dict[int, Tensor]) -> Tensor:
+        """Through one tensor of offsets, as indexing with one for each dimension would expand them all."""
+        offset = torch.zeros([1] * self._rank, dtype=torch.int64, device=self._device)
+        for dim, (index, side, stride) in enumerate(zip(load.indices, held, tensor.stride())):
+            if dim in positions:
+                position = positions[dim] % len(side)  # a negative one counts from the end
             else:
-                assert isinstance(node, Op)
-                values[node] = _apply(node, [values[arg] for arg in node.args])
-        return values[expr]
-
-    def reduce(self, precision: str) -> Bounded:
-        compute, dtype = self._compute, self._compute.body.dtype
-        if compute.reducer != "add":
-            value, error = self.value(compute.body)
-            extremum = torch.amin if compute.reducer == "min" else torch.amax
-            return Bounded(self._fold(extremum, value), self._fold(torch.amax, error))
-        if not dtype.is_float:
-            value, error = self.value(compute.body)
-            return Bounded(self._fold(torch.sum, value).to(value.dtype), self._fold(torch.sum, error))
-
-        one = _exact(torch.ones([1] * self._rank, dtype=torch.float64, device=self._device))
-        a, b = map(self.value, pair) if (pair := factors(compute.body)) else (self.value(compute.body), one)
-        total, magnitude = self._contract(a.value, b.value), self._contract(a.value.abs(), b.value.abs())
-        inherited = torch.zeros_like(total)
-        for x, y in ((a.error, b.value.abs() + b.error), (b.error, a.value.abs())):
-            inherited = inherited + self._contract(x, y) if x.any() else inherited
-        # Each of n terms is rounded at most n times. Tensor cores may truncate, which doubles each error.
-        length = prod(axis.extent for axis in compute.reduce_axes)
-        relative = 2 * (length + 1) * _roundoff(dtype) + (3 * _TF32_ERROR if pair and precision == "tf32" else 0)
-        rounding = relative * (magnitude + inherited) + length * _tiny(dtype)
-        if all(bool(((x.value == x.value.round()) & (x.value.abs() <= 1024) & (x.error == 0)).all()) for x in (a, b)):
-            rounding = rounding.masked_fill(magnitude * _roundoff(dtype) < 1, 0)  # small integers add exactly
-        return _settled(total, inherited + rounding, dtype)
-
-    def _fold(self, function: Callable[..., Tensor], terms: Tensor) -> Tensor:
-        spatial = len(self._compute.axes)
-        terms = terms.expand(*terms.shape[:spatial], *(axis.extent for axis in self._compute.reduce_axes))
-        return function(terms, dim=list(range(spatial, self._rank))) if self._rank > spatial else terms
-
-    def _contract(self, a: Tensor, b: Tensor) -> Tensor:
-        """The sum of `a * b` over the reduce axes, without forming the product."""
-        spatial, labels = len(self._compute.axes), list(range(self._rank))
-        extents = [axis.extent for axis in self._compute.reduce_axes]
-        a, b = (x.expand([*x.shape[:spatial], *extents]) for x in (a, b))
-        return torch.einsum(a, labels, b, labels, labels[:spatial])
-
-
-def _held(tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor
-
-
-def _exact(value: Tensor) -> Bounded:
-    return Bounded(value, torch.zeros([1] * value.dim(), dtype=torch.float64, device=value.device))
-
-
-def _roundoff(dtype: DType) -> float:
-    """For float64, the reference's own rounding counts too."""
-    return torch.finfo(torch_dtype(dtype)).eps * (1 if dtype is DType.float64 else 0.5)
-
-
-def _tiny(dtype: DType) -> float:
-    """What flushing a denormal to zero may lose."""
-    return torch.finfo(torch_dtype(dtype)).tiny
-
-
-def _settled(value: Tensor, error: Tensor, dtype: DType) -> Bounded:
-    """Overflow as `dtype` does. An infinity or NaN is exact, unless what led to it was in doubt."""
-    largest = torch.finfo(torch_dtype(dtype)).max
-    error = error.masked_fill(~value.isfinite(), 0).nan_to_num(torch.inf, torch.inf)
-    overflows, may_overflow = value.abs() - error > largest * 1.001, value.abs() + error > largest
-    error = error.masked_fill(may_overflow & value.isfinite(), torch.inf).masked_fill(overflows, 0)
-    return Bounded(torch.where(overflows, value * torch.inf, value), error)
-
-
-def _spread(function: Callable[..., Tensor], operands: Sequence[Bounded]) -> Bounded:
-    """A function that is monotonic in each operand moves furthest at the corners of their errors."""
-    value = function(*(operand.value for operand in operands))
-    corners: list[list[Tensor]] = [[]]
-    for x, error in operands:
-        ends = [x - error, x + error] if error.any() else [x]
-        corners = [[*corner, end] for corner in corners for end in ends]
-    spread = torch.zeros_like(value, dtype=torch.float64)
-    for moved in (function(*corner) for corner in corners if len(corners) > 1):
-        same = (moved == value) | (moved.isnan() & value.isnan())
-        distance = (moved.double() - value.double()).abs().nan_to_num(torch.inf, torch.inf)
-        spread = torch.maximum(spread, distance.masked_fill(same, 0))
-    return Bounded(value, spread)
-
-
-def _cast(x: Bounded, source: DType, target: DType) -> Bounded:
-    if source is target or (source.is_float and target.is_float and target.bits > source.bits):
-        return x
-    if not source.is_float or target is DType.bool:
-        doubt = x.error if not source.is_float else (x.error >= x.value.abs()) & (x.error > 0)
-        return Bounded(_held(x.value.to(torch_dtype(target))), doubt.double())
-    return _spread(lambda value: _held((value.float() if target.is_half else value).to(torch_dtype(target))), [x])
-
-
-def _apply(node: Op, operands: Sequence[Bounded]) -> Bounded:
-    name, dtype = node.name, node.args[-1].dtype
-    if name == "cast":
-        value, error = _cast(operands[0], dtype, node.dtype)
-        if node.dtype.is_half and isinstance(node.args[0], Load) and dtype is DType.float32:
-            # A rolling update rounds a multiple of a stored value, and scales it back later.
-            error = error + (2 * _roundoff(node.dtype) * value.abs()).nan_to_num(0, 0) * (operands[0].error > 0)
-        return Bounded(value, error)
-    if name == "where":
-        test, a, b = operands
-        either = (a.value.double() - b.value.double()).abs().nan_to_num(torch.inf, torch.inf) + a.error + b.error
-        chosen = torch.where(test.value, a.error, b.error)
-        return Bounded(torch.where(test.value, a.value, b.value), torch.where(test.error > 0, either, chosen))
-
-    a, b = operands[0], operands[-1]
-    if name in ("neg", "abs", "max", "maxnum", "min"):
-        return Bounded(_EXACT[name](*(x.value for x in operands)), torch.maximum(a.error, b.error))
-    if node.dtype is DType.bool or not dtype.is_float:
-        value, doubt = _EXACT[name](*(x.value for x in operands)), a.error + b.error
-        if name in ("add", "sub") and dtype is DType.int64:  # such as a position among near ties
-            return Bounded(value, doubt)
-        is_close = (a.value - b.value).abs() <= doubt if dtype.is_float else torch.ones_like(value, dtype=torch.bool)
-        worst = 1.0 if node.dtype is DType.bool else torch.inf
-        return Bounded(value, torch.zeros_like(value, dtype=torch.float64).masked_fill(is_close & (doubt > 0), worst))
-
-    roundings: Tensor | int = 1
-    if name in ("add", "sub"):
-        value, error = _EXACT[name](a.value, b.value), a.error + b.error
-    elif name in ("sin", "cos"):
-        value, error, roundings = getattr(torch, name)(a.value), a.error, _FUNCTION_ROUNDINGS
-    else:
-        value, error = _spread(_MONOTONIC.get(name) or getattr(torch, name), operands)
-        if name in ("div", "pow"):  # not monotonic across zero
-            pole = b if name == "div" else a
-            error = error.masked_fill((pole.error >= pole.value.abs()) & (pole.error > 0), torch.inf)
-        if name not in ("mul", "div", "sqrt", "floor", "ceil"):
-            # A GPU computes exp as exp2(x * log2(e)), so the rounding of that product grows with x.
-            roundings = _FUNCTION_ROUNDINGS + (2 * a.value.abs().clamp(max=1000) if name == "exp" else 0)
-    rounding = roundings * _roundoff(dtype) * (value.abs() + error) + _tiny(dtype)
-    if name in ("add", "sub", "mul", "floor", "ceil"):  # these leave alone a result that their type can hold
-        rounding = rounding.masked_fill((error == 0) & (value == value.round()) & (value.abs() < 1 << 24), 0)
-    settled = _settled(value, error + rounding, dtype)
-    return Bounded(settled.value, settled.error.masked_fill(error.isinf(), torch.inf))
+                position = (self._index(index).clamp(box[dim][0], box[dim][-1]) - side.start) // side.step
+            offset = offset + position * stride
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+        return tensor.as_strided([span], [1]).index_select(0, offset.flatten()).view(offset.shape)

@@ -10,6 +10,7 @@ from torch_autosched.lowering.lowered import Lowered, Resources
 from torch_autosched.search.task import Task
 
 UNCHECKABLE = "no kernel can be checked"  # starts an error that is no fault of the candidate
+NO_ROOM = f"{UNCHECKABLE} while the GPU is out of memory"  # which may pass, or spare a smaller kernel
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Measurement:
 
 
 class Builder(Protocol):
+    """With `concurrency()`, so many threads may call `build` at once, each for one kernel."""
+
     def build(self, kernels: Sequence[Lowered]) -> list[BuildResult]:
         """Compile each kernel into the cache."""
 
@@ -40,7 +43,8 @@ class Builder(Protocol):
 class Runner(Protocol):
     """A runner may also have `least_us(task)`, a time that no kernel can beat. A search stops near it.
 
-    With `width(task)`, so many threads call `run` at once.
+    With `width(task)`, so many threads call `run` at once. `searching(targets)` gives a context manager that lasts
+    for a search.
     """
 
     def run(self, task: Task, kernels: Sequence[Lowered | None]) -> list[Measurement]:

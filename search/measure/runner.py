@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from torch_autosched.lowering.errors import MachineError
 from torch_autosched.lowering.lowered import Lowered
-from torch_autosched.lowering.target import Target, make_target
-from torch_autosched.search.measure import bench
+from torch_autosched.lowering.target import Target
+from torch_autosched.search.measure import roofline, trials
 from torch_autosched.search.measure.accuracy import STRAY_WRITE
+from torch_autosched.search.measure.bench import Anchor
+from torch_autosched.search.measure.cards import gpus_for
 from torch_autosched.search.measure.child import WORKING, Placement
+from torch_autosched.search.measure.failures import CONTEXT_LOST
 from torch_autosched.search.measure.pool import Station, call
 from torch_autosched.search.measure.results import UNCHECKABLE, Measurement
 from torch_autosched.search.measure.timing import Timing
@@ -28,7 +31,6 @@ TIMEOUT_S = 15.0
 # A run is given up on once it is slower than this, on top of the runner's fixed allowance.
 _SLOWEST_OPERATIONS_PER_S = {"cuda": 1e11, "cpu": 1e9, "interpreter": 2e6}
 _MOST_ANCHORS = 1024
-_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
 
 Kernels = Sequence[Lowered | None]
 
@@ -38,8 +40,10 @@ class PooledRunner(ABC):
 
     def __init__(self, timeout_s: float) -> None:
         self.timeout_s = timeout_s
-        self._anchors: dict[Hashable, bench.Anchor] = {}
+        self._anchors: dict[Hashable, Anchor] = {}
         self._lock = threading.Lock()
+        self._searches = 0  # under way, in any thread
+        self._on_gpus: set[Station] = set()
 
     @abstractmethod
     def _stations(self, target: Target) -> Sequence[Station]:
@@ -51,6 +55,22 @@ class PooledRunner(ABC):
 
     def width(self, task: Task) -> int:
         return max(1, len(self._stations(task.target)))
+
+    @contextmanager
+    def searching(self, targets: Collection[Target]) -> Iterator[None]:
+        """When the last search ends, so do the processes that used a GPU: nothing else frees a context's memory."""
+        with self._lock:
+            self._searches += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._searches -= 1
+                finished = set() if self._searches else self._on_gpus
+                self._on_gpus = self._on_gpus - finished
+            for station in finished:
+                with station.in_use, suppress(MachineError):  # a cluster that is lost holds nothing
+                    station.stop()
 
     def run(self, task: Task, kernels: Kernels) -> list[Measurement]:
         start = time.perf_counter()
@@ -69,7 +89,7 @@ class PooledRunner(ABC):
                 return outcomes
             others = [position for position in range(len(kernels)) if position != outcomes.index(STRAY_WRITE)]
         except WorkerError as error:
-            if error.stage == bench.ANCHORING:  # that anchor is now forgotten
+            if error.stage == trials.ANCHORING:  # that anchor is now forgotten
                 return self._outcomes(task, kernels)
             if error.stage != WORKING:
                 return [f"{UNCHECKABLE}: {error}"] * len(kernels)
@@ -87,26 +107,32 @@ class PooledRunner(ABC):
         with self._lock:
             anchor = self._anchors.get(key) if len(kernels) == 1 else None
         allowance = self.timeout_s + task.work / task.count / _SLOWEST_OPERATIONS_PER_S[task.target.kind]
-        measure = self._with_binaries(bench.measure, [*kernels, anchor and anchor.kernel])
+        measure = self._with_binaries(trials.measure, [*kernels, anchor and anchor.kernel])
         try:
             outcomes = self._call(task, measure, kernels, anchor, allowance * len(kernels))
         except WorkerError:
             self._anchors.pop(key, None)  # it ran too, and must not get further kernels blamed
             raise
         if len(kernels) == 1 and kernels[0] and isinstance(timing := outcomes[0], Timing):
-            self._keep(key, bench.Anchor(kernels[0], timing.us))
+            self._keep(key, Anchor(kernels[0], timing.us))
         return outcomes
 
     def _call(self, task: Task, function: Callable[..., Any], *args: Any) -> Any:
         def spoils(outcome: Any) -> bool:
-            """A device error sticks to its process, and a stray write may have hit anything."""
+            """Some device errors stick to their process, and a stray write may have hit anything."""
             parts = outcome if isinstance(outcome, list) else [outcome]
             errors = [str(part) for part in parts if isinstance(part, (str, WorkerError))]
-            return bool(errors) and (task.target.kind == "cuda" or STRAY_WRITE in errors)
+            return any(STRAY_WRITE in error or CONTEXT_LOST in error for error in errors)
 
-        return call(partial(self._stations, task.target), function, task, *args, spoils=spoils)
+        def stations() -> Sequence[Station]:
+            found = self._stations(task.target)
+            with self._lock:
+                self._on_gpus.update(found if task.target.kind == "cuda" else ())
+            return found
 
-    def _keep(self, key: Hashable, anchor: bench.Anchor) -> None:
+        return call(stations, function, task, *args, spoils=spoils)
+
+    def _keep(self, key: Hashable, anchor: Anchor) -> None:
         with self._lock:
             self._anchors[key] = min(self._anchors.pop(key, anchor), anchor, key=lambda rival: rival.us)
             if len(self._anchors) > _MOST_ANCHORS:
@@ -114,43 +140,47 @@ class PooledRunner(ABC):
 
     def least_us(self, task: Task) -> float:
         """The task's roofline on this hardware, or 0 if there is none."""
+        if task.target.kind == "cuda":
+            return roofline.least_gpu_us(task)
         try:
-            return self._call(task, bench.least_us, self.timeout_s)
+            return self._call(task, trials.least_us, self.timeout_s)
         except WorkerError:
             return 0.0
 
 
 class LocalRunner(PooledRunner):
-    """One process for each GPU that is like the target's, or one for the processor."""
+    """One process for the target's GPU and for each idle one like it, or one for the processor."""
 
     def __init__(self, timeout_s: float = TIMEOUT_S, memory_bytes: int | None = None) -> None:
         super().__init__(timeout_s)
         self._memory_bytes = memory_bytes
         self._workers: dict[int, Worker] = {}
+        self._gpus: dict[Target, list[int]] = {}  # chosen once for a search, whose own runners then make them busy
 
     def start(self) -> None:
-        """Let a process import torch while the caller does something else."""
+        """Let a process import torch while the caller does something else. That takes nothing of a GPU yet."""
         self._worker(torch.cuda.current_device() if torch.cuda.is_initialized() else 0).start()
 
+    @contextmanager
+    def searching(self, targets: Collection[Target]) -> Iterator[None]:
+        if not self._searches:
+            self._gpus.clear()
+        with super().searching(targets):
+            for target in (target for target in targets if target.kind == "cuda"):
+                self._worker(target.device_index).start()
+            yield
+
     def _stations(self, target: Target) -> Sequence[Station]:
-        return [self._worker(gpu) for gpu in (_gpus_like(target) if target.kind == "cuda" else [0])]
+        if target.kind != "cuda":
+            return [self._worker(0)]
+        gpus = self._gpus.get(target) or self._gpus.setdefault(target, gpus_for(target))
+        return [self._worker(gpu) for gpu in gpus]
 
     def _worker(self, gpu: int) -> Worker:
         with self._lock:
             if gpu not in self._workers:
-                self._workers[gpu] = Worker(bench.__name__, placement=Placement(gpu), memory_bytes=self._memory_bytes)
+                self._workers[gpu] = Worker(trials.__name__, placement=Placement(gpu), memory_bytes=self._memory_bytes)
             return self._workers[gpu]
-
-
-def has_peers() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-
-
-def _gpus_like(target: Target) -> list[int]:
-    """The target's own comes first. Where there are ranks, the others are theirs."""
-    is_alone = not has_peers() and all(os.environ.get(name, "1") == "1" for name in _RANK_COUNTS)
-    others = (gpu for gpu in range(torch.cuda.device_count() * is_alone) if gpu != target.device_index)
-    return [target.device_index, *(gpu for gpu in others if make_target("cuda", None, gpu).key == target.key)]
 
 
 @cache

@@ -6,19 +6,20 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from math import ceil
 from statistics import median
 from typing import NamedTuple
 
 import torch
 
-from torch_autosched.lowering.ir.index import ceil_div
 from torch_autosched.lowering.triton.capture import captured
 
 RANKING_S, CHOOSING_S = 0.02, 0.1  # for each kernel: as a candidate, and as a finalist
 _FEWEST_RUNS, _MOST_RUNS = 3, 200
 _SLOW_S = 0.5  # a call this slow is timed well enough by one run
-_SMALL_GPU_S = 2e-4  # below this, launching or an event's resolution would show in a kernel's time
-_FEWEST_IN_GRAPH = 16
+_GRAPH_US = 200  # below this, launching or an event's resolution would show in a time
+_MOST_REPEATS = 32
+_EVICTING_BYTES = 256 << 20  # writing so much keeps a GPU busy for as long as Python takes to launch a graph
 _ERROR_PER_DEVIATION = 1.4826 * 1.2533  # for normal noise: to a standard deviation, then from mean to median
 
 Call = Callable[[], object]
@@ -30,20 +31,25 @@ class Timing(NamedTuple):
     noise: float  # the relative standard error, against the other calls of the same rounds
 
 
-def stopwatch(call: Call, device: str, period: int) -> Stopwatch:
-    """The call takes other copies of its weights each time, and comes back to the first after `period` calls."""
+def repeats_for(least_us: float) -> int:
+    """How many calls in a row a GPU's stopwatch should time. It goes by the roofline, not by any one kernel's time."""
+    return min(_MOST_REPEATS, ceil(_GRAPH_US / max(least_us, 1)))
+
+
+def stopwatch(call: Call, device: str, repeats: int) -> Stopwatch:
+    """On a GPU it empties the L2 cache, and times one CUDA graph of so many calls.
+
+    So Python takes no part, and a call finds in the cache what the one before it has used, as in a model.
+    """
     if device != "cuda":
         return partial(_cpu_seconds, call)
-    call()
-    if _gpu_seconds(call) > _SMALL_GPU_S:
-        return partial(_gpu_seconds, call)
-    repeats = period * ceil_div(_FEWEST_IN_GRAPH, period)
 
     def repeatedly() -> None:
         for _ in range(repeats):
             call()
 
     replay, _ = captured(repeatedly)
+    _eviction_buffer(torch.cuda.current_device())  # if there is no room for it, that should show now
     # The graph holds only addresses, so the stopwatch keeps the call, and with it the kernel and its inputs.
     return lambda alive=call: _gpu_seconds(replay) / repeats  # type: ignore[misc]
 
@@ -93,14 +99,15 @@ def _cpu_seconds(call: Call) -> float:
 
 @cache
 def _eviction_buffer(device_index: int) -> torch.Tensor:
-    size = max(4 * torch.cuda.get_device_properties(device_index).L2_cache_size, 256 << 20)
-    return torch.empty(size, dtype=torch.uint8, device="cuda")
+    size = 2 * torch.cuda.get_device_properties(device_index).L2_cache_size
+    return torch.empty(max(size, _EVICTING_BYTES // 4), dtype=torch.uint8, device="cuda")
 
 
 def _gpu_seconds(call: Call) -> float:
-    """The fill empties the L2 cache, and keeps the GPU busy while Python launches the call."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    _eviction_buffer(torch.cuda.current_device()).zero_()
+    buffer = _eviction_buffer(torch.cuda.current_device())
+    for _ in range(ceil(_EVICTING_BYTES / len(buffer))):
+        buffer.zero_()
     start.record()
     call()
     end.record()

@@ -10,7 +10,7 @@ import os
 import tempfile
 import threading
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from itertools import groupby
@@ -23,9 +23,9 @@ _among_threads = threading.Lock()  # a file's locks belong to the whole process
 
 
 @contextmanager
-def turn(is_timing: bool, gpu: int | None = None) -> Iterator[None]:
-    """Wait for that GPU, or else for the cores that this process may use. Work that is not timed shares them."""
-    spans = list(_spans(os.sched_getaffinity(0) if gpu is None else [_place_of(gpu)]))
+def turn(is_timing: bool, gpus: Collection[int] = ()) -> Iterator[None]:
+    """Wait for those GPUs, or else for the cores that this process may use. Work that is not timed shares them."""
+    spans = list(_spans(set(map(_place_of, gpus)) if gpus else os.sched_getaffinity(0)))
     path = Path(tempfile.gettempdir(), f"torch-autosched-{os.getuid()}.lock")
     with _among_threads:
         try:
@@ -44,13 +44,13 @@ def turn(is_timing: bool, gpu: int | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def timing_turn_within(seconds: float, gpu: int | None) -> Iterator[None]:
+def timing_turn_within(seconds: float, gpus: Collection[int]) -> Iterator[None]:
     """For the user's own process, which must not wait for ever on one that has been suspended."""
     granted, is_over = Future[None](), threading.Event()
 
     def hold() -> None:
         try:
-            with turn(True, gpu):
+            with turn(True, gpus):
                 granted.set_result(None)
                 is_over.wait()
         except Exception as error:

@@ -36,6 +36,16 @@ def giving_up_at(deadline: float) -> Iterator[None]:
         _DEADLINE.reset(token)
 
 
+@contextmanager
+def abandoning_when(event: threading.Event) -> Iterator[None]:
+    """A call that is still waiting once this is set raises `OutOfTime`."""
+    token = _ABANDONED.set((*_ABANDONED.get(), event))
+    try:
+        yield
+    finally:
+        _ABANDONED.reset(token)
+
+
 def require_time() -> None:
     if time.monotonic() >= _DEADLINE.get() or any(event.is_set() for event in _ABANDONED.get()):
         raise OutOfTime
@@ -51,9 +61,9 @@ def concurrently(
     finished, abandoned = SimpleQueue[tuple[Item, Any, BaseException | None]](), threading.Event()
 
     def attempt(item: Item) -> None:
-        _ABANDONED.set((*_ABANDONED.get(), abandoned))
         try:
-            finished.put((item, work(item), None))
+            with abandoning_when(abandoned):
+                finished.put((item, work(item), None))
         except BaseException as error:
             finished.put((item, None, error))
 

@@ -70,8 +70,10 @@ def estimate_us(nest: Nest) -> float:
 
 def footprints(nest: Nest) -> list[Footprint]:
     """Of each kernel that runs at every call."""
-    every = (_Kernel(nest, root) for root in nest.root.children)
-    return [kernel.footprint() for kernel in every if not kernel.is_preparation]
+    if footprints not in nest.analyses:  # each post-processor asks, and then the cost model
+        every = (_Kernel(nest, root) for root in nest.root.children)
+        nest.analyses[footprints] = [kernel.footprint() for kernel in every if not kernel.is_preparation]
+    return nest.analyses[footprints]
 
 
 class _Kernel:

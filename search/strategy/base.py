@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import ClassVar, Self
 
 from torch_autosched.lowering.collector import collector_paused
 from torch_autosched.lowering.errors import AutoschedError
@@ -14,12 +14,18 @@ from torch_autosched.search.candidate import Candidate, trace_of
 from torch_autosched.search.context import TuneContext
 from torch_autosched.search.measure.results import Measurement
 from torch_autosched.search.model.cost_model import CostModel
-from torch_autosched.search.records import Database
+from torch_autosched.search.records import Database, settled_fingerprints
 
 
 @dataclass(eq=False)
 class Strategy(ABC):
     """A subclass's fields are its settings. It implements `propose`, and may extend the other steps."""
+
+    proposes_ahead: ClassVar[bool] = False  # whether it may be asked for a round before it has heard of the last
+
+    def __init_subclass__(cls) -> None:
+        """Each class says so for itself, since a subclass's own steps may count on taking turns."""
+        cls.proposes_ahead = vars(cls).get("proposes_ahead", False)
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -54,7 +60,7 @@ class Strategy(ABC):
         task = self.context.task
         self.spaces = [trace_of(space).simplified(remove_postproc=True) for space in design_spaces]
         self.database, self.cost_model = database, cost_model
-        self._seen = {record.fingerprint for record in database.records(task)} if database else set()
+        self._seen = set(settled_fingerprints(database.records(task), task.target)) if database else set()
         self._trials_left, self._round_size = max_trials, num_trials_per_iter
         self._is_searching = True
 

@@ -28,6 +28,8 @@ class EvolutionarySearch(Strategy):
     A share `eps_greedy` of the picks is random, to keep the model honest.
     """
 
+    proposes_ahead = True
+
     population_size: int = 48
     init_measured_ratio: float = 0.125
     init_min_unmeasured: int = field(default=8, metadata={"min": 0})

@@ -13,6 +13,8 @@ from torch_autosched.search.strategy.base import Strategy
 class ReplayTrace(Strategy):
     """Replays a random design space with new decisions. A round ends after `max_fail_count` misses in a row."""
 
+    proposes_ahead = True
+
     max_fail_count: int = 100
 
     def propose(self, count: int) -> list[Candidate]:
@@ -28,6 +30,8 @@ class ReplayTrace(Strategy):
 @dataclass(eq=False)
 class ReplayFunc(ReplayTrace):
     """Runs the space generator for each candidate, so a schedule function may branch on what it samples."""
+
+    proposes_ahead = True
 
     def _draw(self) -> Candidate | None:
         try:

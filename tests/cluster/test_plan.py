@@ -13,7 +13,7 @@ from torch_autosched.lowering.gpus import GPU_PRESETS
 from torch_autosched.lowering.target import NO_DEVICE, Target, make_target
 from torch_autosched.lowering.triton import compile as triton_compile
 from torch_autosched.search.cluster.plan import Machine, Planner, suits
-from torch_autosched.search.measure import runner
+from torch_autosched.search.measure import cards
 from torch_autosched.search.space.default import default_schedule
 
 
@@ -60,7 +60,7 @@ def test_each_gpu_gets_a_runner_that_measures_only_for_its_like(machine):
 def test_the_local_pool_has_every_like_gpu_unless_ranks_share_them(monkeypatch):
     names = ["H100", "A100", "H100", "H100"]
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(names))
-    monkeypatch.setattr(runner, "make_target", lambda kind, arch, index: gpu(names[index], index=index))
+    monkeypatch.setattr(cards, "make_target", lambda kind, arch, index: gpu(names[index], index=index))
     assert [worker._placement.gpu for worker in tas.LocalRunner()._stations(gpu("H100", index=2))] == [2, 0, 3]
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert [worker._placement.gpu for worker in tas.LocalRunner()._stations(gpu("H100", index=2))] == [2]

@@ -71,9 +71,9 @@ def test_eight_processes_share_a_database_and_a_cache_and_take_turns(task, tmp_p
 
 
 def test_the_users_process_does_not_wait_for_ever_for_its_turn():
-    with turn(is_timing=True), pytest.raises(MachineError, match="kept the hardware"), timing_turn_within(0.1, None):
+    with turn(is_timing=True), pytest.raises(MachineError, match="kept the hardware"), timing_turn_within(0.1, []):
         pass
-    with timing_turn_within(60, None):
+    with timing_turn_within(60, []):
         pass
 
 

@@ -4,14 +4,12 @@ import os
 import pickle
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
-from unittest.mock import Mock
 
 import pytest
 import torch
 import triton
-from helpers import matmul_task, only_task
+from helpers import only_task
 from sabotage import compiler, starting_with, wait_until
 
 import torch_autosched as tas
@@ -20,7 +18,6 @@ from torch_autosched.lowering.errors import MachineError
 from torch_autosched.search.measure import bench
 from torch_autosched.search.measure.accuracy import STRAY_WRITE
 from torch_autosched.search.measure.pool import call
-from torch_autosched.search.measure.results import UNCHECKABLE
 from torch_autosched.search.measure.runner import shared_runner
 from torch_autosched.search.measure.worker import Worker
 from torch_autosched.search.space.default import default_schedule
@@ -48,12 +45,6 @@ def test_an_anchor_that_crashes_gets_no_candidate_blamed(task, tmp_path):
     assert runner.run(task, [starting_with(task, fatal)])[0].time_us
     (tmp_path / "now").touch()
     assert runner.run(task, [starting_with(task, "")])[0].time_us
-
-
-def test_a_full_gpu_is_no_fault_of_a_kernel(task, monkeypatch):
-    monkeypatch.setattr(bench, "_prepared", lambda task: Mock(**{"measure.side_effect": torch.OutOfMemoryError}))
-    monkeypatch.setattr(bench.child, "_parent", Mock())
-    assert bench.measure(task, [None], None, 1.0)[0].startswith(UNCHECKABLE)
 
 
 def test_a_long_request_to_a_stopped_worker_does_not_block():
@@ -113,17 +104,6 @@ def test_a_new_process_takes_its_scale_from_the_anchor(task):
     (new := bench.Bench(task)).adopt(bench.Anchor(first, 1e9))
     (timing,) = new.measure([second])
     assert timing.us > 1e6  # seconds, for a kernel of microseconds
-
-
-@pytest.mark.gpu
-def test_a_sticky_cuda_error_restarts_only_the_runner():
-    task = matmul_task(64, 64, 64, target="cuda")
-    good = lower(default_schedule(task).mod)
-    stray = replace(good.launches[0], source=good.launches[0].source.replace("_ptr + (", "_ptr + (1 << 40) + ("))
-    runner = tas.LocalRunner()
-    (failed,), (passed,) = (runner.run(task, [kernel]) for kernel in (replace(good, launches=(stray,)), good))
-    assert "illegal" in failed.error and passed.time_us > 0
-    assert torch.ones(4, device="cuda").sum() == 4
 
 
 def test_a_memory_format_reaches_the_runner_by_its_name():

@@ -5,14 +5,14 @@ Tensors stay real CUDA tensors from the real caching allocator, so all that lies
 
 import warnings
 from functools import cached_property, partial
+from numbers import Number
 
 import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from simulated_gpu import card, timeline
-from simulated_gpu.layouts import Layout, layouts_of_results
+from simulated_gpu.layouts import Layout, layouts_of_results, mapped, tensors_in
 from simulated_gpu.operators import GPU_ONLY
 
 # These launch nothing: they allocate, make views or answer from metadata.
@@ -52,7 +52,7 @@ class _Kernel:
 
     def __call__(self, *args, **kwargs):
         schema = self._operator._schema
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = tensors_in((args, kwargs))
         device = next((tensor.device for tensor in tensors if tensor.is_cuda), kwargs.get("device"))
         self._require_one_device(tensors, device)
         if self._waits(tensors):
@@ -62,18 +62,24 @@ class _Kernel:
             return True if card.IS_DRY else self._compute(*_on_host((args, kwargs)))
 
         seconds = timeline.LAUNCH_SECONDS + sum(tensor.nbytes for tensor in tensors) / _BYTES_PER_SECOND
-        submit = partial(timeline.submit, seconds=seconds, stream=torch.cuda.current_stream(device).cuda_stream)
+        submit = partial(timeline.submit, seconds=seconds, stream=_current_stream(device))
         if schema.returns and not schema.returns[0].alias_info:
             return self._into_new_tensors(args, kwargs, device, submit)
 
         self._resize_outputs(args, kwargs)
-        submit(partial(self._compute, *_on_host((args, kwargs))))
+        submit(None if card.IS_DRY else partial(self._compute, *_on_host((args, kwargs))))
         given = dict(zip((argument.name for argument in schema.arguments), args)) | kwargs
         written = [given[a.name] for a in schema.arguments if a.alias_info and a.alias_info.is_write]
         return None if not schema.returns else written[0] if len(schema.returns) == 1 else tuple(written)
 
     def _compute(self, args, kwargs):
-        return GPU_ONLY.get(self._operator, self._operator)(*args, **kwargs)
+        return GPU_ONLY.get(self._operator, self._overload_for(args))(*args, **kwargs)
+
+    def _overload_for(self, args):
+        """A scalar that ATen had wrapped in a tensor arrives here as a number, which takes another overload."""
+        pairs = zip(self._operator._schema.arguments, args)
+        has_number = any(str(formal.type) == "Tensor" and isinstance(given, Number) for formal, given in pairs)
+        return self._operator.overloadpacket if has_number else self._operator
 
     def _require_one_device(self, tensors, device):
         strangers = [tensor for tensor in tensors if tensor.device != device and (tensor.is_cuda or tensor.dim())]
@@ -89,17 +95,18 @@ class _Kernel:
         return crosses or self._name in _GIVE_NUMBERS + _SIZED_BY_VALUES
 
     def _into_new_tensors(self, args, kwargs, device, submit):
-        compute = partial(self._compute, *_on_host((args, kwargs)))
         is_known = timeline.computes_now() or self._name in _SIZED_BY_VALUES
-        known = compute() if is_known else None
-        layouts = Layout.of_each(known) if is_known else layouts_of_results(self._operator, args, kwargs)
-        results = tree_map_only(Layout, lambda layout: layout.allocate(device), layouts)
-        places = tree_leaves(_on_host(results))
+        known = self._compute(*_on_host((args, kwargs))) if is_known else None
+        layouts = Layout.of_each(known) if is_known else layouts_of_results(self._overload_for(args), args, kwargs)
+        results = mapped(Layout, lambda layout: layout.allocate(device), layouts)
+        if card.IS_DRY:
+            submit(None)
+            return results
+        places, operands = _on_host(results), None if is_known else _on_host((args, kwargs))
 
         def work():
-            for place, value in zip(places, tree_leaves(known if is_known else compute())):
-                if isinstance(place, Tensor) and place.numel():
-                    place.copy_(value)
+            for place, value in _paired(places, known if is_known else self._compute(*operands)):
+                place.copy_(value)
 
         submit(work)
         return results
@@ -113,22 +120,33 @@ class _Kernel:
             trial = {name: torch.empty(0, dtype=kwargs[name].dtype, device=_CPU) for name in names}
             results = self._compute(*_on_host((args, kwargs | trial)))
         else:
-            results = layouts_of_results(self._operator, args, kwargs)
-        for name, result in zip(names, tree_leaves(results)):
+            results = layouts_of_results(self._overload_for(args), args, kwargs)
+        for name, result in zip(names, results if len(names) > 1 else [results]):
             kwargs[name].resize_(result.shape)
 
 
-def _on_host(value):
+def _current_stream(device):
+    return torch._C._cuda_getCurrentRawStream(card.current_card() if device.index is None else device.index)
+
+
+def _paired(places, values):
+    """Each tensor among the results with its value. Either side may lack a result that nobody asked for."""
+    if isinstance(places, (list, tuple)):
+        return [pair for place, value in zip(places, values) for pair in _paired(place, value)]
+    return [(places, values)] if isinstance(places, Tensor) and places.numel() and values is not None else []
+
+
+def _on_host(arguments):
     """With each CUDA tensor seen as a CPU tensor. Like a kernel's pointer, that does not keep its memory alive."""
-    if isinstance(value, (list, tuple)):
-        return (list if isinstance(value, list) else tuple)(map(_on_host, value))
-    if isinstance(value, dict):
-        return {name: _on_host(item) for name, item in value.items()}
+    return mapped((Tensor, torch.device, torch.Generator), _host_view, arguments)
+
+
+def _host_view(value):
     if isinstance(value, torch.device):
         return _CPU
     if isinstance(value, torch.Generator):
         return None  # random numbers come from the CPU's generator
-    if not (isinstance(value, Tensor) and value.is_cuda):
+    if not value.is_cuda:
         return value
     storage = value.untyped_storage()
     memory = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), _CPU, storage.nbytes())

@@ -1,11 +1,10 @@
-"""Flash, memory-efficient and cuDNN attention, forward and backward. They differ only in their arguments and layouts."""
+"""Flash, memory-efficient and cuDNN attention, forward and backward. They differ in arguments and layouts."""
 
 from functools import partial
 
 import torch
-from torch.utils._pytree import tree_map_only
 
-from simulated_gpu.layouts import Layout, layouts_of_results
+from simulated_gpu.layouts import Layout, layouts_of_results, mapped
 
 aten = torch.ops.aten
 _SEED_NAMES = ("philox_seed", "rng_state")  # of the result that lets the backward pass repeat the dropout
@@ -18,7 +17,7 @@ class _Call:
         parameters = operator._schema.arguments
         self.given = {parameter.name: parameter.default_value for parameter in parameters}
         self.given |= dict(zip((parameter.name.rstrip("_") for parameter in parameters), args)) | kwargs
-        self.results = tree_map_only(
+        self.results = mapped(
             Layout, lambda layout: layout.allocate("cpu").zero_(), layouts_of_results(operator, args, kwargs)
         )
         self.query = self.given["query"].float()

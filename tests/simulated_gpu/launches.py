@@ -4,15 +4,18 @@ So a wrong signature, a wrong order of arguments or a descriptor that the driver
 """
 
 import ctypes
+import importlib
 import json
 import linecache
 import re
+import sys
 import weakref
 import zlib
 from ctypes import POINTER, c_uint, c_uint64, c_void_p
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import product
 from math import prod
+from pathlib import Path
 
 from simulated_gpu import card, timeline
 
@@ -56,6 +59,21 @@ def attach(compiler):
     card.set_callback("sim_on_launch", _launch, c_uint64, POINTER(c_uint), c_uint, c_uint64, POINTER(c_void_p))
 
 
+@cache
+def _interpreter():
+    """The product's, also for a script that cannot import the product, as when it tests exported source."""
+    is_barred = sys.modules.get("torch_autosched", "") is None
+    if is_barred:
+        del sys.modules["torch_autosched"]
+    sys.path.append(str(Path(__file__).parents[2]))
+    try:
+        return importlib.import_module("torch_autosched.lowering.triton.interpret")
+    finally:
+        sys.path.pop()
+        if is_barred:
+            sys.modules["torch_autosched"] = None
+
+
 def _launch(handle, grid, threads, stream, values):
     kernel, grid = _kernels[handle], tuple(grid[:3])
     assert threads == kernel.threads, f"launched with {threads} threads, and compiled for {kernel.threads}"
@@ -65,8 +83,7 @@ def _launch(handle, grid, threads, stream, values):
 
 
 def _run(handle, grid, arguments, on_card):
-    from torch_autosched.lowering.triton import interpret
-
+    interpret = _interpreter()
     if handle not in _kernels:
         raise RuntimeError("a CUDA graph holds a kernel that has been unloaded")
     function, memory = _kernels[handle].function, card.allocations(on_card)
@@ -96,8 +113,7 @@ class _Kernel:
     @cached_property
     def function(self):
         """In the form that the interpreter runs. It reads the source through linecache."""
-        from torch_autosched.lowering.triton import interpret
-
+        interpret = _interpreter()
         jitted = self._source.fn
         text, filename, namespace = jitted.src, f"<simulated kernel {id(self)}>", dict(jitted.fn.__globals__)
         linecache.cache[filename] = len(text), None, text.splitlines(keepends=True), filename
@@ -133,16 +149,13 @@ def _constant(value):
 
 
 def _scalar(value, kind):
-    from torch_autosched.lowering.triton import interpret
-
+    interpret = _interpreter()
     return interpret._integer(value, _TYPES[kind][0])
 
 
 def _pointer(address, kind):
-    from torch_autosched.lowering.ir.dtype import DType
-    from torch_autosched.lowering.triton import interpret
-
-    return interpret._pointer(address, DType(_TYPES[kind][0]))
+    interpret = _interpreter()
+    return interpret._pointer(address, interpret.DType(_TYPES[kind][0]))
 
 
 def _descriptor(tensor_map, kind, block):

@@ -1,4 +1,4 @@
-"""CUDA operators that the CPU lacks, or that take other types there. Each gets CPU tensors, and gives what CUDA's does."""
+"""CUDA operators that the CPU lacks, or that take other types there. Each gives on the CPU what CUDA's would."""
 
 import torch
 

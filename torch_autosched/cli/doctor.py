@@ -16,6 +16,7 @@ from torch_autosched.lowering.cache import cache_folder, clear_compiled, compile
 from torch_autosched.lowering.cpu.compile import compiler_version, loaded_library, require_compiler
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.target import make_target
+from torch_autosched.options import Options
 from torch_autosched.search.database import SqliteDatabase, default_database_path
 
 _PACKAGES = ("torch", "triton", "lightgbm", "numpy", "transformers", "ray")
@@ -30,6 +31,11 @@ def doctor(settings: Namespace) -> Outcome:
     try:
         compiler = f"{shlex.join(require_compiler())} ({compiler_version()})"
         loaded_library(_PROBE, make_target("cpu").cpu.compiler_flags)
+    except AutoschedError as error:
+        problems.append(str(error))
+    try:
+        if gpus:
+            Options(target="cuda").require_runnable()
     except AutoschedError as error:
         problems.append(str(error))
     try:

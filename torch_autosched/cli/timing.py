@@ -14,7 +14,7 @@ from torch_autosched.cli.models import load_model, users_fault
 from torch_autosched.cli.outcome import Outcome
 from torch_autosched.example import Wrap
 from torch_autosched.lowering.errors import AutoschedError
-from torch_autosched.race import seconds_of
+from torch_autosched.race import random_state_kept, seconds_of
 from torch_autosched.reporting.tables import table
 from torch_autosched.wrapper import wrapper_of
 
@@ -40,8 +40,10 @@ def bench(settings: Namespace) -> Outcome:
     for _ in range(_WARM_UPS + settings.turns):
         for name in random.sample(list(rivals), len(rivals)):
             first, second = (example.prepared(rivals[name]) for _ in range(2))
-            first()  # which finds its rival's data in the caches
-            times[name].append(seconds_of(second) * 1e3)
+            with random_state_kept():
+                first()  # which finds its rival's data in the caches
+            with random_state_kept():
+                times[name].append(seconds_of(second) * 1e3)
     ms = {name: median(column[_WARM_UPS:]) for name, column in times.items()}
 
     targets = " and ".join(dict.fromkeys(result.task.target.key for result in wrapper.session.results))

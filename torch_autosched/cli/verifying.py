@@ -27,7 +27,8 @@ def verify(settings: Namespace) -> Outcome:
     results = wrapper.session.results
     missing = [{"name": result.task.name, "reason": result.miss} for result in results if result.miss]
     built = [(r.task, r.kernel) for r in results if not r.miss and r.source != "library" and r.kernel]
-    errors = [(task.name, shared_runner().run(task, [kernel.lowered])[0].error) for task, kernel in built]
+    with shared_runner().searching({task.target for task, _ in built}):  # the model needs the card after it
+        errors = [(task.name, shared_runner().run(task, [kernel.lowered])[0].error) for task, kernel in built]
     unchecked = [name for name, error in errors if error and error.startswith(UNCHECKABLE)]
     wrong = [{"name": name, "reason": error} for name, error in errors if error and name not in unchecked]
     wrong += [{"name": r.task.name, "reason": r.error} for r in results if r.error and r.generated_us is not None]

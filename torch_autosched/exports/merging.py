@@ -8,10 +8,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from torch_autosched.exports.entry import Entry
 from torch_autosched.exports.file import Export, ExportError
 from torch_autosched.lowering.files import AnyPath
 from torch_autosched.lowering.ir.serialize import program_to_json
+from torch_autosched.lowering.target import SIMULATED, is_simulated
 from torch_autosched.search.choice import TuneResult, choose, history_of
 from torch_autosched.search.database import SqliteDatabase
 from torch_autosched.search.measure.results import Measurement
@@ -83,10 +86,12 @@ def _replayed(path: AnyPath) -> Export:
 
 
 def _add(source: Export | SqliteDatabase, database: SqliteDatabase) -> None:
+    """A simulated GPU's invented times are left out, unless this process runs on it."""
+    with_simulated = torch.cuda.is_available() and torch.cuda.get_device_name().startswith(SIMULATED)
     if isinstance(source, SqliteDatabase):
-        database.absorb(source)
+        database.absorb(source, with_simulated)
         return
-    for entry in source.entries.values():
+    for entry in (entry for entry in source.entries.values() if with_simulated or not is_simulated(entry.target)):
         task = entry.task()
         database.add_use(task, entry.source == "library" or entry.library_us is not None, entry.roofline_us)
         known = database.winner(task)

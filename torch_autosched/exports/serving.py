@@ -53,7 +53,10 @@ class Server:
         return results
 
     def has(self, task: Task) -> bool:
-        return any(entry.kind == task.target.kind for entry in self._by_key.get(task.key, ()))
+        return bool(self._entries(task))
+
+    def _entries(self, task: Task) -> list[Entry]:
+        return [entry for entry in self._by_key.get(task.key, ()) if entry.kind == task.target.kind]
 
     def tasks(self) -> Iterator[Task]:
         for entry in self.export.entries.values():
@@ -61,7 +64,9 @@ class Server:
                 yield entry.task()
 
     def _result(self, task: Task) -> TuneResult:
-        entries, refusal = (entry for entry in self._by_key[task.key] if entry.kind == task.target.kind), None
+        entries, refusal = self._entries(task), None
+        if not entries and (stand_in := self._at_the_other_precision(task)):
+            return stand_in
         for entry in sorted(entries, key=lambda entry: -task.target.likeness(entry.target)):
             is_foreign = entry.target != task.target.key
             with self.export.blaming(entry):
@@ -79,6 +84,23 @@ class Server:
                     continue
             return result.carried_over(entry.target) if is_foreign else result
         return self._untuned(task, refusal or why_missing(task, self.export))
+
+    def _at_the_other_precision(self, task: Task) -> TuneResult | None:
+        """Older files hold a GPU's convolutions at matmul's precision, not cuDNN's. Their traces serve either."""
+        if task.target.kind != "cuda" or not any(name.startswith("convolution") for name in task.ops):
+            return None
+        other = "ieee" if task.program.precision == "tf32" else "tf32"
+        entries = self._entries(replace(task, program=replace(task.program, precision=other)))
+        if not entries:
+            return None
+        entry = max(entries, key=lambda entry: task.target.likeness(entry.target))
+        result = replace(self._untuned(task, ""), miss=None)
+        with self.export.blaming(entry), suppress(LoweringError, CompileError):
+            if entry.trace is not None:
+                require_fit(schedule := replay(task, entry.trace))
+                source = entry.source if library_competes(task, self._library) else entry.trace_source
+                result = TuneResult(task, source, schedule)
+        return result.carried_over(f"{entry.target} at {other} precision")
 
     def _untuned(self, task: Task, miss: str) -> TuneResult:
         with suppress(LoweringError):

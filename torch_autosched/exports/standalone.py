@@ -176,7 +176,7 @@ class _Module:
                 for position, descriptor in launch.descriptors:
                     view = f"{self._names([values[position]])}, {self._layout(descriptor.view)}, {[*descriptor.block]}"
                     arguments.append(f"TensorDescriptor({view})")
-                options = f"num_warps={launch.num_warps}, num_stages={launch.num_stages}, enable_fp_fusion=False"
+                options = ", ".join(f"{name}={value}" for name, value in launch.options(self._target.gpu).items())
                 out.line(f"{launch.name}[{launch.grid}]({', '.join(arguments)}, {options})")
 
     def _layout(self, buffer: Buffer) -> str:

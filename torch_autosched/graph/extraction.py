@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torch_autosched.graph.fusion import Partition, partition
 from torch_autosched.graph.group import Group
 from torch_autosched.graph.library import LibraryCall
-from torch_autosched.graph.nodes import flops, operator_name, tensors_of
+from torch_autosched.graph.nodes import flops, is_convolution, operator_name, tensors_of
 from torch_autosched.graph.sizes import Sizes
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer
@@ -124,8 +124,20 @@ def _around(group: Group, parts: Partition) -> list[list[Node]]:
     return list(filter(None, [before, [node for node in group.nodes if node not in needed]]))
 
 
+def convolution_precision() -> str:
+    """On a GPU. cuDNN has a setting of its own, which allows TF32 by default; without cuDNN they are matmuls."""
+    cudnn: Any = torch.backends.cudnn
+    return (cudnn.conv if cudnn.enabled else torch.backends.cuda.matmul).fp32_precision
+
+
 def _precision(group: Group, target: Target) -> str:
+    """TF32 only if PyTorch would use it for each of the group's products."""
+
+    def setting(product: Node) -> str:
+        is_cudnns = target.kind == "cuda" and is_convolution(product)
+        return convolution_precision() if is_cudnns else torch.backends.cuda.matmul.fp32_precision
+
     products = filter(is_product, group.computes)
     has_float32_product = any(buffer.dtype is DType.float32 for compute in products for buffer in compute.reads)
-    allowed = target.is_triton and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    allowed = target.is_triton and all(setting(product) == "tf32" for product in group.products)
     return "tf32" if allowed and has_float32_product else "ieee"

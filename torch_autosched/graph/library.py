@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from operator import getitem
 from typing import Any
 
@@ -28,6 +28,11 @@ class _Format:
 
 
 @dataclass(frozen=True)
+class _Device:
+    """Wherever the inputs are. A runner may know the model's GPU by another index, or use another one."""
+
+
+@dataclass(frozen=True)
 class LibraryCall:
     """Values are numbered: first the program's inputs, then the result of each step."""
 
@@ -46,6 +51,7 @@ class LibraryCall:
             if node not in positions:
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), visit)
                 args, kwargs = tree_map_only(torch.memory_format, lambda given: _Format(str(given)), (args, kwargs))
+                args, kwargs = tree_map_only(torch.device, lambda _: _Device(), (args, kwargs))
                 positions[node] = first + len(steps)
                 steps.append(("getitem" if node.target is getitem else str(node.target), args, dict(kwargs)))  # type: ignore[arg-type]
             return _Value(positions[node])
@@ -62,10 +68,12 @@ class LibraryCall:
         graph = torch.fx.Graph()
         inputs = graph.placeholder("inputs")
         values = [graph.call_function(getitem, (inputs, position)) for position in range(self.input_count)]
+        device = partial(graph.call_function, getattr, (values[0], "device"))
         for name, *arguments in self.steps:
             function = getitem if name == "getitem" else reduce(getattr, name.split("."), torch.ops)
             args, kwargs = tree_map_only(_Value, lambda value: values[value.position], arguments)
             args, kwargs = tree_map_only(_Format, lambda f: getattr(torch, f.name.split(".")[-1]), (args, kwargs))
+            args, kwargs = tree_map_only(_Device, lambda _: device(), (args, kwargs))
             values.append(graph.call_function(function, args, kwargs))  # type: ignore[arg-type]
         graph.output([values[position] for position in self.outputs])
         return torch.fx.GraphModule(torch.nn.Module(), graph).forward

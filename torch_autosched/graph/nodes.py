@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
+from contextlib import suppress
 from math import prod
 from typing import Any
 
@@ -35,6 +36,10 @@ def is_static(tensor: torch.Tensor) -> bool:
 
 def is_mutation(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def is_convolution(node: Node) -> bool:
+    return node.target in (aten.convolution.default, aten.convolution_backward.default)
 
 
 def _storages(nodes: Iterable[Node]) -> set[int]:
@@ -94,9 +99,13 @@ def flops(node: Node, sizes: Sizes) -> int:
     if not isinstance(node.target, torch._ops.OpOverload) or not all(map(sizes.knows, touched)):
         return 0
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
+    if operator_name(node) == "attention":  # PyTorch's formulas lack the CPU's, and in torch 2.11 refuse grouped heads
+        is_backward = "backward" in node.target.name()
+        query, key, value = tree_leaves(args)[is_backward:][:3]  # after the gradient
+        depth, width = query.shape[-1], value.shape[-1]
+        products = 3 * depth + 2 * width if is_backward else depth + width  # the backward pass repeats the scores
+        return sizes.largest(2 * prod(query.shape[:-1]) * key.shape[-2] * products)
     if node.target.overloadpacket in flop_registry:
-        return sizes.largest(flop_registry[node.target.overloadpacket](*args, **kwargs, out_val=value_of(node)))
-    if node.target is aten._scaled_dot_product_flash_attention_for_cpu.default:
-        query, key, value = map(value_of, node.args[:3])  # type: ignore[arg-type]
-        return sizes.largest(2 * prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1]))
+        with suppress(Exception):  # a figure for the report is no reason to fail a model
+            return sizes.largest(flop_registry[node.target.overloadpacket](*args, **kwargs, out_val=value_of(node)))
     return sum(map(sizes.numel, tensors_of(node)[:1]))

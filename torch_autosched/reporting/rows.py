@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from torch_autosched.lowering.target import SIMULATED
 from torch_autosched.search.choice import TuneResult
 
 
@@ -46,5 +47,7 @@ class TaskRow:
         """What its times are, to follow "Times are"."""
         if self.target == "interpreter":
             return f"Triton's interpreter, not a GPU's, on {self.hardware}"
+        if self.hardware.startswith(SIMULATED):
+            return f"invented, not a GPU's, by the {self.hardware}"
         threads = (self.measured_on or "").split("/")[2:3] if self.target == "cpu" else []
         return ", ".join([f"measured on {self.hardware}", *threads])
