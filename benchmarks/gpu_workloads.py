@@ -17,6 +17,7 @@ class Workload:
 
     family: str
     make: Callable
+    is_training: bool = False  # the function is a module that returns a loss, whose gradients are timed too
 
 
 def _randn(device, *shape, scale=1.0):
@@ -61,16 +62,95 @@ class LlamaBlock(torch.nn.Module):
         self.o, self.down = linear(hidden, hidden), linear(inner, hidden)
         self.gate, self.up = linear(hidden, inner), linear(hidden, inner)
 
-    def forward(self, x, cos, sin, keys=None, values=None):
+    def attend(self, q, k, v, keys=None, values=None):
+        if keys is not None:
+            k, v = torch.cat([keys, k], 2), torch.cat([values, v], 2)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=keys is None, enable_gqa=True)
+
+    def forward(self, x, cos, sin, *cache):
         normed = self.before_attention(x)
         q, k, v = (f(normed).unflatten(-1, (-1, self.head)).transpose(1, 2) for f in (self.q, self.k, self.v))
         q, k = (t * cos + torch.cat([-t[..., self.head // 2 :], t[..., : self.head // 2]], -1) * sin for t in (q, k))
-        if keys is not None:
-            k, v = torch.cat([keys, k], 2), torch.cat([values, v], 2)
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=keys is None, enable_gqa=True)
-        x = x + self.o(mixed.transpose(1, 2).flatten(2))
+        x = x + self.o(self.attend(q, k, v, *cache).transpose(1, 2).flatten(2))
         normed = self.before_mlp(x)
         return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
+
+
+class LlamaBlockWithCache(LlamaBlock):
+    """It decodes as servers do: the cache has room for all tokens, and each new one is written in place."""
+
+    def __init__(self, hidden, inner, head, batch, room):
+        super().__init__(hidden, inner, head)
+        for name in ("keys", "values"):
+            self.register_buffer(name, torch.randn(batch, hidden // 4 // head, room, head))
+
+    def attend(self, q, k, v, position):
+        self.keys.index_copy_(2, position, k)
+        self.values.index_copy_(2, position, v)
+        seen = torch.arange(self.keys.shape[2], device=q.device) <= position
+        return F.scaled_dot_product_attention(q, self.keys, self.values, seen[None, None, None], enable_gqa=True)
+
+
+class DiffusionBlock(torch.nn.Module):
+    """One stage of a U-Net at Stable Diffusion's sizes: two convolutions, then attention over pixels and a prompt."""
+
+    def __init__(self, channels, head, prompt_width):
+        super().__init__()
+        nn, self.head = torch.nn, head
+        self.image_norms = nn.ModuleList(nn.GroupNorm(min(32, channels), channels) for _ in range(3))
+        self.convolutions = nn.ModuleList(nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
+        self.time = nn.Linear(4 * channels, channels)
+        self.token_norms = nn.ModuleList(nn.LayerNorm(channels) for _ in range(3))
+        self.attentions = nn.ModuleList(
+            nn.ModuleList(nn.Linear(source, channels) for source in (channels, width, width, channels))
+            for width in (channels, prompt_width)
+        )
+        self.up, self.down = nn.Linear(channels, 8 * channels), nn.Linear(4 * channels, channels)
+
+    def attend(self, layers, tokens, context):
+        *inward, outward = layers
+        projected = (layer(x) for layer, x in zip(inward, (tokens, context, context)))
+        q, k, v = (x.unflatten(-1, (-1, self.head)).transpose(1, 2) for x in projected)
+        return outward(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+    def forward(self, image, time, prompt):
+        hidden = self.convolutions[0](F.silu(self.image_norms[0](image))) + self.time(F.silu(time))[..., None, None]
+        image = image + self.convolutions[1](F.silu(self.image_norms[1](hidden)))
+        tokens = self.image_norms[2](image).flatten(2).mT
+        normed = self.token_norms[0](tokens)
+        tokens = tokens + self.attend(self.attentions[0], normed, normed)
+        tokens = tokens + self.attend(self.attentions[1], self.token_norms[1](tokens), prompt)
+        value, gate = self.up(self.token_norms[2](tokens)).chunk(2, -1)
+        tokens = tokens + self.down(value * F.gelu(gate))
+        return image + tokens.mT.reshape(image.shape)
+
+
+class NextTokenLoss(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids):
+        return F.cross_entropy(self.model(ids).logits.flatten(0, 1).float(), ids.roll(-1, 1).flatten())
+
+
+def _llama_in_place(device, scale):
+    hidden, head, batch, room = 4096 // scale, 128 // min(scale, 8), max(1, 32 // scale), 4096 // scale
+    block = _built(lambda: LlamaBlockWithCache(hidden, 14336 // scale, head, batch, room), device)
+    position = torch.tensor([3 * room // 4], device=device)
+    return block, (_randn(device, batch, 1, hidden), _randn(device, 1, head), _randn(device, 1, head), position)
+
+
+def _diffusion(device, scale):
+    batch, side, (channels, head) = max(1, 8 // scale), max(8, 64 // scale), (320, 64) if scale == 1 else (32, 16)
+    shapes = (batch, channels, side, side), (batch, 4 * channels), (batch, 77, 1024)
+    return _built(lambda: DiffusionBlock(channels, head, 1024), device), tuple(_randn(device, *s) for s in shapes)
+
+
+def _gpt2_training(device, scale):
+    """Without dropout, so that the rivals' gradients can be compared."""
+    model, args = _text("GPT2LMHeadModel", 8, 1024, device, scale, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+    return NextTokenLoss(model).train(), args
 
 
 def _llama(batch, tokens, earlier, device, scale):
@@ -90,23 +170,28 @@ def _built(make, device):
         torch.set_default_dtype(previous)
 
 
-def _text(model, config, batch, tokens, device, scale):
-    settings = config(num_hidden_layers=max(1, 12 // scale), use_cache=False)
+def _text(name, batch, tokens, device, scale, **changes):
+    model = getattr(hf, name)  # only now, as importing a model takes seconds
+    settings = model.config_class(num_hidden_layers=max(1, 12 // scale), use_cache=False, **changes)
     ids = torch.randint(settings.vocab_size, (max(1, batch // scale), tokens // scale), device=device)
     return _built(lambda: model(settings), device), (ids,)
 
 
-def _image(model, config, device, scale):
-    return _built(lambda: model(config), device), (_randn(device, max(1, 32 // scale), 3, 224, 224),)
+def _image(name, device, scale):
+    model = getattr(hf, name)
+    return _built(lambda: model(model.config_class()), device), (_randn(device, max(1, 32 // scale), 3, 224, 224),)
 
 
 WORKLOADS = {
-    "bert": Workload("models", partial(_text, hf.BertModel, hf.BertConfig, 16, 512)),
-    "gpt2": Workload("models", partial(_text, hf.GPT2LMHeadModel, hf.GPT2Config, 8, 1024)),
+    "bert": Workload("models", partial(_text, "BertModel", 16, 512)),
+    "gpt2": Workload("models", partial(_text, "GPT2LMHeadModel", 8, 1024)),
     "llama_prefill": Workload("models", partial(_llama, 1, 2048, 0)),
     "llama_decode": Workload("models", partial(_llama, 1, 1, 4095)),
-    "vit": Workload("models", partial(_image, hf.ViTModel, hf.ViTConfig())),
-    "resnet50": Workload("models", partial(_image, hf.ResNetModel, hf.ResNetConfig())),
+    "llama_decode_in_place": Workload("models", _llama_in_place),
+    "gpt2_training": Workload("models", _gpt2_training, is_training=True),
+    "diffusion": Workload("models", _diffusion),
+    "vit": Workload("models", partial(_image, "ViTModel")),
+    "resnet50": Workload("models", partial(_image, "ResNetModel")),
     "matmul_4096": Workload("large matmuls", partial(_linear, 4096, 4096, 4096, None)),
     "matmul_8192": Workload("large matmuls", partial(_linear, 8192, 8192, 8192, None)),
     "linear_gelu": Workload("fused and skinny matmuls", partial(_linear, 8192, 3072, 768, F.gelu)),

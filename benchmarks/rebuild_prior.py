@@ -1,14 +1,18 @@
 """Train a packaged prior on the measurements in a database. For the CPU, this can take them too.
 
 With `--measure N` it first searches the N first drawn tasks, and goes on where an earlier call stopped. For a GPU, give
-it the database of `benchmarks.gpu_suite`. The interpreter's times are never used.
+it the folder of `benchmarks.gpu_suite`, or its compressed database. The interpreter's and a simulated GPU's times are
+never used.
 """
 
 import argparse
 import gzip
 import json
+import lzma
 import re
 import sqlite3
+import sys
+import tempfile
 from collections import defaultdict
 from contextlib import closing
 from itertools import islice
@@ -23,7 +27,7 @@ import torch_autosched as tas
 from benchmarks.cpu_tasks import drawn
 from torch_autosched.lowering.ir.serialize import program_from_json
 from torch_autosched.lowering.signature import Signature
-from torch_autosched.lowering.target import target_of_key
+from torch_autosched.lowering.target import is_simulated, target_of_key
 from torch_autosched.search.model.features import features
 from torch_autosched.search.model.prior import predicted, prior_name, prior_path, train_prior
 from torch_autosched.search.model.trees import Samples
@@ -52,7 +56,8 @@ def samples(database):
     trials, found = defaultdict(list), defaultdict(list)
     with closing(sqlite3.connect(database)) as connection:
         for target, program, trace, time_us in connection.execute(query):
-            trials[target, program].append((tas.Trace.from_json(trace), time_us or inf))
+            if not is_simulated(target):
+                trials[target, program].append((tas.Trace.from_json(trace), time_us or inf))
     for (target, text), timed in trials.items():
         program = program_from_json(json.loads(text))
         task = tas.Task(program, target_of_key(target), Signature.of(program.inputs))
@@ -82,20 +87,37 @@ def compact(trees):
     return re.sub(r"(?<=leaf_value=).*", lambda line: " ".join(f"{float(x):.4g}" for x in line[0].split()), text)
 
 
+def unpacked(path, scratch):
+    """The database in a file, a compressed file or the GPU suite's folder."""
+    path = path / "measurements.sqlite.xz" if path.is_dir() else path
+    if not path.is_file():
+        sys.exit(f"{path} does not exist; --measure creates a database")
+    if path.suffix != ".xz":
+        return path
+    (plain := Path(scratch, "unpacked.sqlite")).write_bytes(lzma.decompress(path.read_bytes()))
+    return plain
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("database", type=Path)
     parser.add_argument("--measure", type=int, default=0, metavar="N")
+    parser.add_argument("--output", type=Path, default=prior_path("cpu").parent, help="by default, into the package")
     settings = parser.parse_args()
-    if not settings.measure and not settings.database.is_file():
-        parser.exit(1, f"{settings.database} does not exist; --measure creates it\n")
     measure(settings.database, settings.measure)
-    for name, tasks in samples(settings.database).items():
+    with tempfile.TemporaryDirectory() as scratch:
+        found = samples(unpacked(settings.database, scratch))
+    if not found:
+        sys.exit(f"{settings.database} holds no times from a real processor or GPU")
+    for name, tasks in found.items():
         print(f"{name}: {sum(len(task.times) for task in tasks)} measurements of {len(tasks)} tasks")
-        if len(tasks) >= _FOLDS:
-            cross_validate(tasks)
-            prior_path(name).write_bytes(gzip.compress(compact(train_prior(tasks)).encode(), mtime=0))
-            print(f"wrote {prior_path(name)}")
+        if len(tasks) < _FOLDS:
+            print(f"a prior needs at least {_FOLDS} tasks")
+            continue
+        cross_validate(tasks)
+        path = settings.output / prior_path(name).name
+        path.write_bytes(gzip.compress(compact(train_prior(tasks)).encode(), mtime=0))
+        print(f"wrote {path}")
 
 
 if __name__ == "__main__":

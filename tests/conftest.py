@@ -1,5 +1,7 @@
+import gc
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +10,10 @@ from helpers import allow_tf32_convolutions
 from torch_autosched.lowering.launcher import Launcher
 from torch_autosched.lowering.triton.compile import compile_launch
 from torch_autosched.lowering.triton.interpret import InterpreterEntry
+
+
+def pytest_configure():
+    gc.set_threshold(50_000, 10, 10)  # scanning all of torch's objects took a tenth of the tests' time
 
 
 def pytest_addoption(parser):
@@ -34,7 +40,10 @@ def _leave_a_lost_gpu_context(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
-    os.environ["TORCH_AUTOSCHED_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["TORCH_AUTOSCHED_CACHE"] = str(cache := tmp_path_factory.mktemp("cache"))
+    # The interpreter's tests and the GPU's compile the same Triton kernels, which are keyed by all that goes into them.
+    (compiled := Path(tempfile.gettempdir(), f"torch-autosched-tests-{os.getuid()}")).mkdir(0o700, exist_ok=True)
+    (cache / "triton").symlink_to(compiled)
     os.environ["TMPDIR"] = tempfile.tempdir = str(tmp_path_factory.mktemp("tmp"))  # or test processes would take turns
 
 

@@ -50,7 +50,8 @@ def _is_clear(turns: list[tuple[float, float]]) -> bool:
 
 def seconds_of(call: Callable[[], object]) -> float:
     """Until its work is done on each GPU that this process has memory on, which the current one need not be."""
-    gpus = [gpu for gpu in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(gpu)]
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    gpus = [gpu for gpu in range(count) if torch.cuda.memory_reserved(gpu)]
 
     def now() -> float:
         for gpu in gpus:

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
+from torch_autosched.lowering.collector import making_long_lived_objects
 from torch_autosched.lowering.errors import AutoschedError, MachineError
 from torch_autosched.search.measure.dependent import join_parent
 from torch_autosched.search.measure.turns import turn
@@ -78,8 +79,9 @@ def serve() -> None:
     if placement.cores:
         os.sched_setaffinity(0, placement.cores)
     variables = dict(os.environ)
-    for module in preload:
-        importlib.import_module(module)
+    with making_long_lived_objects():
+        for module in preload:
+            importlib.import_module(module)
     with suppress(EOFError, OSError):
         _parent.send(b"")
         while True:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 
 import torch
 
@@ -13,6 +14,7 @@ from torch_autosched.search.measure.results import NO_ROOM
 CONTEXT_LOST = "the GPU's context was lost"
 # Beside torch's allocator, the driver may lack room for a kernel, and cuBLAS or cuDNN for their handles.
 _OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED|ALLOCATION_FAILED")
+_FAILED_CAPTURE = re.compile("is capturing|during capture")
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -35,10 +37,16 @@ def as_outcome(error: Exception, target: Target) -> str:
 
 
 def require_sound_context(error: Exception, target: Target) -> None:
-    """After an illegal access or a failed assertion, every later call of CUDA in the process fails as well."""
-    if target.kind == "cuda" and torch.cuda.is_initialized() and CONTEXT_LOST not in str(error):
-        try:
-            torch.cuda.synchronize()
-        except RuntimeError:
-            first_line = str(error).partition("\n")[0]
-            raise AutoschedError(f"{CONTEXT_LOST}: {first_line}") from error
+    """After an illegal access or a failed assertion, every later call of CUDA in the process fails as well.
+
+    A capture that failed leaves torch's allocator and current stream as they were during it.
+    """
+    message = str(error)
+    if target.kind != "cuda" or not torch.cuda.is_initialized() or CONTEXT_LOST in message:
+        return
+    with suppress(RuntimeError):
+        torch.cuda.synchronize()
+        if not _FAILED_CAPTURE.search(message):
+            return
+    first_line = message.partition("\n")[0]
+    raise AutoschedError(f"{CONTEXT_LOST}: {first_line}") from error

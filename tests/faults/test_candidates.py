@@ -92,6 +92,20 @@ def test_a_kernel_that_passed_once_and_fails_later_is_dropped(task, database, su
     assert result.schedule.trace not in failed and tas.SqliteDatabase(database).best(task).trace not in failed
 
 
+def test_a_candidate_that_failed_gets_another_trial_once_the_toolchain_has_changed(task, database, monkeypatch):
+    class Failing:
+        def run(self, task, kernels):
+            return [tas.Measurement(None, 0.0, "run failed") for _ in kernels]
+
+    def distinct_after_five_more():
+        tas.tune(task, builder=NoBuilder(), runner=Failing(), library=False, database=database, trials=5)
+        return len({record.fingerprint for record in tas.SqliteDatabase(database).records(task)})
+
+    assert [distinct_after_five_more() for _ in range(2)] == [5, 10]
+    monkeypatch.setenv("CC", "gcc -O2")
+    assert distinct_after_five_more() < 14  # the default and the rules' best guesses come again
+
+
 def test_a_default_that_hangs_past_the_budget_is_not_run(tmp_path, cache, monkeypatch):
     task = matmul_task(16, 24, 56)
     shared_runner().run(task, [None])  # so that no time goes to its start

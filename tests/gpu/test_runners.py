@@ -65,6 +65,13 @@ def test_all_of_a_tasks_kernels_are_timed_alike_on_cold_weights(monkeypatch):
     assert [len(set(column)) for column in zip(*in_graph)] == [len(in_graph), 1] == [32, 1]
 
 
+@pytest.mark.skipif(not IS_SIMULATED, reason="it would leave this process's allocator in a capture")
+def test_a_failed_capture_ends_the_process():
+    task = replace(matmul_task(16, 16, 16, target="cuda"), library=lambda a, b: a.sum().item())
+    with pytest.raises(tas.AutoschedError, match=r"context was lost.*is capturing"):
+        bench.Bench(task).measure([None])
+
+
 @pytest.mark.parametrize(
     "message", ["CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"]
 )

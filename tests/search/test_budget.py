@@ -8,7 +8,9 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+import torch
 from helpers import NoBuilder, matmul_task
+from torch._subclasses import FakeTensorMode
 
 import torch_autosched as tas
 from torch_autosched.lowering.cpu import peaks
@@ -71,6 +73,22 @@ def test_a_task_at_its_roofline_stops(tune, task):
     runner = Flat()
     runner.least_us = lambda task: 99.0
     assert tune(task, runner, trials=70)[0].trials == 1 + 8
+
+
+def test_a_gpus_roofline_takes_only_weights_and_what_outgrows_the_cache_from_memory():
+    def least_us(rows, weights):
+        with FakeTensorMode():
+            example = torch.empty(rows, 1024)
+        (task,) = tas.extract_tasks(torch.neg, (example,), target="cuda")
+        return tas.LocalRunner().least_us(replace(task, weights=weights)), task.program.bytes_moved / 3.35e6
+
+    (warm, from_memory), (cold, _), (large, large_from_memory) = (
+        least_us(2048, ()),
+        least_us(2048, (0,)),
+        least_us(1 << 18, ()),
+    )
+    assert 0 < warm < 0.3 * from_memory and cold == pytest.approx(from_memory / 2, rel=0.01)
+    assert 0.95 * large_from_memory < large < large_from_memory
 
 
 def test_the_roofline_is_measured_with_real_work(task):
