@@ -89,13 +89,19 @@ class Contest:
         report = functions["autosched"].report.to_dict()
         return {"us": times, "relative_error": dict.fromkeys(errors) if is_dry else errors, "report": report}
 
+    def limits(self):
+        """Seconds mean nothing on the simulated GPU, so there each task gets its first trial, and a few get more."""
+        budget_s, trials = self.settings.budget, self.settings.trials
+        if gpu_machine.is_simulated(self.settings.device):
+            return {"budget_s": budget_s, "trials": trials or len(tas.extract_tasks(self.function, self.args)) + 2}
+        return {"budget_s": budget_s or (MODEL_S if self.is_model else OPERATOR_S), "trials": trials}
+
     def step(self, step, done):
         if step == "compare":
             working = ["autosched", *(rival for rival in RIVALS if "error" not in done.get(rival, {}))]
             return self.against_eager({name: self.compiled(name, trials=0) for name in working})
-        start = time.perf_counter()
-        budget_s = self.settings.budget or (MODEL_S if self.is_model else OPERATOR_S)
-        self.call(function := self.compiled(step, budget_s=budget_s, trials=self.settings.trials))
+        limits, start = self.limits() if step == "autosched" else {}, time.perf_counter()
+        self.call(function := self.compiled(step, **limits))
         seconds = {"seconds": time.perf_counter() - start}
         return seconds | (self.against_eager({step: function}) if step == "autosched" else {})
 
@@ -149,6 +155,9 @@ def print_table(results):
         if row is None:
             print(f"{name:22} {note or 'not reached'}")
             continue
+        tasks = row["report"]["tasks"]
+        if unmeasured := sum(task["time_us"] is None for task in tasks):
+            note += f" ({unmeasured} of {len(tasks)} tasks unmeasured)"
         ratios = {rival: us / row["us"]["autosched"] for rival, us in row["us"].items() if rival != "autosched"}
         for rival, ratio in ratios.items():
             by_rival.setdefault((WORKLOADS[name].family, rival), []).append(ratio)

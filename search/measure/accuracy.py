@@ -21,6 +21,7 @@ from torch_autosched.search.measure.fences import POISON, Fenced, memory_for
 from torch_autosched.search.measure.reference import Reference
 from torch_autosched.search.measure.room import Room, room_for, tensor_bytes
 from torch_autosched.search.measure.sampling import boxes_to_check
+from torch_autosched.search.measure.slicing import Box, volume
 
 STRAY_WRITE = "wrong result: it wrote outside its buffers"
 _WRITE_FENCE = 0x5A  # not the poison, which a stray read could copy to a stray write unnoticed
@@ -34,6 +35,17 @@ _VISIBLE_TERMS = 32  # in a sum of so few, each shows even after rounding to a h
 class _Setting(NamedTuple):
     sizes: Mapping[Size, int]
     program: Program  # at those sizes
+    boxes: Sequence[Sequence[Box]]  # of each output, those to compare
+
+    @staticmethod
+    def of(program: Program, values: Sequence[int], device: str) -> _Setting:
+        sizes = dict(zip(program.sizes, values))
+        fixed = specialise(program, sizes)
+        return _Setting(sizes, fixed, [boxes_to_check(fixed, output, device) for output in fixed.outputs])
+
+    @property
+    def expected_bytes(self) -> int:
+        return sum(2 * b.dtype.bytes * sum(map(volume, boxes)) for b, boxes in zip(self.program.outputs, self.boxes))
 
 
 class _Memory:
@@ -61,14 +73,14 @@ class Case:
 
     def __init__(self, setting: _Setting, fill: draws.Fill, memory: _Memory, room: Room) -> None:
         self._setting, self._fill, self.memory = setting, fill, memory
-        self.sizes, program, device = setting.sizes, setting.program, memory.inputs[0].device
+        self.sizes, program = setting.sizes, setting.program
 
         def reference() -> Reference:
             return Reference(program, [fenced.tensor for fenced in memory.filled(setting, fill)], room.working)
 
         self.expected, left = list[Expectation](), room.kept
-        for output in program.outputs:
-            self.expected.append(Expectation(output, boxes_to_check(program, output, device.type), reference, left))
+        for output, boxes in zip(program.outputs, setting.boxes):
+            self.expected.append(Expectation(output, boxes, reference, left))
             left -= self.expected[-1].bytes
 
     def place(self) -> list[Fenced]:
@@ -93,15 +105,15 @@ def make_cases(
 ) -> list[Case]:
     """The inputs to check on. The first case is also the one to time, and has the largest sizes."""
     distinct = dict.fromkeys([tuple(size.hi for size in program.sizes), *filter(None, [tuple(example_sizes)])])
-    settings = [
-        _Setting(sizes, specialise(program, sizes)) for sizes in (dict(zip(program.sizes, v)) for v in distinct)
-    ]
+    settings = [_Setting.of(program, values, device) for values in distinct]
     count = sum(1 + len(_draws_for_long_sums(setting.program)) for setting in settings)
 
     room = room_for(program, device)
     separate_bytes = (count - 1) * tensor_bytes(program)
     shared = _Memory(program, device) if separate_bytes > min(room.kept // 2, _MOST_SEPARATE_BYTES) else None
-    room = room._replace(kept=(room.kept if shared else room.kept - separate_bytes) // count)
+    room = room._replace(kept=room.kept if shared else room.kept - separate_bytes)
+    room = room.keeping_only(count * max(setting.expected_bytes for setting in settings), device)
+    room = room._replace(kept=room.kept // count)
 
     cases = []
     for setting in settings:

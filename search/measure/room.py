@@ -21,6 +21,11 @@ class Room(NamedTuple):
     working: int  # for evaluating one slice of the reference
     kept: int  # for the expected results, and for further sets of inputs
 
+    def keeping_only(self, needed: int, device: str) -> Room:
+        """A GPU takes as long to launch a small slice's operators as to run them, so it gets what is left over."""
+        spare = 0 if device == "cpu" else max(0, self.kept - needed)
+        return Room(self.working + spare, self.kept - spare)
+
 
 def tensor_bytes(program: Program) -> int:
     return sum(buffer.span * buffer.dtype.bytes for buffer in program.inputs + program.outputs)
