@@ -26,6 +26,7 @@ class Job:
     kernels: Sequence[Lowered]
     measure: Callable[[Sequence[BuildResult]], Sequence[Measurement]]
     take: Callable[[Sequence[Measurement] | None], Sequence[Job]]
+    is_needed: Callable[[], bool]  # by its task, which may have been given up since
     is_trial: bool
     builds: Sequence[BuildResult] = field(default=(), init=False)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -42,11 +42,11 @@ _TRIALS_WITHOUT_ROOM = 8  # in a row, after which the GPU is taken to stay full
 
 @dataclass
 class _Round:
-    """Candidates that were proposed together. `conclude` gets those that were measured, once all are accounted for."""
+    """Candidates that are tried together. The cost model and the others hear of them once all are accounted for."""
 
     source: str
     waiting: int
-    conclude: Callable[[list[Candidate], list[Measurement]], Sequence[Job]]
+    is_proposed: bool  # by the strategy
     results: dict[Candidate, Measurement] = field(default_factory=dict)
 
 
@@ -77,8 +77,9 @@ class TaskOptimizer:
         self._built: set[str] = set()
         self._quickest_trial_s = inf
         self._trials_without_room = 0
-        self.can_be_checked = True
+        self._can_be_checked = True
         self.is_done = False
+        self.is_judged = False  # its finals have begun
         self.rounds_begun = 0
         self.trials = 0
         self.best_by_round: list[float] = []
@@ -120,25 +121,16 @@ class TaskOptimizer:
         return comparing_seconds(self._history, self._with_library, self._quickest_trial_s if has_overhead else 0)
 
     def default_trial(self) -> list[Job]:
-        """Nothing, if it is known. It then meets the library at once, which settles a task that is never searched."""
+        """Nothing, if it is known."""
         try:
             candidate = Candidate(default_schedule(self.task))
         except LoweringError:
             return []
-        is_first = self.best_us is None
-
-        def conclude(candidates: list[Candidate], results: list[Measurement]) -> list[Job]:
-            if not (is_first and any(result.time_us for result in results)):
-                return []
-            _ = self.least_us  # while the runner has the task's inputs at hand
-            is_alone = self.trials == 1  # or the finals will see to it
-            return self._comparison({candidate: "default"}) if is_alone else []
-
-        return [] if self._ledger.knows(candidate) else self._trials([candidate], "default", conclude)
+        return [] if self._ledger.knows(candidate) else self._trials([candidate], "default")
 
     def next_round(self, trials_left: int) -> list[Job]:
         if not self._is_searching and (carried := self._carried_over()[:trials_left]):
-            return self._trials(carried, "search", lambda candidates, results: [])
+            return self._trials(carried, "search")
         if not self._is_searching:
             self._begin_search(trials_left)
         proposed = self._strategy.generate_measure_candidates()
@@ -152,12 +144,7 @@ class TaskOptimizer:
             warnings.warn(f"no candidate for {self.task.name} could be built: {self._flaw}", stacklevel=1)
         if not new:
             self.best_by_round.append(self.best_us or inf)
-        return self._trials(new, "search", self._conclude_round)
-
-    def _conclude_round(self, candidates: list[Candidate], results: list[Measurement]) -> list[Job]:
-        self._strategy.notify_runner_results(candidates, results)
-        self.best_by_round.append(self.best_us or inf)
-        return []
+        return self._trials(new, "search", is_proposed=True)
 
     def _is_untried(self, candidate: Candidate) -> bool:
         return candidate.fingerprint not in self._under_way and not self._ledger.knows(candidate)
@@ -196,17 +183,27 @@ class TaskOptimizer:
         traces = [trace_of(space).simplified(remove_postproc=True) for space in spaces]
         return [trace for donor in donors if (trace := adapted(donor, traces))]
 
-    def _trials(
-        self, candidates: Sequence[Candidate], source: str, conclude: Callable[..., Sequence[Job]]
-    ) -> list[Job]:
-        round_, jobs = _Round(source, len(candidates), conclude), []
+    def _trials(self, candidates: Sequence[Candidate], source: str, is_proposed: bool = False) -> list[Job]:
+        round_, jobs = _Round(source, len(candidates), is_proposed), []
         for candidate in candidates:
             self._under_way.add(candidate.fingerprint)
             measure, take = partial(self._try, candidate, source), partial(self._take_trial, candidate, round_)
             jobs.append(
-                Job(self.task, self._builder, self._runner, _kernels([candidate]), measure, take, is_trial=True)
+                Job(
+                    self.task,
+                    self._builder,
+                    self._runner,
+                    _kernels([candidate]),
+                    measure,
+                    take,
+                    self._takes_trials,
+                    is_trial=True,
+                )
             )
         return jobs
+
+    def _takes_trials(self) -> bool:
+        return self._can_be_checked and not self.is_judged
 
     def _try(self, candidate: Candidate, source: str, builds: Sequence[BuildResult]) -> list[Measurement]:
         """It may run in another thread, beside the search's."""
@@ -226,8 +223,9 @@ class TaskOptimizer:
             self._quickest_trial_s = min(self._quickest_trial_s, time.perf_counter() - start)
         return [replace(result, elapsed_s=result.elapsed_s + built.elapsed_s)]
 
-    def _take_trial(self, candidate: Candidate, round_: _Round, results: Sequence[Measurement] | None) -> Sequence[Job]:
+    def _take_trial(self, candidate: Candidate, round_: _Round, results: Sequence[Measurement] | None) -> list[Job]:
         self._under_way.remove(candidate.fingerprint)
+        had_none = self.best_us is None
         for result in results or ():
             if _is_uncheckable(result):
                 self._note_uncheckable(result)
@@ -236,21 +234,30 @@ class TaskOptimizer:
                 self._add_trial(round_.source, candidate, result)
                 round_.results[candidate] = result
         round_.waiting -= 1
-        if round_.waiting:
+        if not round_.waiting:
+            self._conclude(round_)
+        if not (had_none and self.best_us):
             return []
+        # The first kernel that works meets the library at once, so the task is settled even if its finals never come.
+        _ = self.least_us  # while the runner has the task's inputs at hand
+        return self._comparison({candidate: round_.source}, is_final=self.trials == 1 and not self._under_way)
+
+    def _conclude(self, round_: _Round) -> None:
         measured = list(round_.results), list(round_.results.values())
         self._model.update(self.task, *measured)
         for callback in self._context.callbacks:
             callback(self.task, *measured)
-        return round_.conclude(*measured)
+        if round_.is_proposed:
+            self._strategy.notify_runner_results(*measured)
+            self.best_by_round.append(self.best_us or inf)
 
     def _note_uncheckable(self, result: Measurement) -> None:
         """It is no fault of the candidate, so nothing is stored."""
         self._trials_without_room += 1
         may_pass = (result.error or "").startswith(NO_ROOM) and self._trials_without_room < _TRIALS_WITHOUT_ROOM
-        if self.can_be_checked and not may_pass:
+        if self._can_be_checked and not may_pass:
             warnings.warn(f"{self.task.name} is not searched, as {result.error}", stacklevel=1)
-            self.can_be_checked, self.is_done = False, True
+            self._can_be_checked, self.is_done = False, True
 
     def _add_trial(self, source: str, candidate: Candidate, result: Measurement) -> None:
         """The model has not heard of this result yet, so its prediction is a fair one."""
@@ -264,28 +271,30 @@ class TaskOptimizer:
 
     def finals(self) -> list[Job]:
         """Times taken minutes apart are not comparable, so the best few meet their rivals in one run."""
+        self.is_judged = True
         if self._needs_finals and self.best_us:
-            return self._comparison(finalists(self.task, self._history, self._ledger.winner()))
+            return self._comparison(finalists(self.task, self._history, self._ledger.winner()), is_final=True)
         return []
 
-    def _comparison(self, sources: dict[Candidate, str]) -> list[Job]:
+    def _comparison(self, sources: dict[Candidate, str], is_final: bool) -> list[Job]:
+        """One that `is_final` has all the kernels that could win."""
         entrants = [*_kernels(list(sources)), *[None] * self._with_library]
         trials_before = self.trials
         if len(entrants) < 2:
-            self._needs_finals = False
+            self._needs_finals &= not is_final
             return []
 
         def take(results: Sequence[Measurement] | None) -> list[Job]:
             if results is not None:
                 # A trial that came in meanwhile has met none of these, and a winner would hide that.
-                self._judge(sources, results, names_winner=self.trials == trials_before)
+                self._judge(sources, results, names_winner=is_final and self.trials == trials_before)
             return []
 
         def measure(builds: Sequence[BuildResult]) -> list[Measurement]:
             return self._runner.run(self.task, entrants)
 
         unbuilt = _kernels([candidate for candidate in sources if candidate.fingerprint not in self._built])
-        return [Job(self.task, self._builder, self._runner, unbuilt, measure, take, is_trial=False)]
+        return [Job(self.task, self._builder, self._runner, unbuilt, measure, take, lambda: True, is_trial=False)]
 
     def _judge(self, sources: dict[Candidate, str], results: Sequence[Measurement], names_winner: bool) -> None:
         library = results[-1] if self._with_library else None

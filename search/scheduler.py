@@ -110,13 +110,11 @@ class _Search:
         on_progress: Callable[[Task, int], None],
     ) -> None:
         self._optimizers = sorted(optimizers, key=lambda optimizer: -optimizer.task.work)
-        self._by_task = {optimizer.task: optimizer for optimizer in optimizers}
         self._budget, self._policy, self._on_progress = budget, policy, on_progress
         self._seconds = inf if budget.seconds is None else budget.seconds
         self._end, self._latest_end = start + self._seconds, start + _GRACE * self._seconds
         self._trials_end = self._end
         self._closed: set[TaskOptimizer] = set()  # they get no more rounds, so that their finals can begin
-        self._judged: set[TaskOptimizer] = set()
         self._pipeline = Pipeline(self._is_wanted, self._report)
 
     def run(self) -> None:
@@ -153,36 +151,41 @@ class _Search:
 
     def _begin_early_finals(self) -> None:
         """On a GPU the least promising tasks end first, and are compared while the builders work for the others."""
-        overlapping = [optimizer for optimizer in self._optimizers if optimizer.task.target.is_timed_apart]
+        if not (overlapping := [optimizer for optimizer in self._optimizers if optimizer.task.target.is_timed_apart]):
+            return
         still_open = list(filter(self._is_open, overlapping)) if self._seconds < inf else []
         left_s = self._end - time.monotonic() - self._pipeline.seconds_until_built
         while still_open and _FINALS_SLACK * sum(optimizer.finals_seconds for optimizer in still_open) > left_s:
             self._closed.add(least := min(still_open, key=SCHEDULERS[self._policy.scheduler]))
             still_open.remove(least)
+        has_time = self._has_time_for_trials()
         for optimizer in overlapping:
-            if not self._is_open(optimizer) and not optimizer.trials_under_way:
+            # One slow build must not hold up the finals. Its trial is dropped.
+            if not self._is_open(optimizer) and (not optimizer.trials_under_way or not has_time):
                 self._hold_finals(optimizer)
 
     def _hold_finals(self, optimizer: TaskOptimizer) -> None:
-        if optimizer not in self._judged and time.monotonic() + optimizer.finals_seconds < self._latest_end:
-            self._judged.add(optimizer)
+        if not optimizer.is_judged and time.monotonic() + optimizer.finals_seconds < self._latest_end:
             self._pipeline.submit(optimizer.finals())
 
     def _is_open(self, optimizer: TaskOptimizer) -> bool:
         has_converged = self._policy.early_stop and optimizer.has_converged
-        return not (optimizer.is_done or has_converged or optimizer in self._closed)
+        return not (optimizer.is_done or optimizer.is_judged or has_converged or optimizer in self._closed)
 
     def _trials_left(self) -> int:
         begun = sum(optimizer.trials + optimizer.trials_under_way for optimizer in self._optimizers)
         return sys.maxsize if self._budget.trials is None else self._budget.trials - begun
 
     def _can_go_on(self) -> bool:
+        return self._has_time_for_trials() and self._trials_left() > 0
+
+    def _has_time_for_trials(self) -> bool:
         finals = sum(optimizer.finals_seconds for optimizer in self._optimizers) if self._seconds < inf else 0
         self._trials_end = self._end - min(finals, _MOST_FINAL_SHARE * self._seconds)
-        return self._trials_left() > 0 and time.monotonic() < self._trials_end
+        return time.monotonic() < self._trials_end
 
     def _is_wanted(self, job: Job) -> bool:
-        return not job.is_trial or (self._by_task[job.task].can_be_checked and time.monotonic() < self._trials_end)
+        return job.is_needed() and (not job.is_trial or time.monotonic() < self._trials_end)
 
     def _report(self, job: Job) -> None:
         self._on_progress(job.task, sum(optimizer.trials for optimizer in self._optimizers))

@@ -28,6 +28,7 @@ class Example:
         self._wants_grad = torch.is_grad_enabled() and (is_training or any(t.requires_grad for t in tensors))
         self._fake_modes: dict[int, Any] = {id(t.fake_mode): t.fake_mode for t in tensors if isinstance(t, FakeTensor)}
         self._written: set[int] = set()  # the ids of the storages that a call has been seen to write
+        self._copies_all = False
         self._unchanged: dict[int, torch.Tensor] | None = None  # by the originals' ids, once it is rehearsed
 
     def run(self, wrap: Wrap) -> None:
@@ -49,15 +50,24 @@ class Example:
         """One call to time. Nothing watches it, so it goes by what the rehearsal wrote."""
         if self._unchanged is None:
             self.rehearse()
-        return self._on_copies(wrap, CopyOnWrite(self._written), True, dict(self._fake_modes) | (self._unchanged or {}))
+        return self._on_copies(
+            wrap, CopyOnWrite(self._written, self._copies_all), True, dict(self._fake_modes) | (self._unchanged or {})
+        )
 
     def _watched(self, wrap: Wrap, memo: dict[int, Any], with_backward: bool = True) -> Callable[[], object]:
-        sharing = CopyOnWrite(self._written)
+        sharing = CopyOnWrite(self._written, self._copies_all)
         call = self._on_copies(wrap, sharing, with_backward, memo)
 
         def watched() -> object:
-            with random_state_kept(), sharing:
-                results = call()
+            try:
+                with random_state_kept(), sharing:
+                    results = call()
+            except RuntimeError as error:
+                if self._copies_all or "storage that is not resizable" not in str(error):
+                    raise
+                self._copies_all = True  # it frees and allocates its weights' memory itself, as offloading does
+                memo.clear()
+                return self._watched(wrap, memo, with_backward)()
             self._written |= sharing.written
             return results
 

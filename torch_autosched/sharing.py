@@ -19,7 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
-_SMALL_BYTES = 1 << 20
+# Small state, such as a counter or a bias, is the likeliest to be written in some way that the mode cannot see.
+_ALWAYS_COPIED_BYTES, _ALWAYS_COPIED_PARAMETER_BYTES = 1 << 20, 64 << 10
 _FRAMES_TO_THE_CALLER = 8  # past those that PyTorch puts around a mode
 _WRITTEN_WITHOUT_SAYING = ("running_mean", "running_var")  # by batch norm, whose schema does not mark them
 
@@ -42,9 +43,9 @@ class CopyOnWrite(TorchDispatchMode):
 
     supports_higher_order_operators = True  # they are functional, and pass through
 
-    def __init__(self, written: Collection[int]) -> None:
+    def __init__(self, written: Collection[int], copies_all: bool = False) -> None:
         super().__init__()
-        self.written = set(written)
+        self.written, self._copies_all = set(written), copies_all
         self._is_copying = False
         self._loans: dict[int, _Loan] = {}  # by the id of the twins' storage
         self._storages: dict[int, UntypedStorage] = {}  # for new twins, by the id of the originals'
@@ -64,6 +65,9 @@ class CopyOnWrite(TorchDispatchMode):
         finally:
             self._is_copying = False
 
+    def shares(self, tensor: Tensor, above_bytes: int) -> bool:
+        return not self._copies_all and can_share(tensor) and tensor.untyped_storage().nbytes() > above_bytes
+
     def twin(self, tensor: Tensor) -> Tensor:
         lender, source = storage_id(tensor), tensor.untyped_storage()
         with _disable_current_modes():
@@ -78,7 +82,7 @@ class CopyOnWrite(TorchDispatchMode):
         kwargs = kwargs or {}
         if any(is_wrapper(kind) and kind is not FakeTensor for kind in types):
             return NotImplemented  # it comes back as operators on the tensors inside
-        if self._is_copying and func is aten.clone.default and can_share(args[0]):
+        if self._is_copying and func is aten.clone.default and self.shares(args[0], _ALWAYS_COPIED_PARAMETER_BYTES):
             return self.twin(args[0])
         for tensor in filter(is_plain, _written_by(func, args, kwargs)):
             if (loan := self._loans.get(storage_id(tensor))) and loan.lender not in self.written:
@@ -111,8 +115,7 @@ class _CopyingTensors(TorchFunctionMode):
         if is_wrapper(type(tensor)) and not isinstance(tensor, FakeTensor):
             with self:  # so that it finds twins of the tensors inside it, where it would copy them
                 copy.deepcopy([part for part in vars(tensor).values() if isinstance(part, Tensor)], memo)
-        # Small state, such as a counter, is the likeliest to be written in some way that the mode cannot see.
-        if type(tensor) is not Tensor or not can_share(tensor) or tensor.untyped_storage().nbytes() <= _SMALL_BYTES:
+        if type(tensor) is not Tensor or not self._sharing.shares(tensor, _ALWAYS_COPIED_BYTES):
             return func(*args)
         memo[id(tensor)] = twin = self._sharing.twin(tensor).requires_grad_(tensor.requires_grad)
         with self:
@@ -151,8 +154,11 @@ def _written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 @cache
 def _written_arguments(operator: torch._ops.OpOverload) -> list[tuple[int, str]]:
+    is_in_place_collective = operator.namespace == "c10d" and operator.overloadpacket.__name__.endswith("_")
     return [
         (position, argument.name)
         for position, argument in enumerate(operator._schema.arguments)
-        if (argument.alias_info and argument.alias_info.is_write) or argument.name in _WRITTEN_WITHOUT_SAYING
+        if (argument.alias_info and argument.alias_info.is_write)
+        or argument.name in _WRITTEN_WITHOUT_SAYING
+        or is_in_place_collective  # their schemas mark nothing either
     ]

@@ -8,6 +8,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import torch_autosched as tas
+from torch_autosched import sharing
 from torch_autosched.example import Example
 
 ROWS = 5000  # of 64 float32 values: too large to be copied in any case
@@ -75,6 +76,30 @@ def test_what_is_only_read_is_not_copied(is_training):
         assert twin.table.weight is not model.table.weight and twin.cache.data_ptr() != model.cache.data_ptr()
         assert twin.table.weight.data_ptr() == model.table.weight.data_ptr()
     assert len(twins) == 2 and model.table.weight.grad is None
+
+
+def test_small_parameters_are_safe_from_any_write():
+    model = nn.Linear(8, 8).eval()
+    model.register_forward_hook(lambda layer, *_: layer.bias.data.apply_(lambda _: 7.0))
+    Example(model, (torch.ones(8),), {}).prepared(lambda twin: twin)()
+    assert (model.bias != 7).all()
+
+
+def test_a_model_that_frees_its_own_weights_is_copied_whole():
+    model = nn.Embedding(ROWS, 64).eval()
+    model.register_forward_hook(
+        torch.compiler.disable(lambda layer, *_: layer.weight.untyped_storage().resize_(0) and None)
+    )
+    assert tas.extract_tasks(model, (torch.tensor([1]),)) and model.weight.untyped_storage().nbytes() == ROWS * 64 * 4
+
+
+def test_a_collective_counts_as_a_write():
+    assert (0, "tensors") in sharing._written_arguments(torch.ops.c10d.broadcast_.default)
+
+
+def test_tensors_without_memory_need_no_kernel_to_stand_in():
+    args = tuple(torch.empty(1, 4, 1024, 32, device="meta") for _ in range(3))
+    assert len(tas.extract_tasks(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, args)) == 1
 
 
 def test_a_batch_norms_large_statistics_are_left_alone():

@@ -1,6 +1,7 @@
 """On a GPU, building, timing and proposing overlap. Stand-ins meet at barriers here, so no test depends on a time."""
 
 import threading
+import time
 import zlib
 from collections import Counter
 
@@ -122,6 +123,36 @@ def test_the_budget_ends_a_search_whose_builder_never_returns(tune):
             threading.Event().wait(PATIENCE_S)
 
     assert tune(tasks_for("cuda", 1), builder=Stuck(), budget_s=1)[0].trials == 0
+
+
+def test_slow_builds_keep_neither_the_library_nor_the_finals_from_being_timed(tune, database, monkeypatch):
+    """The default and all after the fourth never finish building, and the clock stands still until three are timed."""
+    builds, skew, real = iter(range(1000)), [], time.monotonic()
+    monkeypatch.setattr(time, "monotonic", lambda: real + sum(skew))
+
+    class Builder:
+        def concurrency(self):
+            return 16
+
+        def build(self, kernels):
+            threading.Event().wait(0 if next(builds) in (1, 2, 3) else PATIENCE_S)
+            return [tas.BuildResult(0.0) for _ in kernels]
+
+    class Telling:
+        def run(self, task, kernels):
+            if len(kernels) > 2:
+                skew.append(100)  # the finals end the search
+            return [tas.Measurement(100.0 if kernel else 60.0, 0.0) for kernel in kernels]
+
+    class Counting(tas.SqliteDatabase):
+        def add(self, task, record):
+            super().add(task, record)
+            if record.source == "search" and sum(r.source == "search" for r in self.records(task)) == 3:
+                skew.append(999.99)
+
+    (task,) = tasks_for("cuda", 1)
+    (result,) = tune(task, builder=Builder(), runner=Telling(), database=Counting(database), budget_s=1000)
+    assert (result.source, result.library_us, result.trials) == ("library", 60, 3) and len(skew) == 2
 
 
 @pytest.mark.parametrize("full_for", [3, 1000])

@@ -51,7 +51,8 @@ def _default_kernels(sites: list[Site]) -> dict[Site, Kernel]:
     """For the device that holds the tensors, since the task's own target may be the interpreter, or absent."""
     kernels, by_key = {}, dict[str, Kernel]()
     for site in sites:
-        device = tensors_of(site.nodes[0])[0].device
+        if (device := tensors_of(site.nodes[0])[0].device).type not in ("cpu", "cuda"):
+            continue
         task = replace(site.task, target=make_target(device.type, None, device.index or 0))
         with suppress(LoweringError, CompileError):
             kernel = by_key.get(task.key) or Kernel(default_schedule(task))
