@@ -132,7 +132,7 @@ class TaskOptimizer:
         if not self._is_searching and (carried := self._carried_over()[:trials_left]):
             return self._trials(carried, "search")
         if not self._is_searching:
-            self._begin_search(trials_left)
+            self._begin_search(trials_left + len(self._under_way))  # it may propose those again, which then go unused
         proposed = self._strategy.generate_measure_candidates()
         wrapped = [Candidate(item) if isinstance(item, Schedule) else item for item in proposed or ()]
         new = list({c.fingerprint: c for c in wrapped if self._is_untried(c)}.values())[:trials_left]

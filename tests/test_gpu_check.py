@@ -41,13 +41,13 @@ def test_the_gpu_suite_resumes_and_keeps_its_measurements(tmp_path):
     workloads["softmax"]["autosched so far"] = 1000
     setup = gpu_suite.gpu_machine.description("cuda") | {"scale": 64}
     (tmp_path / "results.json").write_text(json.dumps(setup | {"workloads": workloads}))
-    options = ["--scale", 64, "--trials", 2, "--budget", 600, "--longest-step", 2000, "--output", tmp_path]
+    options = ["--scale", 64, "--trials", 3, "--budget", 600, "--longest-step", 2000, "--output", tmp_path]
     output = run_simulated("-m", "benchmarks.gpu_suite", "softmax", *options, SIM_DRY="1")
     assert "FAILED: inductor" in output and "invented" in output and "is finished" in output
     done = json.loads((tmp_path / "results.json").read_text())["workloads"]["softmax"]["autosched"]
     assert done["seconds"] > 1000 and set(done["us"]) == {"eager", "autosched", "copy"}
     (tmp_path / "unpacked").write_bytes(lzma.decompress((tmp_path / "measurements.sqlite.xz").read_bytes()))
-    assert sqlite3.connect(tmp_path / "unpacked").execute("SELECT count(*) FROM measurements").fetchone() == (2,)
+    assert sqlite3.connect(tmp_path / "unpacked").execute("SELECT count(*) FROM measurements").fetchone() == (3,)
 
 
 @pytest.mark.parametrize(("seconds", "longest_step", "is_finished"), [(0.01, 600, False), (600, 0.01, True)])

@@ -7,6 +7,7 @@ from helpers import ROOT, allow_tf32_convolutions, run_python
 from torch import nn
 
 import torch_autosched as tas
+from torch_autosched.graph import replay
 
 pytestmark = pytest.mark.gpu
 
@@ -79,6 +80,36 @@ def test_capture_gives_right_values_from_the_kernel_that_stands_in_for_the_score
     tas.extract_tasks(function, args)
     torch.testing.assert_close(seen[0], F.scaled_dot_product_attention(*args))
     assert len(launches) == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "obstacle"),
+    [
+        (lambda x: x.sin() * torch.tensor(2.0).cos(), "on several devices"),
+        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)) * 2, "runs Python"),
+        (lambda x: x.sin() * x.nonzero().sum(), "waits for the GPU"),
+    ],
+)
+def test_what_cannot_be_recorded_runs_without_a_cuda_graph(function, obstacle, database, launches):
+    x = torch.ones(8, device="cuda")
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), pytest.warns(UserWarning, match=obstacle):
+        fast = tas.optimize(function, (x,), trials=0, library=False, cuda_graphs=True, database=database)
+        for _ in range(3):
+            torch.testing.assert_close(fast(x), function(x))
+    assert len(launches) >= 3
+
+
+@torch.no_grad()
+def test_recordings_are_limited_and_none_is_made_inside_the_users_own(database, monkeypatch):
+    monkeypatch.setattr(replay, "_MOST_RECORDINGS", 1)
+    x = torch.randn(16, 8, device="cuda")
+    fast = tas.optimize(torch.sin, (x,), trials=0, library=False, cuda_graphs=True, dynamic=True, database=database)
+    for rows in (16, 16, 15, 15, 16, 16):
+        torch.testing.assert_close(fast(x[:rows].clone()), x[:rows].sin())
+    again, result = replay.captured(lambda: fast(x))
+    x.normal_()
+    again()
+    torch.testing.assert_close(result, x.sin())
 
 
 def test_denormals_are_not_taken_for_zero():

@@ -2,15 +2,19 @@
 
 import json
 import shlex
+import subprocess
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from helpers import IS_SIMULATED, matmul_task, run_python, run_simulated
+from triton.compiler import CompiledKernel
 
 import torch_autosched as tas
-from torch_autosched.lowering.build import lower
-from torch_autosched.search.measure import bench, timing
+from torch_autosched.lowering.build import lower, make_ready
+from torch_autosched.lowering.errors import MachineError
+from torch_autosched.search.measure import bench, timing, trials
 from torch_autosched.search.measure.results import NO_ROOM
 from torch_autosched.search.measure.timing import Timing
 from torch_autosched.search.space.default import default_schedule
@@ -82,6 +86,52 @@ def test_a_library_without_room_does_not_spoil_the_others_comparison(message):
     task = replace(matmul_task(16, 16, 16, target="cuda"), library=lacking)
     generated, library = bench.Bench(task).measure([lower(default_schedule(task).mod), None])
     assert generated.us > 0 and library.startswith(NO_ROOM)
+
+
+def test_a_runner_that_fills_the_card_itself_makes_room_and_tries_again(monkeypatch):
+    monkeypatch.setattr(trials.child, "_parent", Mock())
+    monkeypatch.setattr(trials, "_benches", {})
+    earlier, task, later = (matmul_task(16, 16, depth, target="cuda") for depth in (16, 32, 48))
+
+    def lacking_beside_others(*inputs):
+        if earlier.identity in trials._benches:
+            raise torch.OutOfMemoryError
+
+    with torch.no_grad():  # the runner turns gradients off, which must not outlast this test
+        trials.measure(earlier, [None], None, 60)
+        (outcome,) = trials.measure(replace(task, library=lacking_beside_others), [None], None, 60)
+        assert outcome.us >= 0 and list(trials._benches) == [task.identity]
+        monkeypatch.setattr(trials, "_KEPT_SHARE_OF_A_GPU", 0)
+        trials.measure(later, [None], None, 60)
+        assert list(trials._benches) == [later.identity]
+
+
+def test_a_frozen_kernel_is_timed_without_its_preparation():
+    layer = torch.nn.Linear(32, 32, bias=False).cuda().eval()
+    (task,) = tas.extract_tasks(layer, (torch.randn(16, 32, device="cuda"),), freeze=True)
+    sch = tas.Schedule(task)
+    sch.cache_read(sch.get_block("mm"), 1, "global")
+    for block in (sch.get_block(block.name) for block in sch.state.blocks):
+        for loop in sch.get_loops(block):
+            sch.vectorize(loop)
+    assert (kernel := lower(sch.mod)).preparation and bench.Bench(task).measure([kernel])[0].us > 0
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"),
+    [(subprocess.CalledProcessError(1, "gcc"), MachineError), (RuntimeError("out of memory"), RuntimeError)],
+)
+def test_a_launcher_that_cannot_be_built_for_one_signature_is_the_machines_fault(error, raised, monkeypatch):
+    kernel = tas.build(default_schedule(matmul_task(16, 16, 80, target="cuda")))
+    monkeypatch.setattr(CompiledKernel, "_init_handles", Mock(side_effect=error))
+    with pytest.raises(raised):
+        make_ready(kernel.lowered)
+
+
+def test_another_gpus_arch_is_refused():
+    other = "sm_80" if torch.cuda.get_device_capability() != (8, 0) else "sm_90"
+    with pytest.raises(tas.AutoschedError, match=f"{other}' cannot run on this"):
+        tas.optimize(torch.sin, (torch.ones(4, device="cuda"),), arch=other, trials=0)
 
 
 THREE_CARDS = """
@@ -161,7 +211,6 @@ def test_missing_python_headers_are_no_fault_of_a_kernel(tmp_path):
 @pytest.mark.skipif(not IS_SIMULATED, reason="only the simulated GPU counts them")
 def test_a_kernel_is_unloaded_with_its_last_user_where_triton_can():
     from simulated_gpu import card
-    from triton.compiler import CompiledKernel
 
     from torch_autosched.lowering.triton import launch
 

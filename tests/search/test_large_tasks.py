@@ -64,6 +64,12 @@ def test_cases_share_their_memory_and_keep_nothing_when_there_is_no_room(monkeyp
     )
 
 
+def test_an_input_whose_elements_share_memory_gets_the_same_values_each_time():
+    program = only_task(torch.sin, R(40).unfold(0, 8, 2)).program
+    first, second = (make_cases(program, "cpu")[0].inputs[0] for _ in range(2))
+    assert first.stride() == (2, 1) and torch.equal(first, second)
+
+
 def spoilt(lowered, case, spoil):
     """The real kernel, after which `spoil` changes its result."""
     entry, (output,) = load(lowered), lowered.outputs

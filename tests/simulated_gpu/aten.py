@@ -58,8 +58,7 @@ class _Kernel:
         if self._waits(tensors):
             torch.cuda.current_stream(device).synchronize()
         if self._name in _GIVE_NUMBERS:
-            # A dry run has no values. Answering yes lets every check pass, and takes the costlier branches.
-            return True if card.IS_DRY else self._compute(*_on_host((args, kwargs)))
+            return _dry_answer() if card.IS_DRY else self._compute(*_on_host((args, kwargs)))
 
         seconds = timeline.LAUNCH_SECONDS + sum(tensor.nbytes for tensor in tensors) / _BYTES_PER_SECOND
         submit = partial(timeline.submit, seconds=seconds, stream=_current_stream(device))
@@ -123,6 +122,11 @@ class _Kernel:
             results = layouts_of_results(self._overload_for(args), args, kwargs)
         for name, result in zip(names, results if len(names) > 1 else [results]):
             kwargs[name].resize_(result.shape)
+
+
+def _dry_answer():
+    """Yes lets every check pass, and takes the costlier branches. But `trunc_normal_` draws until it hears no."""
+    return not timeline.is_called_from("torch/nn/init.py")
 
 
 def _current_stream(device):

@@ -81,6 +81,7 @@ assert [torch.cuda.mem_get_info(index)[0] >> 30 for index in (0, 1)] == [80, 20]
 subprocess.run([sys.executable, "-c", "from simulated_gpu import card; print(card.bytes_used_by_others(1) >> 30)"])
 with pytest.raises(torch.OutOfMemoryError):
     held.clone()
+torch.nn.init.trunc_normal_(torch.empty(8, device="cuda"))
 image = torch.ones(2, 8, 16, 16, device="cuda").contiguous(memory_format=torch.channels_last)
 print(torch.conv2d(image, torch.ones(8, 8, 3, 3, device="cuda")).stride(1))
 with pytest.raises(RuntimeError, match="same device"):

@@ -22,13 +22,13 @@ def submit(work, seconds, stream):
 
 def computes_now():
     """Whether work that is submitted now has its results at once."""
-    return not (card.IS_DRY or card.capturing_graph.value or _is_only_timed())
+    # The product's stopwatch runs a kernel hundreds of times and never looks at its results.
+    return not (card.IS_DRY or card.capturing_graph.value or is_called_from("search/measure/timing.py"))
 
 
-def _is_only_timed():
-    """The product's stopwatch runs a kernel hundreds of times and never looks at its results."""
+def is_called_from(file):
     frame = sys._getframe()
-    while frame and not frame.f_code.co_filename.endswith("search/measure/timing.py"):
+    while frame and not frame.f_code.co_filename.endswith(file):
         frame = frame.f_back
     return frame is not None
 
