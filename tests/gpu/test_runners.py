@@ -96,11 +96,12 @@ def test_a_runner_that_fills_the_card_itself_makes_room_and_tries_again(monkeypa
     def lacking_beside_others(*inputs):
         if earlier.identity in trials._benches:
             raise torch.OutOfMemoryError
+        return torch.mm(*inputs)
 
     with torch.no_grad():  # the runner turns gradients off, which must not outlast this test
         trials.measure(earlier, [None], None, 60)
         (outcome,) = trials.measure(replace(task, library=lacking_beside_others), [None], None, 60)
-        assert outcome.us >= 0 and list(trials._benches) == [task.identity]
+        assert outcome.us > 0 and list(trials._benches) == [task.identity]
         monkeypatch.setattr(trials, "_KEPT_SHARE_OF_A_GPU", 0)
         trials.measure(later, [None], None, 60)
         assert list(trials._benches) == [later.identity]
