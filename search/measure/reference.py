@@ -140,8 +140,10 @@ class _Total:
         self._is_of_small_integers &= isinstance(terms, PartialSum) and terms.is_of_small_integers
 
     def result(self) -> Bounded | PartialSum:
-        value, *others = self._tensors
-        return Bounded(value, *others) if len(others) == 1 else PartialSum(value, *others, self._is_of_small_integers)
+        if len(self._tensors) == len(Bounded._fields):
+            return Bounded(*self._tensors)
+        total, magnitude, inherited = self._tensors
+        return PartialSum(total, magnitude, inherited, self._is_of_small_integers)
 
     def _neutral(self, like: Tensor, is_value: bool) -> Tensor:
         low, high = self._compute.body.dtype.limits
