@@ -7,6 +7,7 @@ from math import prod
 from torch_autosched.lowering.ir.expr import contiguous_strides
 from torch_autosched.lowering.ir.index import ceil_div, less_than, weighted_sum
 from torch_autosched.lowering.ir.nest import (
+    Block,
     Loop,
     LoopKind,
     Nest,
@@ -21,6 +22,7 @@ from torch_autosched.lowering.schedule.instruction import Refusal, primitive
 
 GRID_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 _MOST_PADDING, _MOST_LOOPS = 1 << 20, 128
+_MOST_TOTAL_PADDING, _ALWAYS_ALLOWED_ITERATIONS = 1 << 14, 1 << 26
 
 
 @primitive(inputs={"loop": Loop, "factors": list[int | None]})
@@ -44,6 +46,7 @@ def split(nest: Nest, loop: Loop, factors: Sequence[int | None]) -> list[Loop]:
         )
 
     for block in blocks_under(loop) if prod(extents) > loop.extent else ():
+        _limit_padding(nest, block, prod(extents) / loop.extent)
         if not block.uses(loop.var) and not block.on_demand:  # nothing would guard it against the added iterations
             raise Refusal(f"{block} does not depend on {loop}; split it before placing blocks under it", loop, block)
     parts = [nest.new_loop(loop.name, extent, loop.kind) for extent in extents]
@@ -55,6 +58,14 @@ def split(nest: Nest, loop: Loop, factors: Sequence[int | None]) -> list[Loop]:
             block.guards = tuple(dict.fromkeys(block.guards + less_than(index, loop.extent)))
     _replace([loop], parts)
     return parts
+
+
+def _limit_padding(nest: Nest, block: Block, growth: float) -> None:
+    """Splits multiply, so a few that are each allowed could make a small kernel run for days."""
+    iterations = growth * prod(loop.extent for loop in loops_around(block))
+    most = max(_ALWAYS_ALLOWED_ITERATIONS, _MOST_TOTAL_PADDING * max(c.points for c in nest.program.computes))
+    if iterations > most:
+        raise Refusal(f"the splits together would run {block} more than {most:,} times; give smaller factors", block)
 
 
 @primitive(inputs={"loops": list[Loop]})

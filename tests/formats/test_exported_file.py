@@ -10,7 +10,7 @@ from fixture_model import build, choices, edit
 from helpers import ROOT, matmul_task
 
 import torch_autosched as tas
-from torch_autosched.exports.entry import MOST_INSTRUCTIONS
+from torch_autosched.exports.entry import MOST_INSTRUCTIONS, Entry
 from torch_autosched.exports.file import DEEPEST, MOST_BYTES, Export
 
 AWKWARD = 'a\'b"c; DROP TABLE tasks; $(touch pwned) `id` */ """ <script>x</script> %s {0} é\\'
@@ -217,3 +217,17 @@ def test_merging_databases_keeps_every_trial_once(kernels, database):
     for _ in range(2):
         tas.merge([kernels.with_suffix(".sqlite"), database], database)
     assert count(database) == count(kernels.with_suffix(".sqlite")) + 2
+
+
+def test_splits_that_together_would_never_end_are_refused(tmp_path):
+    sch = tas.Schedule(task := matmul_task())
+    for loop in sch.get_loops(sch.get_block("mm"))[:2]:
+        sch.split(loop, [None, 3])
+    Export(entries={task.identity: Entry.of(tas.TuneResult(task, "search", sch))}).write(path := tmp_path / "slow.json")
+    assert path.read_text().count("[null, 3]") == 2
+    path.write_text(path.read_text().replace("[null, 3]", "[null, 1048576]"))
+
+    def serve(path):
+        tas.optimize(torch.mm, (torch.randn(8, 16), torch.randn(16, 12)), kernels=path)
+
+    assert "the splits together" in refusal(path, serve)
