@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import prod
 
 from torch_autosched.lowering.cpu.lanes import Lanes
 from torch_autosched.lowering.cpu.panels import Panel
 from torch_autosched.lowering.errors import LoweringError
-from torch_autosched.lowering.ir.expr import loads
+from torch_autosched.lowering.ir.expr import Load, loads
 from torch_autosched.lowering.ir.index import Var
 from torch_autosched.lowering.ir.region import is_one_to_one
 from torch_autosched.lowering.plan import For, Statement, statements_in
+from torch_autosched.lowering.sums import Blocks, blocks_for, longest_chain
 
 
 @dataclass(frozen=True)
@@ -19,12 +21,16 @@ class RegisterTile:
 
     There is one for each iteration of the `spatial` and `partial` loops. Further reducing loops `outside`
     make the tile a partial result, which is combined with the one in memory.
+
+    A long sum goes in `blocks` within the tile, and keeps a `carry` beside each result in memory.
     """
 
     loops: tuple[For, ...]
     spatial: tuple[Var, ...]
     partial: tuple[Var, ...]
     outside: tuple[Var, ...]
+    blocks: Blocks | None
+    carry: Load | None  # what adding the earlier partial results has rounded off
 
 
 def register_tile(statement: Statement, lanes: Lanes, panel: Panel | None) -> RegisterTile:
@@ -41,7 +47,15 @@ def register_tile(statement: Statement, lanes: Lanes, panel: Panel | None) -> Re
     if outside:
         _check_partial_results(statement, lanes, panel)
     spatial = tuple(loop.var for loop in inside if loop.var not in statement.reduce_vars)
-    return RegisterTile(inside, spatial, lanes.partial_sums, outside)
+    longest = longest_chain(statement)
+    blocks = blocks_for([loop for loop in inside if loop.var not in spatial + lanes.partial_sums], longest)
+    needs_carry = longest is not None and prod(var.extent for var in outside) > longest
+    carry = carry_of(statement.store) if needs_carry else None
+    return RegisterTile(inside, spatial, lanes.partial_sums, outside, blocks, carry)
+
+
+def carry_of(result: Load) -> Load:
+    return Load(replace(result.buffer, name=f"{result.buffer.name}_rounding_carry"), result.indices)
 
 
 def _check_partial_results(statement: Statement, lanes: Lanes, panel: Panel | None) -> None:

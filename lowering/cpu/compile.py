@@ -109,11 +109,11 @@ def _failure_to_build(source: str, flags: tuple[str, ...], library: Path) -> str
     return f"{command[0]} failed: {result.stderr.strip()[:2000] or ending}"
 
 
-def loaded_library(source: str, flags: tuple[str, ...] = ()) -> ctypes.CDLL:
+def loaded_library(source: str, flags: tuple[str, ...] = (), mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
     for _ in range(_TRIES):
         binary(source, flags)
         try:
-            return ctypes.CDLL(str(path := library_path(source, flags)))
+            return ctypes.CDLL(str(path := library_path(source, flags)), mode)
         except OSError as error:  # another process may just have trimmed it from the cache
             failure = error
     if os.statvfs(cache_folder()).f_flag & os.ST_NOEXEC:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from torch_autosched.lowering.bounds import common_guards, ends, unmasked_guards
-from torch_autosched.lowering.cpu.accumulators import RegisterTile, register_tile
+from torch_autosched.lowering.cpu import thread_memory
+from torch_autosched.lowering.cpu.accumulators import RegisterTile, carry_of, register_tile
 from torch_autosched.lowering.cpu.lanes import SCALAR, assign_lanes
 from torch_autosched.lowering.cpu.pairs import PAIR_PRODUCTS, Pairs, join_pairs
 from torch_autosched.lowering.cpu.panels import allocate_panels
@@ -21,7 +23,7 @@ from torch_autosched.lowering.cpu.values import (
 )
 from torch_autosched.lowering.cpu.vectors import C_TYPES, Library
 from torch_autosched.lowering.errors import LoweringError
-from torch_autosched.lowering.ir.expr import Load, Op, factors
+from torch_autosched.lowering.ir.expr import Buffer, Load, Op, factors
 from torch_autosched.lowering.ir.index import Guard, Var
 from torch_autosched.lowering.ir.nest import Loop, Nest, walk
 from torch_autosched.lowering.ir.program import identity
@@ -35,7 +37,7 @@ ENTRY_POINT = "entry"
 _RESERVED = f"""{ENTRY_POINT} kernel threads at_most at_least inside INLINE SHUFFLE alignas alignof asm auto bool break
     case char const constexpr continue default do double else enum extern false float for goto if inline int long
     nullptr register restrict return short signed sizeof static static_assert struct switch thread_local true typedef
-    typeof union unsigned void volatile while""".split()
+    typeof union unsigned void volatile while {thread_memory.FUNCTION}""".split()
 _ANNOTATED_KINDS = {"thread_schedule": "parallel", "unroll_factor": "serial", "prefetch": "serial"}
 
 
@@ -45,6 +47,8 @@ def lower(nest: Nest, stage: Stage) -> Lowered:
     stored = (s.store.buffer for kernel in kernels for s in kernel.statements if s.store.buffer not in kernel.private)
     scratch = stage.workspaces(stored)
     out, library = Writer(_RESERVED), Library()
+    emitters = [KernelEmitter(kernel, nest.target.cpu, out, library) for kernel in kernels]
+    scratch += tuple(carry for emitter in emitters for carry in emitter.carries_in_memory)
     parameters = [
         "const " * (buffer in stage.inputs)
         + f"{C_TYPES[buffer.dtype]} *restrict {out.name(buffer, f'{buffer.name}_ptr')}"
@@ -55,10 +59,13 @@ def lower(nest: Nest, stage: Stage) -> Lowered:
     parameters += [f"long {identifier(out, size)}" for size in stage.sizes]
     out.line(f"// {stage.name}")
     with out.indented(f"static void kernel({', '.join(parameters)}, int threads) {{", "}"):
-        for kernel in kernels:
-            KernelEmitter(kernel, nest.target.cpu, out, library).emit()
+        for emitter in emitters:
+            emitter.emit()
     out.line(f"\nvoid {ENTRY_POINT}(void *const *buffers, int threads) {{ kernel({', '.join(arguments)}, threads); }}")
-    return Lowered(nest.target, library.text() + "\n" + out.text(), stage.inputs, stage.outputs, scratch, stage.sizes)
+    sections = [library.text(), out.text()]
+    if any(emitter.panel_offsets for emitter in emitters):
+        sections.insert(1, thread_memory.SOURCE)
+    return Lowered(nest.target, "\n".join(sections), stage.inputs, stage.outputs, scratch, stage.sizes)
 
 
 def _check_annotations(nest: Nest) -> None:
@@ -82,6 +89,11 @@ class KernelEmitter:
             for statement in kernel.statements
             if statement.reducer
         }
+        self._carries = {s.store.buffer: tile.carry.buffer for s, tile in self._tiles.items() if tile.carry}
+        self.carries_in_memory = [carry for buffer, carry in self._carries.items() if buffer not in self._panels]
+        for buffer in [buffer for buffer in self._carries if buffer in self._panels]:
+            self._panels[self._carries[buffer]] = replace(self._panels[buffer], buffer=self._carries[buffer])
+        self.panel_offsets = thread_memory.offsets_in_thread_memory(self._panels)
         self._prefetches = prefetches(kernel, self._tiles)
         self._known: tuple[Guard, ...] = ()
         self._transposed: dict[Load, str] = {}
@@ -92,8 +104,7 @@ class KernelEmitter:
 
     def _body(self, scope: For | None, steps: Sequence[Step]) -> None:
         for buffer in (buffer for buffer, panel in self._panels.items() if panel.scope is scope):
-            name = self._out.name(buffer, f"{buffer.name}_panel")
-            self._out.line(f"{C_TYPES[buffer.dtype]} {name}[{buffer.span}] __attribute__((aligned(64)));")
+            self._declare_panel(buffer)
         for buffer, offset, guards in self._prefetches.get(scope, ()):
             with self._if(format_guards(self._out, guards)):
                 address = f"{pointer(self._out, buffer)} + ({format_index(self._out, offset)})"
@@ -111,6 +122,14 @@ class KernelEmitter:
             for statement in starting:
                 self._store_accumulators(statement)
 
+    def _declare_panel(self, buffer: Buffer) -> None:
+        name, element = self._out.name(buffer, f"{buffer.name}_panel"), C_TYPES[buffer.dtype]
+        if buffer in self.panel_offsets:
+            address = f"{thread_memory.FUNCTION}() + {self.panel_offsets[buffer]}"
+            self._out.line(f"{element} *restrict {name} = ({element} *)({address});  // as {name}[{buffer.span}]")
+        else:
+            self._out.line(f"{element} {name}[{buffer.span}] __attribute__((aligned(64)));")
+
     def _loop(self, loop: For) -> None:
         if loop.kind == "parallel":
             self._parallel(loop)
@@ -122,8 +141,29 @@ class KernelEmitter:
         for guard in limits:
             end = f"at_most({format_first_failure(self._out, guard, loop.var)}, {end})"
         unroll = loop.var.extent if loop.kind == "unrolled" else loop.annotations.get("unroll_factor")
-        with self._for(loop.var, unroll, end), self._knowing(limits):
+        with self._in_blocks(loop, end) as (start, end), self._for(loop.var, unroll, end, start), self._knowing(limits):
             self._body(loop, loop.body)
+
+    @contextmanager
+    def _in_blocks(self, loop: For, end: str) -> Iterator[tuple[str, str]]:
+        """Cuts the loop where long sums ask for it, and yields where one block starts and ends."""
+        sums = {s: tile.blocks for s, tile in self._tiles.items() if tile.blocks and tile.blocks.loop is loop}
+        if not sums:
+            yield "0", end
+            return
+        step, start = min(blocks.iterations for blocks in sums.values()), self._out.names.fresh("block_start")
+        with self._out.indented(f"for (long {start} = 0; {start} < {end}; {start} += {step}) {{", "}"):
+            yield start, f"at_most({start} + {step}, {end})"
+            for statement in sums:
+                self._add_block(statement, loop)
+
+    def _add_block(self, statement: Statement, loop: For) -> None:
+        tile, writer = self._tiles[statement], self._writer(self._lanes[statement].var)
+        inside = tile.loops[tile.loops.index(loop) :]
+        inner = [other.var for other in inside if other.var in tile.spatial + tile.partial]
+        block, total = self._accumulator(statement), self._accumulator(statement, kind="total")
+        with self._unrolled(inner):
+            self._out.line(f"{block} = {writer.call('add_block', statement.value.dtype, f'&{total}', block)};")
 
     def _parallel(self, outer: For) -> None:
         if self._is_threaded:
@@ -177,21 +217,27 @@ class KernelEmitter:
             (value,) = writer.values([statement.value], {load: self._transposed[load] for load in lanes.transposed})
             value = writer.convert(value, statement.value.dtype, statement.store.dtype, then_stored=True)
             writer.store(statement.store, value, lane_guards)
+            if statement.block.role == "rescale" and statement.store.buffer in self._carries:
+                carry = carry_of(statement.store)
+                alike = replace(statement)
+                alike.redirect({statement.store: carry})
+                writer.store(carry, writer.values([alike.value])[0], lane_guards)
 
-    def _accumulator(self, statement: Statement, indices: Sequence[str] | None = None) -> str:
+    def _accumulator(self, statement: Statement, indices: Sequence[str] | None = None, kind: str = "acc") -> str:
         tile = self._tiles[statement]
         if indices is None:
             indices = [identifier(self._out, var) for var in tile.spatial + tile.partial]
-        return self._out.name(statement, f"{statement.block.name}_acc") + "".join(f"[{i}]" for i in indices)
+        return self._out.name((statement, kind), f"{statement.block.name}_{kind}") + "".join(f"[{i}]" for i in indices)
 
     def _open_accumulators(self, statement: Statement) -> None:
         assert statement.reducer
         tile, writer = self._tiles[statement], self._writer(self._lanes[statement].var)
         dims, dtype = tile.spatial + tile.partial, statement.value.dtype
-        self._out.line(f"{writer.type(dtype)} {self._accumulator(statement, [str(d.extent) for d in dims])};")
-        with self._unrolled(dims):
-            (start,) = writer.values([identity(statement.reducer, dtype)])
-            self._out.line(f"{self._accumulator(statement)} = {start};")
+        for kind in ["acc", "total"] if tile.blocks else ["acc"]:
+            self._out.line(f"{writer.type(dtype)} {self._accumulator(statement, [str(d.extent) for d in dims], kind)};")
+            with self._unrolled(dims):
+                (start,) = writer.values([identity(statement.reducer, dtype)])
+                self._out.line(f"{self._accumulator(statement, kind=kind)} = {start};")
 
     def _accumulate(self, statement: Statement) -> None:
         assert statement.reducer
@@ -217,22 +263,43 @@ class KernelEmitter:
                 folded = self._writer(lane).call(f"fold_{statement.reducer}", dtype, total)
                 total = writer.call("splat", dtype, folded)
             if tile.outside or statement.block.role == "update":
-                total = writer.assign("total", dtype, total)
-                later = " || ".join(identifier(self._out, var) for var in tile.outside)
-                with self._if(later if statement.block.role == "whole" else ""):
-                    earlier = writer.convert(writer.load(statement.store), statement.store.dtype, dtype)
-                    self._out.line(f"{total} = {bare(writer.operation(statement.reducer, dtype, earlier, total))};")
+                total = self._with_earlier_result(statement, writer, writer.assign("total", dtype, total), lane_guards)
             total = writer.convert(total, dtype, statement.store.dtype, then_stored=True)
             writer.store(statement.store, total, lane_guards)
+
+    def _with_earlier_result(
+        self, statement: Statement, writer: VectorWriter, total: str, lane_guards: Sequence[Guard]
+    ) -> str:
+        """Combines the variable `total` with the partial result in memory."""
+        assert statement.reducer
+        out, tile, dtype = self._out, self._tiles[statement], statement.value.dtype
+        later = " || ".join(identifier(out, var) for var in tile.outside)
+        if tile.carry:
+            carry = writer.assign("carry", dtype, writer.call("splat", dtype, "0"))
+            with self._if(later):
+                out.line(f"{carry} = {writer.load(tile.carry)};")
+        with self._if(later if statement.block.role == "whole" else ""):
+            earlier = writer.convert(writer.load(statement.store), statement.store.dtype, dtype)
+            if tile.carry:
+                block = writer.assign("block", dtype, f"{total} + {carry}")
+                out.line(f"{total} = {earlier};")
+                out.line(f"{carry} = {writer.call('add_block', dtype, f'&{total}', block)};")
+            else:
+                out.line(f"{total} = {bare(writer.operation(statement.reducer, dtype, earlier, total))};")
+        if tile.carry:
+            writer.store(tile.carry, carry, lane_guards)
+        return total
 
     def _fold(self, statement: Statement, tile: RegisterTile) -> str:
         """One element's accumulators, combined pairwise."""
         assert statement.reducer
         writer, element = self._writer(self._lanes[statement].var), [identifier(self._out, v) for v in tile.spatial]
-        parts = [self._accumulator(statement, [*element, str(n)]) for var in tile.partial for n in range(var.extent)]
+        kind = "total" if tile.blocks else "acc"
+        every = [[*element, str(n)] for var in tile.partial for n in range(var.extent)] or [element]
+        parts = [self._accumulator(statement, indices, kind) for indices in every]
         while len(parts) > 1:
             parts = [*parts[2:], writer.operation(statement.reducer, statement.value.dtype, *parts[:2])]
-        return parts[0] if parts else self._accumulator(statement)
+        return parts[0]
 
     def _writer(self, lane: Var) -> VectorWriter:
         return VectorWriter(self._out, self._library, lane, self._known)
@@ -258,14 +325,14 @@ class KernelEmitter:
             yield
 
     @contextmanager
-    def _for(self, var: Var, unroll: int | None = None, end: str | None = None) -> Iterator[None]:
+    def _for(self, var: Var, unroll: int | None = None, end: str | None = None, start: str = "0") -> Iterator[None]:
         name = identifier(self._out, var)
         if end is not None and not end.isdigit():  # the unroll pragma is dropped before a compound condition
             self._out.line(f"const long {(bound := self._out.names.fresh(f'{name}_end'))} = {end};")
             end = bound
         if unroll:
             self._out.line(f"#pragma GCC unroll {unroll}")
-        with self._out.indented(f"for (long {name} = 0; {name} < {end or var.extent}; {name}++) {{", "}"):
+        with self._out.indented(f"for (long {name} = {start}; {name} < {end or var.extent}; {name}++) {{", "}"):
             yield
 
     @contextmanager

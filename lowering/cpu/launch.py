@@ -11,6 +11,7 @@ from typing import Any
 
 import torch  # loaded first, so that kernels bind to its OpenMP runtime and share its threads
 
+from torch_autosched.lowering.cpu import thread_memory
 from torch_autosched.lowering.cpu.compile import loaded_library
 from torch_autosched.lowering.cpu.emit import ENTRY_POINT
 from torch_autosched.lowering.lowered import Lowered, Places
@@ -18,9 +19,10 @@ from torch_autosched.lowering.lowered import Lowered, Places
 # The table holds, for each call, its function, its number of buffers, and then the place of each.
 _RUN = """
 int omp_get_max_threads(void);
-int keep_openmp_loaded(void) { return omp_get_max_threads(); }  // its threads outlive the kernels that are unloaded
+// OpenMP's threads outlive the kernels that are unloaded.
+int autosched_keep_openmp_loaded(void) { return omp_get_max_threads(); }
 
-void run(const long *table, char *const *starts, int threads) {
+void autosched_run(const long *table, char *const *starts, int threads) {
     for (; table[0]; table += 2 + 2 * table[1]) {
         void *buffers[table[1]];
         for (long n = 0; n < table[1]; n++) buffers[n] = starts[table[2 + 2 * n]] + table[3 + 2 * n];
@@ -32,7 +34,7 @@ void run(const long *table, char *const *starts, int threads) {
 
 @cache
 def _run_function() -> Any:
-    run = loaded_library(_RUN).run
+    run = loaded_library(_RUN + thread_memory.SOURCE, mode=ctypes.RTLD_GLOBAL).autosched_run
     run.argtypes, run.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int], None
     return run
 

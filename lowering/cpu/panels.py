@@ -1,4 +1,4 @@
-"""Shrink each kernel-private buffer to the part that is live at once, as an array on the stack."""
+"""Shrink each kernel-private buffer to the part that is live at once: a panel, which one thread holds."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch_autosched.lowering.ir.index import ZERO, Index, Var, ceil_div, weight
 from torch_autosched.lowering.ir.region import Access, Interval, cover
 from torch_autosched.lowering.plan import For, KernelPlan, padded_stride, shared_loops
 
-MAX_STACK_BYTES = 1 << 20
+MAX_PANEL_BYTES = 1 << 20
 _SLACK = 64  # elements after the end, so that a whole vector can be loaded from the last row
 
 
@@ -34,9 +34,9 @@ class _Digit:
 def allocate_panels(kernel: KernelPlan) -> list[Panel]:
     """Redirect the kernel's statements to flat panels, and return those."""
     panels = [_allocate(kernel, buffer) for buffer in kernel.private]
-    if (total := sum(panel.buffer.span * panel.buffer.dtype.bytes for panel in panels)) > MAX_STACK_BYTES:
+    if (total := sum(panel.buffer.span * panel.buffer.dtype.bytes for panel in panels)) > MAX_PANEL_BYTES:
         raise LoweringError(
-            f"the local buffers of one kernel take {total} bytes, over the limit of {MAX_STACK_BYTES}; "
+            f"the local buffers of one kernel take {total} bytes, over the limit of {MAX_PANEL_BYTES}; "
             "place them under an inner loop, or set_scope them to 'global'"
         )
     return panels

@@ -69,16 +69,37 @@ FLOAT32_FUNCTIONS = {
             {_horner("p", "a", _ERF)}
             return @with_sign(@expm1_moderate(p * a), x);
         }}""",
-    "log": f"""
-        $V $F($V x) {{
+    "reduce_log": f"""
+        $V $F($V x, $V *whole, $V *rest) {{  // x = 2^whole * m, and log(m) = the result + rest
             $B tiny = x < 0x1p-126f, bits = ($B)@select(tiny, x * 0x1p24f, x);
-            $B n = (bits - 0x3f3504f3) >> 23;  // x = 2^n * m, with m between sqrt(1/2) and sqrt(2)
+            $B n = (bits - 0x3f3504f3) >> 23;  // so that m is between sqrt(1/2) and sqrt(2)
             $V f = ($V)(bits - (n << 23)) - 1.0f, s = f / (f + 2.0f), square = s * s;
             {_horner("p", "square", _LOG)}
-            $V whole = __builtin_convertvector(n - (tiny & 24), $V);
-            $V y = @fma(whole, @splat(1.42860677e-6f), s * (p * square - f)) + f;
-            y = @fma(whole, @splat(0x1.62e4p-1f), y);
+            *whole = __builtin_convertvector(n - (tiny & 24), $V);
+            *rest = s * (p * square - f);
+            return f;
+        }}""",
+    "log_at_the_edges": """
+        $V $F($V x, $V y) {  // y is the logarithm wherever x is positive and finite
             y = @select(x < __builtin_inff(), y, x);
             return @select(x > 0.0f, y, @select(x == 0.0f, @splat(-__builtin_inff()), @splat(__builtin_nanf(""))));
-        }}""",
+        }""",
+    "log": """
+        $V $F($V x) {
+            $V whole, rest, f = @reduce_log(x, &whole, &rest);
+            $V y = @fma(whole, @splat(1.42860677e-6f), rest) + f;
+            return @log_at_the_edges(x, @fma(whole, @splat(0x1.62e4p-1f), y));
+        }""",
+    # These two are exact at the powers of their base, which a multiple of `log` is not.
+    "log2": """
+        $V $F($V x) {
+            $V whole, rest, f = @reduce_log(x, &whole, &rest);
+            return @log_at_the_edges(x, @fma(f, @splat(1.44269502f), rest * 1.44269502f) + whole);
+        }""",
+    "log10": """
+        $V $F($V x) {
+            $V whole, rest, f = @reduce_log(x, &whole, &rest);
+            $V y = @fma(f, @splat(0.434294492f), @fma(whole, @splat(4.60503907e-6f), rest * 0.434294492f));
+            return @log_at_the_edges(x, @fma(whole, @splat(0x1.344p-2f), y));  // log10(2) in two parts, the last exact
+        }""",
 }

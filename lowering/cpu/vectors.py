@@ -55,6 +55,11 @@ _HELPERS = {
         $V $F($B a, $B b, $V c) {  // c, plus the products of the two bfloat16 halves of each lane
             return @fma(($V)(a << 16), ($V)(b << 16), @fma(($V)(a & ~0xffff), ($V)(b & ~0xffff), c));
         }""",
+    "add_block": """
+        $V $F($V *total, $V block) {  // adds a block of a long sum to its total, and returns what that rounds off
+            $V before = *total, lost = block - ((*total = before + block) - before);
+            return @select(__builtin_convertvector(lost - lost == 0, $M), lost, ($V){0});  // an infinity loses nothing
+        }""",
     "broadcast": "$V $F(const $S *p) { return @widen(*p - ($R){0}); }",
     "load": "$V $F(const $S *p) { $R x; __builtin_memcpy(&x, p, sizeof x); return @widen(x); }",
     "store": "void $F($S *p, $V value) { $R x = @narrow(value); __builtin_memcpy(p, &x, sizeof x); }",

@@ -28,7 +28,7 @@ from torch_autosched.lowering.ir.interning import Symbolic
 
 Number = bool | int | float
 
-TRANSCENDENTAL = ("exp", "exp2", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "pow")
+TRANSCENDENTAL = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "erf", "sin", "cos", "pow")
 COMPARISONS = ("eq", "ne", "lt", "le")
 BITWISE = ("and", "or", "xor", "not")
 _FLOAT_ONLY = (*TRANSCENDENTAL, "div", "sqrt", "floor", "ceil")

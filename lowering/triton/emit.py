@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import keyword
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from math import prod
@@ -20,7 +20,15 @@ from torch_autosched.lowering.plan import For, KernelPlan, Statement, Step, stat
 from torch_autosched.lowering.stages import Stage
 from torch_autosched.lowering.triton.descriptors import Box, as_box
 from torch_autosched.lowering.triton.masks import assuming, needed_guards, passing_guards
-from torch_autosched.lowering.triton.reductions import dot_operands, folded, may_be_dot, neutral, result_dims, terms
+from torch_autosched.lowering.triton.reductions import (
+    blocks_of_sum,
+    dot_operands,
+    folded,
+    may_be_dot,
+    neutral,
+    result_dims,
+    terms,
+)
 from torch_autosched.lowering.triton.tiles import (
     Scope,
     Tile,
@@ -91,6 +99,8 @@ class KernelEmitter:
         self._unfenced: set[Buffer] = set()
         for statement in kernel.statements:
             pad_tiles(statement)
+        self._long_sums = {s: blocks for s in kernel.statements if (blocks := blocks_of_sum(s, precision))}
+        self._totals: dict[Buffer, Tile] = {}  # of the long sums' finished blocks
         accesses = [access for s in kernel.statements for access in (s.store, *loads(s.value))]
         accesses += [gather.table for s in kernel.statements for gather in gathers(s.value)]
         self._accessed = {access.buffer for access in accesses}
@@ -202,7 +212,8 @@ class KernelEmitter:
         else:
             self._serial(loop)
         for statement in opened:
-            self._finish(statement, folded(statement, self._accumulators[statement], TileWriter(self._scope, ())))
+            result = self._totals.get(statement.store.buffer, self._accumulators[statement])
+            self._finish(statement, folded(statement, result, TileWriter(self._scope, ())))
 
     def _serial(self, loop: For) -> None:
         options = [f"num_stages={loop.annotations['num_stages']}"] if "num_stages" in loop.annotations else []
@@ -218,10 +229,33 @@ class KernelEmitter:
         passing = {guard: marks for guard, marks in passing.items() if guard not in (*limits, *self._scope.known)}
         middle = self._end(loop.var, [mark for marks in passing.values() for mark in marks], end, "unmasked")
         if middle != 0:
-            self._iterations(loop, header(middle), [*limits, *passing])
+            self._stretch(loop, header, (middle,), [*limits, *passing])
         if middle != end or middle == 0:
             start = middle if isinstance(middle, int) else f"tl.maximum({middle}, 0)"
-            self._iterations(loop, header(start, end), limits)
+            self._stretch(loop, header, (start, end), limits)
+
+    def _stretch(
+        self, loop: For, header: Callable[..., str], bounds: tuple[int | str, ...], known: Iterable[Guard]
+    ) -> None:
+        """Some of a serial loop's iterations, in blocks if long sums ask for that."""
+        sums = {statement: blocks for statement, blocks in self._long_sums.items() if blocks.loop is loop}
+        if not sums:
+            self._iterations(loop, header(*bounds), known)
+            return
+        start, end = (0, *bounds)[-2:]
+        step, first = min(blocks.iterations for blocks in sums.values()), self._out.names.fresh("block_start")
+        with self._out.indented(f"for {first} in range({start}, {end}, {step}):"):
+            self._iterations(loop, header(first, f"tl.minimum({first} + {step}, {end})"), known)
+            for statement in sums:
+                self._add_block(self._accumulators[statement].text, self._totals[statement.store.buffer].text)
+
+    def _add_block(self, block: str, total: str) -> None:
+        """The next block starts from what this addition rounds off. An infinity loses nothing."""
+        tiles = TileWriter(self._scope, ())
+        grown = tiles.assign("grown", f"{total} + {block}")
+        lost = tiles.assign("lost", f"{block} - ({grown} - {total})")
+        self._out.line(f"{block} = tl.where({lost} - {lost} == 0, {lost}, 0)")
+        self._out.line(f"{total} = {grown}")
 
     def _end(self, var: Var, guards: Sequence[Guard], end: int | str, suffix: str) -> int | str:
         """The first value of `var` that fails one of the guards, if that comes before `end`. It may be negative."""
@@ -285,15 +319,22 @@ class KernelEmitter:
         self._open_accumulator(update, result_dims(update))
 
     def _open_accumulator(self, statement: Statement, dims: tuple[Var, ...]) -> None:
-        dtype = statement.value.dtype
-        name = self._out.names.fresh(f"{statement.block.name}_acc")
-        self._out.line(f"{name} = tl.full({shape_of(dims)}, {neutral(statement)}, {type_name(dtype)})")
-        self._accumulators[statement] = self._results[statement.store.buffer] = Tile(name, dims)
+        def opened(suffix: str) -> Tile:
+            name = self._out.names.fresh(f"{statement.block.name}_{suffix}")
+            dtype = type_name(statement.value.dtype)
+            self._out.line(f"{name} = tl.full({shape_of(dims)}, {neutral(statement)}, {dtype})")
+            return Tile(name, dims)
+
+        self._accumulators[statement] = self._results[statement.store.buffer] = opened("acc")
+        if statement in self._long_sums:
+            self._totals[statement.store.buffer] = opened("total")
 
     def _rescale(self, statement: Statement) -> None:
-        accumulator, match = self._results[statement.store.buffer], self._matches[statement, statement.store]
-        value = self._tiles(statement).value(statement.value, [match[dim] for dim in accumulator.dims])
-        self._out.line(f"{accumulator.text} = {bare(value)}")
+        buffer, match = statement.store.buffer, self._matches[statement, statement.store]
+        for part in filter(None, (self._totals.get(buffer), self._results[buffer])):
+            self._results[buffer] = part
+            value = self._tiles(statement).value(statement.value, [match[dim] for dim in part.dims])
+            self._out.line(f"{part.text} = {bare(value)}")
 
     def _reduce(self, statement: Statement) -> None:
         assert statement.reducer

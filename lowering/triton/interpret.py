@@ -26,7 +26,7 @@ from torch_autosched.lowering.lowered import Descriptor, Lowered
 from torch_autosched.lowering.triton.compile import LANGUAGE_LOCK, python_function, size_bits
 
 _builder = interpreter.interpreter_builder
-_LIBDEVICE = {"tanh": np.tanh, "expm1": np.expm1, "log1p": np.log1p, "pow": np.power}
+_LIBDEVICE = {name: getattr(np, name) for name in ("tanh", "expm1", "log1p", "log2", "log10")} | {"pow": np.power}
 
 
 class OutOfBounds(AutoschedError):

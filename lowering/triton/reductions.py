@@ -6,12 +6,15 @@ from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Const, Expr, Load, Op, factors
 from torch_autosched.lowering.ir.index import Var, variables
 from torch_autosched.lowering.ir.program import identity
-from torch_autosched.lowering.plan import Statement
+from torch_autosched.lowering.plan import Statement, statements_in
+from torch_autosched.lowering.sums import Blocks, blocks_for, longest_chain
 from torch_autosched.lowering.triton.tiles import Tile, TileWriter, literal, shape_of, type_name
-from torch_autosched.lowering.triton.verify import require_tensor
+from torch_autosched.lowering.triton.verify import outer_loops, require_tensor
 from torch_autosched.lowering.writer import bare
 
 MIN_DOT_DEPTH = 16
+# A dot's total would take as many registers again. cuBLAS too adds all of such a depth in a row.
+_LONGEST_DOT, _LONGEST_HALF_DOT = 1 << 14, 1 << 16
 
 
 def result_dims(statement: Statement) -> tuple[Var, ...]:
@@ -29,6 +32,23 @@ def may_be_dot(statement: Statement) -> bool:
     depth = [var for var in statement.tile if var in statement.reduce_vars]
     is_product = statement.reducer == "add" and factors(statement.value) and statement.value.dtype is DType.float32
     return bool(is_product) and len(result_dims(statement)) == 2 and len(depth) == 1
+
+
+def blocks_of_sum(statement: Statement, precision: str) -> Blocks | None:
+    """Where to cut a long sum. One in the same loop as a dot, such as attention's divisor, is cut no sooner."""
+    loops, longest = statement.loops[len(outer_loops(statement)) :], longest_chain(statement)
+    if not loops or longest is None:
+        return None
+    in_the_same_loop = (other for other in statements_in(loops[0].body) if loops[0].var in other.reduce_vars)
+    if dots := list(filter(may_be_dot, in_the_same_loop)):
+        longest = max(_most_dots_in_a_row(dot, precision) for dot in dots)
+    return blocks_for(loops, longest)
+
+
+def _most_dots_in_a_row(statement: Statement, precision: str) -> int:
+    (depth,) = (var.extent for var in statement.tile if var in statement.reduce_vars)
+    is_half = all(_before_widening(factor).dtype.is_half for factor in factors(statement.value) or ())
+    return max(1, (_LONGEST_HALF_DOT if is_half or precision == "tf32" else _LONGEST_DOT) // depth)
 
 
 def dot_operands(statement: Statement, tiles: TileWriter) -> tuple[str, str, DType] | None:

@@ -29,7 +29,7 @@ _CALLS = {
     **{
         name: f"tl.{name}({{}})" for name in ("abs", "exp", "exp2", "log", "erf", "sin", "cos", "sqrt", "floor", "ceil")
     },
-    **{name: f"libdevice.{name}({{}})" for name in ("tanh", "expm1", "log1p")},
+    **{name: f"libdevice.{name}({{}})" for name in ("tanh", "expm1", "log1p", "log2", "log10")},
 }
 # Triton's defaults for these are approximate in float32.
 _FLOAT32_CALLS = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}

@@ -16,6 +16,7 @@ from torch_autosched.lowering.ir.program import Compute, Program
 from torch_autosched.lowering.ir.specialise import specialise
 from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.search.measure import draws
+from torch_autosched.search.measure.bounded import roundings_per_term
 from torch_autosched.search.measure.expectation import Expectation
 from torch_autosched.search.measure.fences import POISON, Fenced, memory_for
 from torch_autosched.search.measure.reference import Reference
@@ -141,8 +142,11 @@ def _most_decisive(setting: _Setting, fills: Sequence[draws.Fill], memory: _Memo
 
 
 def _draws_for_long_sums(program: Program) -> list[draws.Draw]:
-    """On small integers a sum must be exact. Where its terms come of an earlier reduction, as attention's weights do,
-    they are never exact, so it is also given so few terms that each one shows."""
+    """On small integers a sum must be exact, and on terms with a large mean its roundings must not pile up.
+
+    Where its terms come of an earlier reduction, as attention's weights do, they are never exact, so it is also given
+    so few terms that each one shows.
+    """
     long_sums = [compute for compute in program.computes if compute.reducer == "add" and _terms(compute) > _LONG_SUM]
     if not long_sums:
         return []
@@ -151,9 +155,12 @@ def _draws_for_long_sums(program: Program) -> list[draws.Draw]:
         if compute.reducer or reduced.intersection(compute.reads):
             reduced.add(compute.output)
     weighted = [c for c in long_sums if factors(c.body) and 0 < len(reduced.intersection(c.reads)) < len(c.reads)]
-    if not weighted:
-        return [draws.small_integers]
-    return [draws.small_integers, draws.mostly_zeros(_VISIBLE_TERMS / max(map(_terms, weighted)))]
+    found: list[draws.Draw] = [draws.small_integers]
+    if weighted:
+        found.append(draws.mostly_zeros(_VISIBLE_TERMS / max(map(_terms, weighted))))
+    if any(c.body.dtype.is_float and roundings_per_term(c, program.precision) < _terms(c) for c in long_sums):
+        found.append(draws.large_mean)
+    return found
 
 
 def _terms(compute: Compute) -> int:

@@ -1,27 +1,31 @@
 """Arithmetic in float64 that carries, beside each value, how far a correct kernel may be from it.
 
-The bound allows every rounding that the program's types allow, and any order of summation, so it depends on no
-schedule and on no other implementation.
+The bound allows every rounding that the program's types allow, and any order of summation that adds up a long sum in
+blocks, as PyTorch does. So it depends on no schedule and on no other implementation.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Load, Op
+from torch_autosched.lowering.ir.expr import Load, Op, nodes
+from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.launcher import torch_dtype
+from torch_autosched.lowering.sums import is_matrix_product
 
 _FUNCTION_ROUNDINGS = 8  # four units in the last place
+_SUM_ROUNDINGS, _PRODUCT_ROUNDINGS, _NARROW_PRODUCT_ROUNDINGS = 1 << 8, 1 << 12, 1 << 16
 _TF32_ERROR = 2.0**-10  # tensor cores truncate
 _MONOTONIC: dict[str, Callable[..., Tensor]] = {
     name: getattr(torch, name)
-    for name in ("exp", "exp2", "expm1", "log", "log1p", "tanh", "erf", "sqrt", "floor", "ceil")
+    for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "erf", "sqrt", "floor", "ceil")
 }
 _EXACT: dict[str, Callable[..., Tensor]] = {
     "add": torch.add, "sub": torch.sub, "mul": torch.mul, "neg": torch.neg, "abs": torch.abs,
@@ -58,13 +62,22 @@ class PartialSum(NamedTuple):
             inherited = inherited + contract(b.error, a.value.abs())
         return PartialSum(total, magnitude, inherited, _is_small_integers(a) and _is_small_integers(b))
 
-    def bounded(self, length: int, dtype: DType, is_tf32: bool) -> Bounded:
-        # Each of n terms is rounded at most n times. Tensor cores may truncate, which doubles each error.
-        relative = 2 * (length + 1) * _roundoff(dtype) + (3 * _TF32_ERROR if is_tf32 else 0)
+    def bounded(self, length: int, roundings: int, dtype: DType, is_tf32: bool) -> Bounded:
+        """For `length` terms, each rounded so many times. Tensor cores may truncate, which doubles each error."""
+        relative = 2 * (roundings + 1) * _roundoff(dtype) + (3 * _TF32_ERROR if is_tf32 else 0)
         rounding = relative * (self.magnitude + self.inherited) + length * _tiny(dtype)
         if self.is_of_small_integers:  # they add exactly
             rounding = rounding.masked_fill(self.magnitude * _roundoff(dtype) < 1, 0)
         return _settled(self.total, self.inherited + rounding, dtype)
+
+
+def roundings_per_term(compute: Compute, precision: str) -> int:
+    """What a sum is allowed: one for each term, but past a limit no more, since adding in blocks takes no more."""
+    length = prod(axis.extent for axis in compute.reduce_axes)
+    if not is_matrix_product(compute):
+        return min(length, _SUM_ROUNDINGS)
+    is_narrow = precision == "tf32" or any(node.dtype.is_half for node in nodes(compute.body))
+    return min(length, _NARROW_PRODUCT_ROUNDINGS if is_narrow else _PRODUCT_ROUNDINGS)
 
 
 def _is_small_integers(x: Bounded) -> bool:

@@ -33,6 +33,9 @@ def small_integers(count: int, rng: torch.Generator) -> Tensor:
     return torch.tensor([-2.0, -1.0, 1.0, 2.0])[torch.randint(4, (count,), generator=rng)]
 
 
+large_mean = _uniform(100, 101)  # a sum of these loses its later terms, unless it is added up in blocks
+
+
 def mostly_zeros(share_of_others: float) -> Draw:
     return lambda count, rng: small_integers(count, rng).where(torch.rand(count, generator=rng) < share_of_others, 0)
 

@@ -15,7 +15,7 @@ from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Gather, IndexV
 from torch_autosched.lowering.ir.index import Div, Index, Scaled, Var
 from torch_autosched.lowering.ir.program import Compute, Program
 from torch_autosched.lowering.launcher import torch_dtype
-from torch_autosched.search.measure.bounded import Bounded, PartialSum, apply, cast, exact, widened
+from torch_autosched.search.measure.bounded import Bounded, PartialSum, apply, cast, exact, roundings_per_term, widened
 from torch_autosched.search.measure.slicing import (
     BOUNDED_BYTES,
     Box,
@@ -113,7 +113,7 @@ class Reference:
         if isinstance(result, PartialSum):
             length = prod(axis.extent for axis in compute.reduce_axes)
             is_tf32 = self._precision == "tf32" and factors(compute.body) is not None
-            result = result.bounded(length, compute.body.dtype, is_tf32)
+            result = result.bounded(length, roundings_per_term(compute, self._precision), compute.body.dtype, is_tf32)
         result = cast(result, compute.body.dtype, compute.output.dtype)
         return Bounded(*(part.expand([len(side) for side in box]) for part in result))
 

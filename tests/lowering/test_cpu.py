@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_matches, matmul_task, only_task
+from helpers import assert_matches, matmul_task, only_task, run_python
 
 import torch_autosched as tas
 from torch_autosched.lowering.build import compile_to_cache, lower
@@ -103,3 +103,26 @@ def test_strided_panels_that_gcc_12_would_vectorise_wrongly():
     sch.annotate(b, "unroll_factor", 1)
     sch.storage_align(mul, 0, 1, 8, 0)
     assert_matches(tas.build(sch)(x), function, x)
+
+
+def test_kernels_need_no_large_stack():
+    script = """
+import threading, torch, torch_autosched as tas
+import torch.nn.functional as F
+torch.set_num_threads(2)
+R, results = torch.randn, []
+cases = [
+    (F.linear, R(512, 3072), R(768, 3072)),
+    (F.scaled_dot_product_attention, *R(3, 1, 2, 512, 128)),
+    (lambda x: x.softmax(-1), R(4, 100_000)),
+]
+for function, *args in cases:
+    (result,) = tas.tune(tas.extract_tasks(function, tuple(args)), trials=0, library=False)
+    threading.stack_size(128 << 10)
+    (thread := threading.Thread(target=lambda kernel=result.kernel: results.append(kernel(*args)))).start()
+    thread.join()
+    threading.stack_size(0)
+    torch.testing.assert_close(results.pop(), function(*args), rtol=1e-3, atol=1e-3)
+    print("thread_memory" in result.kernel.source)
+"""
+    assert run_python("-c", script, OMP_STACKSIZE="128K").split()[0] == "True"

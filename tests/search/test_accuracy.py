@@ -28,7 +28,8 @@ def test_a_sequential_sum_passes_and_one_dropped_term_fails(depth, dtype):
     task = matmul_task(8, 8, depth, dtype=dtype)
     lowered = lower(tas.Schedule(task).mod)
     assert verdict(task, lowered) is None
-    assert "wrong result" in verdict(task, edited(lowered, f"k < {depth}", f"k < {depth - 1}"))
+    end = ", {})" if "block_start" in lowered.source else "k < {}"
+    assert "wrong result" in verdict(task, edited(lowered, end.format(depth), end.format(depth - 1)))
 
 
 @pytest.mark.parametrize(

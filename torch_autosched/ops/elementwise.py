@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,7 +51,8 @@ def _scaled(x: Expr, alpha: Number) -> Expr:
     return x if alpha == 1 else x * alpha
 
 
-for _name in ("neg", "abs", "exp", "exp2", "expm1", "log", "log1p", "sqrt", "tanh", "erf", "sin", "cos"):
+_EXPONENTIAL = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p")
+for _name in ("neg", "abs", "sqrt", "tanh", "erf", "sin", "cos", *_EXPONENTIAL):
     elementwise(getattr(aten, _name).default)(named(_name))
 for _name in ("and", "or", "xor"):
     _packet = getattr(aten, f"bitwise_{_name}")
@@ -68,8 +68,6 @@ elementwise(aten.addcmul.default, operands=3)(lambda a, b, c, value=1: a + _scal
 elementwise(aten.addcdiv.default, operands=3)(lambda a, b, c, value=1: a + _scaled(b, value) / c)
 elementwise(aten.reciprocal.default)(lambda x: 1 / x)
 elementwise(aten.rsqrt.default)(lambda x: 1 / apply("sqrt", x))
-elementwise(aten.log2.default)(lambda x: apply("log", x) * (1 / math.log(2)))
-elementwise(aten.log10.default)(lambda x: apply("log", x) * (1 / math.log(10)))
 elementwise(aten.floor.default)(lambda x: apply("floor", x) if x.dtype.is_float else x)
 elementwise(aten.ceil.default)(lambda x: apply("ceil", x) if x.dtype.is_float else x)
 elementwise(aten.sign.default)(lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
