@@ -19,7 +19,6 @@ from torch import nn
 
 import torch_autosched as tas
 from benchmarks.local_cluster import marked_processes
-from torch_autosched import dynamo
 from torch_autosched.lowering.cache import compiled_bytes
 from torch_autosched.search import scheduler
 from torch_autosched.search.choice import choose
@@ -53,9 +52,7 @@ def graph(nodes):
 
         return call
 
-    Session.add, Session.settle, dynamo.merge_duplicates = map(
-        timed, (Session.add, Session.settle, dynamo.merge_duplicates)
-    )
+    Session.add, Session.settle = map(timed, (Session.add, Session.settle))
     tas.optimize(Block().eval(), (x := torch.randn(16, 64),), trials=0)  # imports and compiles
     model, before = nn.Sequential(*(Block() for _ in range(nodes // _NODES_IN_BLOCK))).eval(), _peak_mib()
     ours.clear()

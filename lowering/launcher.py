@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -75,11 +75,17 @@ class Call(NamedTuple):
 class Launcher:
     """Runs kernels one after another, for callers that know each tensor's shape, type and device to be right.
 
-    Only the `results` become tensors. All else that the kernels write shares one allocation.
+    Only the `results` become tensors, with the strides of their `layouts` if given. All else that the kernels write
+    shares one allocation. The shapes and types of the `unguarded` arguments are checked after all.
     """
 
     def __init__(
-        self, arguments: Sequence[tuple[Buffer, SizePositions]], calls: Sequence[Call], results: Sequence[int]
+        self,
+        arguments: Sequence[tuple[Buffer, SizePositions]],
+        calls: Sequence[Call],
+        results: Sequence[int],
+        layouts: Mapping[int, Buffer] | None = None,
+        unguarded: Sequence[int] = (),
     ) -> None:
         values, operands = list(arguments), []
         for call in calls:
@@ -112,14 +118,19 @@ class Launcher:
         alignment = 1 if self._is_cpu else ALIGNMENT
 
         @lru_cache(maxsize=_REMEMBERED_SIZES)
-        def layouts(sizes: tuple[int, ...]) -> tuple[list[tuple[Buffer, int]], list[tuple[Any, ...]]]:
+        def at_sizes(sizes: tuple[int, ...]) -> tuple[list[tuple[Buffer, int]], list[tuple[Any, ...]]]:
             def fixed(buffer: Buffer, where: SizePositions) -> Buffer:
                 return buffer.at({size: sizes[n] for size, n in where.items()}) if buffer.run_time else buffer
 
-            expected = [(fixed(*argument), alignment if argument[0].aligned else 1) for argument in arguments]
-            return expected, [(b.shape, b.strides, torch_dtype(b.dtype)) for b in (fixed(*values[n]) for n in results)]
+            def created(value: int) -> tuple[Any, ...]:
+                buffer = fixed(layouts[value] if layouts else values[value][0], values[value][1])
+                return buffer.shape, buffer.strides if layouts else _without_zeros(buffer), torch_dtype(buffer.dtype)
 
-        self._layouts = layouts
+            expected = [(fixed(*argument), alignment if argument[0].aligned else 1) for argument in arguments]
+            return expected, list(map(created, results))
+
+        self._layouts = at_sizes
+        self._unguarded = [(position, torch_dtype(arguments[position][0].dtype)) for position in unguarded]
 
     @staticmethod
     def of_kernel(lowered: Lowered, signature: Signature) -> Launcher:
@@ -140,6 +151,9 @@ class Launcher:
 
     def __call__(self, *tensors: torch.Tensor, sizes: tuple[int, ...] = ()) -> list[torch.Tensor]:
         device, (expected, created) = tensors[0].device, self._layouts(sizes)
+        for position, dtype in self._unguarded:
+            if tensors[position].dtype is not dtype or tensors[position].shape != expected[position][0].shape:
+                _refuse(tensors[position], expected[position][0])
         starts, alive = [], []
         for tensor, (buffer, alignment) in zip(tensors, expected):
             start = tensor.data_ptr()
@@ -156,6 +170,22 @@ class Launcher:
             prefer_huge_pages(tensor)
         self._run([*starts, alive[-1].data_ptr() if self._arena_bytes else 0, *sizes], device)
         return results
+
+
+def _without_zeros(buffer: Buffer) -> list[int]:
+    """A dense result's strides as PyTorch would give them. In a program, an axis of size 1 has stride 0."""
+    strides, inner = [], 1
+    for size, stride in zip(reversed(buffer.shape), reversed(buffer.strides)):
+        strides.append(stride or inner)
+        inner = size * strides[-1]
+    return strides[::-1]
+
+
+def _refuse(tensor: torch.Tensor, buffer: Buffer) -> NoReturn:
+    raise AutoschedError(
+        f"an operator returned shape {list(tensor.shape)} and {tensor.dtype}, where its fake version had promised "
+        f"shape {list(buffer.shape)} and torch.{buffer.dtype}; if it is a custom one, correct its register_fake"
+    )
 
 
 def _laid_out(tensor: torch.Tensor, buffer: Buffer, alignment: int) -> torch.Tensor:

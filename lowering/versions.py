@@ -10,11 +10,16 @@ from importlib import import_module
 from torch_autosched.lowering.cpu.compile import compiler_version, require_compiler
 from torch_autosched.lowering.target import Target
 
+PACKAGE = "torch-autosched"
+
+
+def own_version() -> str:
+    return str(import_module(__name__.partition(".")[0]).__version__)
+
 
 def versions_for(target: Target) -> dict[str, str]:
-    ours, torch = (str(import_module(name).__version__) for name in (__name__.partition(".")[0], "torch"))
     compiler = {"triton": target.triton} if target.is_triton else {"compiler": compiler_version()}
-    return {"torch-autosched": ours, "torch": torch, **compiler}
+    return {PACKAGE: own_version(), "torch": str(import_module("torch").__version__), **compiler}
 
 
 def toolchain(target: Target) -> str:

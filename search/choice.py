@@ -58,6 +58,7 @@ class TuneResult:
     history: tuple[Trial, ...] = field(default=(), repr=False)  # after a search, all the task's candidates in order
     tuned_on: str | None = None  # the key of another target, whose choice this is
     miss: str | None = None  # why the exported file has no kernel for it
+    has_changed: bool = False  # since the release that exported the file
 
     def carried_over(self, tuned_on: str) -> TuneResult:
         """Another target's choice, without its times."""

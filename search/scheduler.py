@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -97,7 +98,10 @@ def tune_tasks(
             if searching := getattr(runner, "searching", None):
                 stack.enter_context(searching({c.task.target for c in completed if c.runner is runner}))
         _Search(optimizers, start, budget, policy, on_progress).run()
-    return [optimizer.finish() for optimizer in optimizers]
+    results = [optimizer.finish() for optimizer in optimizers]
+    if not any(result.trials for result in results) and any(not (r.time_us or r.error) for r in results):
+        warnings.warn("the search ended before its first trial, so nothing was tuned; raise budget_s", stacklevel=1)
+    return results
 
 
 class _Search:

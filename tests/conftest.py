@@ -7,12 +7,14 @@ import pytest
 import torch
 from helpers import allow_tf32_convolutions
 
+from torch_autosched.checking import check_model
 from torch_autosched.lowering.launcher import Launcher
 from torch_autosched.lowering.triton.compile import compile_launch
 from torch_autosched.lowering.triton.interpret import InterpreterEntry
 
 
 def pytest_configure():
+    os.environ["PYTHONWARNINGS"] = "error:torch-autosched works around a fault"  # in the scripts that tests start too
     gc.set_threshold(50_000, 10, 10)  # scanning all of torch's objects took a tenth of the tests' time
 
 
@@ -69,14 +71,22 @@ def _compile_what_is_interpreted(monkeypatch):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Gains an entry each time that generated kernels run in this process."""
+    """Gains an entry each time that generated kernels run in this process, except when `optimize` checks a model."""
     log, original = [], Launcher.__call__
 
     def logged(self, *tensors, **sizes):
         log.append(self)
         return original(self, *tensors, **sizes)
 
+    def unlogged(*args, **kwargs):
+        count = len(log)
+        try:
+            return check_model(*args, **kwargs)
+        finally:
+            del log[count:]
+
     monkeypatch.setattr(Launcher, "__call__", logged)
+    monkeypatch.setattr("torch_autosched.wrapper.check_model", unlogged)
     return log
 
 

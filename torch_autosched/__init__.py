@@ -12,7 +12,7 @@ from torch_autosched.lowering.collector import making_long_lived_objects
 if TYPE_CHECKING:
     from torch_autosched.public import *  # noqa: F403
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 @cache

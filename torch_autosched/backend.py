@@ -17,6 +17,7 @@ from torch_autosched.search.scheduler import Budget
 from torch_autosched.session import Session
 
 _RACE_SHARE = 0.1
+_NOT_REPEATABLE = "a graph records gradients or changes its inputs"
 
 
 def autosched(
@@ -57,7 +58,7 @@ def _the_faster(
         with session.lock:
             if chosen is first_call:
                 entrants = (lambda: partial(original, *args)), (lambda: partial(tuned, *args))
-                keeps = session.conclude(frame.settled(session), entrants if frame.is_repeatable else None)
+                keeps = session.conclude(frame.settled(session), entrants if frame.is_repeatable else _NOT_REPEATABLE)
                 chosen = original if keeps else tuned
         return results
 

@@ -20,16 +20,18 @@ from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch import config as functorch_config
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
+from torch.autograd import forward_ad
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_autosched.exports.serving import MissingKernelError
+from torch_autosched.faults import Faults
+from torch_autosched.graph.broadcasting import Broadcasts
 from torch_autosched.graph.extraction import Weights, convolution_precision
 from torch_autosched.graph.nodes import is_convolution, tensors_of
 from torch_autosched.graph.pure import static_inputs, traced_if_pure
-from torch_autosched.graph.repetition import merge_duplicates
-from torch_autosched.graph.sizes import Symbols, Values
-from torch_autosched.lowering.collector import making_long_lived_objects
+from torch_autosched.graph.sizes import Sizes, Symbols, Values
+from torch_autosched.lowering.collector import collector_paused
 from torch_autosched.ops.decompositions import decompositions
 from torch_autosched.search.scheduler import Budget
 from torch_autosched.session import Compiled, GraphKey, Session
@@ -75,10 +77,25 @@ class Frame:
     def compile(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         if any(isinstance(value, (list, tuple, dict)) for value in example_inputs):
             return flatten_graph_inputs(module, example_inputs, self.compile)
-        with making_long_lived_objects():
-            if (pure := traced_if_pure(module, example_inputs)) is None:
-                return self._through_autograd(module, example_inputs)
-            graph = self._capture(pure, Inputs(static_inputs(module)))
+        session, compiled = self.owner or ACTIVE_SESSION.get(), None
+        with (session.faults if session else Faults()).contained("tracing a graph", "it stays with PyTorch"):
+            compiled = self._traced(module, example_inputs)
+        if compiled is None:
+            self.graphs.clear()
+            return module.forward
+
+        def call(*args: Any) -> Any:
+            # Dynamo may reuse this for a call under forward-mode autograd or a functorch transform, which kernels skip.
+            is_transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+            return module.forward(*args) if is_transformed else compiled(*args)
+
+        return call
+
+    @collector_paused()
+    def _traced(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        if (pure := traced_if_pure(module, example_inputs)) is None:
+            return self._through_autograd(module, example_inputs)
+        graph = self._capture(pure, Inputs(static_inputs(module)))
         return lambda *args: graph(list(args))
 
     def _through_autograd(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -93,12 +110,20 @@ class Frame:
 
         # Dynamo's own `aot_autograd` would import much of Inductor, only to set up its logging.
         compilers: dict[str, Any] = {"fw_compiler": forward, "inference_compiler": forward, "bw_compiler": backward}
-        # By default the backward graph appears at the first backward pass, too late to share the search.
-        with functorch_config.patch(force_non_lazy_backward_lowering=True):
-            return aot_module_simplified(module, example_inputs, decompositions=decompositions(), **compilers)
+        # An assignment to `.data` can be done only inside the graph. Other writes stay outside, so that it is pure.
+        sets_data = any(node.target in ("set_", torch.Tensor.set_) for node in module.graph.nodes)
+        # By default the backward graph appears at the first backward pass, too late to share the search. Compiled so
+        # early, it would be promised what the forward saves, and a backward pass that retains the graph be refused.
+        with functorch_config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False):
+            return aot_module_simplified(
+                module,
+                example_inputs,
+                decompositions=decompositions(),
+                keep_inference_input_mutations=sets_data,
+                **compilers,
+            )
 
     def _capture(self, module: GraphModule, inputs: Inputs) -> CapturedGraph:
-        merge_duplicates(module)
         self.graphs.append(CapturedGraph(module, inputs, self))
         return self.graphs[-1]
 
@@ -111,10 +136,17 @@ class CapturedGraph:
         self._frame = frame
         self._is_forward = not frame.graphs
         self._symbols = Symbols(module.graph)
+        self._broadcasts = Broadcasts(module.graph) if self._symbols.all else None
         convolutions = filter(is_convolution, module.graph.nodes)
         self._has_gpu_convolution = any(tensor.is_cuda for node in convolutions for tensor in tensors_of(node))
 
     def __call__(self, args: list[Any]) -> Any:
+        if torch._C._is_any_autocast_enabled():  # the graph holds the casts that were asked for when it was traced
+            with torch._C._DisableAutocast():
+                return self._run(args)
+        return self._run(args)
+
+    def _run(self, args: list[Any]) -> Any:
         frame = self._frame
         if self._is_forward:  # backward runs outside the wrapper's call, perhaps on another thread
             active = frame.owner or ACTIVE_SESSION.get()
@@ -149,11 +181,10 @@ class CapturedGraph:
             weights = Weights(parameters, fixed - self.inputs.mutated if freezes else frozenset(), fixed)
             for graph in self._with_backward(values):
                 if (key := graph._key(values)) not in session.routes:
-                    own, its_weights = (
-                        {s: values[s] for s in graph._symbols.all},
-                        weights if graph is self else Weights(),
-                    )
-                    session.add(key, graph._module, graph._symbols, own, its_weights, is_inference)
+                    own = {symbol: values[symbol] for symbol in graph._symbols.all}
+                    sizes = Sizes(own, graph._broadcasts.symbols_to_fix(own) if graph._broadcasts else ())
+                    its_weights = weights if graph is self else Weights()
+                    session.add(key, graph._module, graph._symbols, sizes, its_weights, is_inference)
             if not session.is_capturing:
                 allowance, self._frame.allowance = self._frame.allowance, None
                 session.settle(allowance() if allowance else None)

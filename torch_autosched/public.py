@@ -4,6 +4,8 @@ from torch_autosched.api import define_task, export, extract_tasks, optimize, re
 from torch_autosched.exports.file import ExportError
 from torch_autosched.exports.merging import merge
 from torch_autosched.exports.serving import MissingKernelError, MissingKernelWarning
+from torch_autosched.faults import FallbackWarning
+from torch_autosched.graph.stamps import refresh_frozen_weights
 from torch_autosched.lowering.errors import (
     AutoschedError,
     CompileError,
@@ -55,6 +57,7 @@ __all__ = [
     "EvolutionarySearch",
     "ExportError",
     "ExprRV",
+    "FallbackWarning",
     "Kernel",
     "KnobResult",
     "LightGbmModel",
@@ -102,6 +105,7 @@ __all__ = [
     "merge",
     "optimize",
     "primitive",
+    "refresh_frozen_weights",
     "report",
     "tune",
     "tune_knobs",

@@ -16,6 +16,7 @@ from torch_autosched.search.records import Verdict
 _WARM_UPS, _FEWEST_TURNS, _MOST_TURNS = 2, 3, 31  # a CUDA graph is recorded at the second call
 _CLEAR = 1.2  # a ratio that every turn shows needs no more turns
 _MOST_SHARE = 0.25  # of a budget
+_LEAST_SECONDS = 0.5  # one turn of a small model would be mostly noise
 
 Entrant = Callable[[], Callable[[], object]]  # sets up one call, which takes time that does not count
 
@@ -25,16 +26,18 @@ def reserved_seconds(call_s: float, budget_s: float) -> float:
     return min(_MOST_SHARE * budget_s, 0.1 + 2 * (_WARM_UPS + 2 * _FEWEST_TURNS) * call_s)
 
 
-def race(original: Entrant, tuned: Entrant, seconds: float | None) -> Verdict | None:
-    """None if the time allowed for no turn."""
+def race(original: Entrant, tuned: Entrant, seconds: float | None) -> Verdict:
+    """It times one turn after one warm-up, even if a search has overrun and left it no time."""
     start, warm_ups, turns = time.monotonic(), _WARM_UPS, list[tuple[float, float]]()
     while len(turns) < _MOST_TURNS and not _is_clear(turns):
         began = time.monotonic()
         turn = _seconds_of_one(original), _seconds_of_one(tuned)
         turns, warm_ups = (turns, warm_ups - 1) if warm_ups else ([*turns, turn], 0)
-        if seconds is not None and 2 * time.monotonic() - began - start > seconds:
-            break
-    return Verdict(*(median(column) * 1e6 for column in zip(*turns))) if turns else None
+        if seconds is not None and 2 * time.monotonic() - began - start > max(seconds, _LEAST_SECONDS):
+            if turns:
+                break
+            warm_ups = 0
+    return Verdict(*(median(column) * 1e6 for column in zip(*turns)))
 
 
 def _seconds_of_one(entrant: Entrant) -> float:

@@ -9,7 +9,8 @@ import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import prod
@@ -18,12 +19,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from torch_autosched.faults import Faults, brief
 from torch_autosched.graph.extraction import Extraction, Site, Weights, extract
 from torch_autosched.graph.fixing import with_fixed_sizes
 from torch_autosched.graph.nodes import tensors_of
-from torch_autosched.graph.passes import rewritten
+from torch_autosched.graph.passes import PASSES, Setting, rewritten
 from torch_autosched.graph.replay import replay_obstacle
-from torch_autosched.graph.sizes import Sizes, Symbols, Values
+from torch_autosched.graph.sizes import Sizes, Symbols
 from torch_autosched.graph.stand_in import stand_in
 from torch_autosched.graph.substitution import substitute
 from torch_autosched.lowering.build import make_ready
@@ -49,6 +51,7 @@ from torch_autosched.search.task import Task, deduplicate
 REPORTS: list[Report] = []  # of every session in this process
 GraphKey = tuple[Hashable, Hashable, Hashable]  # a graph, its sizes or a range of them, and unguarded settings
 _LONGEST_WAIT_S = 60.0
+_PYTORCH_INSTEAD = "PyTorch takes its place"
 _GRADIENTS = "This call records gradients; if the file was tuned for inference, call under torch.no_grad()."
 _RUN_TIME_SIZES = "This call's sizes are dynamic; tune for them, or for their range with dynamic=True."
 
@@ -57,10 +60,13 @@ _RUN_TIME_SIZES = "This call's sizes are dynamic; tune for them, or for their ra
 class Compiled:
     """One graph over one range of sizes. It runs as traced until the session has settled its tasks."""
 
+    traced: GraphModule
+    sizes: Sizes
+    setting: Setting
+    device: torch.device  # of the tensors that its kernels compute
     extraction: Extraction
+    passes: list[str]  # those that changed it
     run: Callable[[list[Any]], Any]  # it empties the list, so that each input is freed after its last use
-    is_inference: bool
-    is_on_gpu: bool
     calls: int = 0
     generated_flops: int = 0
 
@@ -71,14 +77,17 @@ class Session:
     def __init__(self, options: Options, runs_kernels: bool = True) -> None:
         self.options = options
         self.is_capturing = False
+        self.has_differed = False  # from eager, on the example
         self.graphs: dict[GraphKey, Compiled] = {}
         self.routes: dict[GraphKey, Compiled] = {}  # by the sizes of a call
         self.report = Report(None if options.target == "auto" else options.target)
+        self.faults = Faults(self.report.notes)
         self.foreign_device: torch.device | None = None  # holds a graph's tensors, and the target cannot run there
         self.lock = threading.RLock()
         self.budget = options.budget()
         self.runs_kernels = runs_kernels
         self._has_searched = False  # since the last conclusion
+        self._skipped_passes: set[str] = set()  # they gave a wrong result
         self._pending: list[Compiled] = []
         self._results: dict[tuple[str, str], TuneResult] = {}
         self._targets: dict[torch.device, Target] = {}
@@ -100,7 +109,7 @@ class Session:
         call: GraphKey,
         module: GraphModule,
         symbols: Symbols,
-        values: Values,
+        sizes: Sizes,
         weights: Weights,
         is_inference: bool,
     ) -> None:
@@ -109,17 +118,17 @@ class Session:
         After one call with other sizes Dynamo sends all calls to a dynamic graph, also those with the tuned sizes.
         """
         extracted = partial(self._extracted, weights, is_inference)
-        key: GraphKey = call[0], ("range", Sizes.limits(values)), call[2]
-        compiled = None
+        key: GraphKey = call[0], ("range", sizes.key), call[2]
+        compiled, values = None, sizes.values
         may_be_tuned = values and not self._tuned_element_counts.isdisjoint(symbols.element_counts(values))
         if not self.runs_kernels:
-            key, compiled = call, extracted(module, Sizes(values, exact=True))
+            key, compiled = call, extracted(module, Sizes(values, fixed=values))
         elif may_be_tuned and (fixed := with_fixed_sizes(module, values)):
-            exact, compiled = extracted(fixed, Sizes()), self.graphs.get(key) or extracted(module, Sizes(values))
-            if self._known_share(exact) > self._known_share(compiled):
+            exact, compiled = extracted(fixed, Sizes()), self.graphs.get(key) or extracted(module, sizes)
+            if self._known_share(exact.extraction) > self._known_share(compiled.extraction):
                 key, compiled = call, exact
         if key not in self.graphs:
-            self.graphs[key] = compiled or extracted(module, Sizes(values))
+            self.graphs[key] = compiled or extracted(module, sizes)
             self._pending.append(self.graphs[key])
         self.routes[call] = self.graphs[key]
 
@@ -133,10 +142,20 @@ class Session:
             self.foreign_device, device = device, torch.device(target.device)
         if self.report.target != "cuda":
             self.report.target = target.kind
-        extraction = extract(rewritten(module, target, weights, is_inference), target, device, weights, sizes)
-        return Compiled(extraction, stand_in(module, extraction), is_inference, target.kind == "cuda")
+        setting = Setting(target, weights, is_inference)
+        # An exported file says which passes its models went without.
+        choices = [self._skipped_passes, *(self._server.skipped_passes if self._server else ())]
+        extractions = [self._extraction(module, sizes, setting, device, skipped) for skipped in choices]
+        extraction, passes = max(extractions, key=lambda pair: self._known_share(pair[0]) if len(choices) > 1 else 0)
+        return Compiled(module, sizes, setting, device, extraction, passes, stand_in(module, extraction, self.faults))
 
-    def _known_share(self, graph: Compiled) -> float:
+    def _extraction(
+        self, module: GraphModule, sizes: Sizes, setting: Setting, device: torch.device, skipped: Collection[str]
+    ) -> tuple[Extraction, list[str]]:
+        module, passes = rewritten(module, setting, self.faults, skipped)
+        return extract(module, setting.target, device, setting.weights, sizes, self.faults), passes
+
+    def _known_share(self, extraction: Extraction) -> float:
         """Of its work, that which was tuned. A range of sizes may have been settled with nothing measured."""
 
         def is_known(task: Task) -> bool:
@@ -145,7 +164,7 @@ class Session:
             known = self._results.get(task.identity)
             return bool(known and (known.time_us or not task.program.sizes))
 
-        tasks = [site.task for site in graph.extraction.sites]
+        tasks = [site.task for site in extraction.sites]
         return sum(task.work for task in tasks if is_known(task)) / max(1, sum(task.work for task in tasks))
 
     @cached_property
@@ -178,15 +197,11 @@ class Session:
         tasks = self.pending_tasks()
         new = [task for task in tasks if task.identity not in self._results]
         searches = allowance if new and allowance and not allowance.is_spent else None
+        results = None
         if searches:
-            start = time.monotonic()
-            torch.cuda.empty_cache()  # what the example call has left there, a runner may need
-            contexts = [TuneContext(task, seed=self.options.seed + number) for number, task in enumerate(new)]
-            with self.options.workers(contexts) as workers, progress_bar(searches, self.options.verbose) as advance:
-                results = tune_tasks(contexts, searches, self.database, self.options.policy(), workers, advance)
-            self.budget.spend(time.monotonic() - start, sum(result.trials for result in results))
-        else:
-            results = self._without_measuring(new)
+            with self.faults.contained("the search", "its tasks take what is stored, or their defaults"):
+                results = self._searched(new, searches)
+        results = results or self._without_measuring(new)
         self._build(results)
         pending = ((site, max(1, graph.calls)) for graph in self._pending for site in graph.extraction.sites)
         split = ((rest, calls) for site, calls in pending if self._is_split(site) for rest in site.remainders)
@@ -199,10 +214,62 @@ class Session:
         for task in deduplicate([*tasks, *remainders]):
             known = self.report.tasks.get(task.identity)
             count = task.count + (known.count if known and allowance else 0)  # a recompile is no further use
-            self.report.add(self._results[task.identity], count)
+            self.report.add(self._results[task.identity], count, self._skipped_passes)
         for graph in self._pending:
             self._substitute(graph)
         self._has_searched |= bool(searches)
+
+    def _searched(self, tasks: Sequence[Task], allowance: Budget) -> list[TuneResult]:
+        start = time.monotonic()
+        torch.cuda.empty_cache()  # what the example call has left there, a runner may need
+        contexts = [TuneContext(task, seed=self.options.seed + number) for number, task in enumerate(tasks)]
+        with self.options.workers(contexts) as workers, progress_bar(allowance, self.options.verbose) as advance:
+            results = tune_tasks(contexts, allowance, self.database, self.options.policy(), workers, advance)
+        self.budget.spend(time.monotonic() - start, sum(result.trials for result in results))
+        return results
+
+    @property
+    def generated(self) -> list[TuneResult]:
+        """The tasks whose generated kernels are in use."""
+        used = (site.task.identity for graph in self.graphs.values() for site in self._kernels(graph))
+        return [self._results[identity] for identity in dict.fromkeys(used)]
+
+    @property
+    def applied_passes(self) -> list[str]:
+        return [name for name in PASSES if any(name in graph.passes for graph in self.graphs.values())]
+
+    @contextmanager
+    def trying(self, kernels: Collection[TuneResult] = (), passes: Collection[str] | None = None) -> Iterator[None]:
+        """Meanwhile only these kernels run, and PyTorch does the rest. With `passes`, none does, after only those."""
+        settled, wanted = {graph: graph.run for graph in self.graphs.values()}, {r.task.identity for r in kernels}
+        try:
+            for graph in settled:
+                if passes is None:
+                    chosen = {site: k for site, k in self._kernels(graph).items() if site.task.identity in wanted}
+                    graph.run = substitute(graph.extraction, chosen, Symbols(graph.extraction.module.graph), False)
+                else:
+                    extraction, _ = self._without(graph, PASSES.keys() - set(passes))
+                    graph.run = substitute(extraction, {}, Symbols(extraction.module.graph), False)
+            yield
+        finally:
+            for graph, run in settled.items():
+                graph.run = run
+
+    def drop(self, kernel: TuneResult | None = None, graph_pass: str | None = None) -> None:
+        """Settle each graph again, without something that gave a wrong result."""
+        if kernel:
+            self._results[kernel.task.identity] = _left_to_pytorch(kernel, "it gave a wrong result in the model")
+        if graph_pass:
+            self._skipped_passes.add(graph_pass)
+            for graph in self.graphs.values():
+                graph.extraction, graph.passes = self._without(graph, self._skipped_passes)
+        self.report.forget_tasks()
+        self._pending = list(self.graphs.values())
+        with self._server.leniently() if self._server else nullcontext():  # the file cannot have the new tasks
+            self.settle(None)
+
+    def _without(self, graph: Compiled, passes: Collection[str]) -> tuple[Extraction, list[str]]:
+        return self._extraction(graph.traced, graph.sizes, graph.setting, graph.device, passes)
 
     @property
     def gpus(self) -> list[int]:
@@ -218,24 +285,34 @@ class Session:
         """Ranks would call the model different numbers of times, and any collective in it would wait for ever."""
         return self.may_keep_original and not has_peers()
 
-    def conclude(self, graphs: Sequence[Compiled], entrants: tuple[Entrant, Entrant] | None) -> bool:
-        """Whether to keep the original of these settled graphs. After a search it races the tuned one, if it can."""
+    def conclude(
+        self, graphs: Sequence[Compiled], entrants: tuple[Entrant, Entrant] | str, is_wrong: bool = False
+    ) -> bool:
+        """Whether to keep the original of these settled graphs. After a search it races the tuned one.
+
+        In the place of `entrants` may stand the reason why there are none.
+        """
         has_searched, self._has_searched, verdict = self._has_searched, False, None
-        if self.may_keep_original and graphs:
+        if self.may_keep_original and graphs and not is_wrong:
             key, stored = self._key(graphs), self._server.export.verdicts.get if self._server else self.database.verdict
             with surviving("the comparison with the original is not stored"):
-                if has_searched and self.may_race and entrants and (verdict := self._race(*entrants)):
+                if has_searched and (verdict := self._race(entrants)):
                     self.database.set_verdict(key, verdict)
                 verdict = verdict or stored(key)
             if verdict:
                 self.report.add_verdict(key, verdict)
-                self.report.generated_flops -= verdict.keeps_original * sum(graph.generated_flops for graph in graphs)
+        keeps_original = is_wrong or bool(verdict and verdict.keeps_original)
+        if keeps_original:
+            self.report.generated_flops -= sum(graph.generated_flops for graph in graphs)
         if has_searched and self.options.verbose:
             show(self.report)
-        return bool(verdict and verdict.keeps_original)
+        return keeps_original
 
-    def _race(self, original: Entrant, tuned: Entrant) -> Verdict | None:
-        start, known = time.monotonic(), len(self.graphs)
+    def _race(self, entrants: tuple[Entrant, Entrant] | str) -> Verdict | None:
+        if not self.may_race or isinstance(entrants, str):
+            self._note_untimed(str(entrants) if self.may_race else "other ranks would wait for ever in a collective")
+            return None
+        start, known, (original, tuned) = time.monotonic(), len(self.graphs), entrants
 
         def unchanged() -> Callable[[], object]:
             if len(self.graphs) > known:
@@ -247,9 +324,14 @@ class Session:
                 return race(original, unchanged, self.budget.seconds)
         except Exception as error:
             warnings.warn(f"the tuned model could not be timed against the original: {error}", stacklevel=1)
+            self._note_untimed(f"that raised {brief(error)}")
             return None
         finally:
             self.budget.spend(time.monotonic() - start, 0)
+
+    def _note_untimed(self, reason: str) -> None:
+        if (note := f"The tuned code was not timed against the original, as {reason}") not in self.report.notes:
+            self.report.notes.append(note)
 
     def _key(self, graphs: Sequence[Compiled]) -> str:
         """Equal for models with the same work, in the same graphs."""
@@ -266,19 +348,41 @@ class Session:
     @collector_paused()
     def _without_measuring(self, tasks: Sequence[Task]) -> list[TuneResult]:
         if self._server:
-            hints = [_GRADIENTS] * any(not graph.is_inference for graph in self._pending)
+            hints = [_GRADIENTS] * any(not graph.setting.is_inference for graph in self._pending)
             hints += [_RUN_TIME_SIZES] * any(task.program.sizes for task in tasks)
             return self._server.results(tasks, " ".join(hints))
-        results = (choose_despite_loss(task, self.database, self.options.library, MemoryDatabase()) for task in tasks)
-        return [borrowing(r, self._results.values()) if r.task.program.sizes else r for r in results]
+        return list(map(self._chosen, tasks))
+
+    def _chosen(self, task: Task) -> TuneResult:
+        with self.faults.contained(f"scheduling {task.name}", _PYTORCH_INSTEAD):
+            result = choose_despite_loss(task, self.database, self.options.library, MemoryDatabase())
+            return borrowing(result, self._results.values()) if task.program.sizes else result
+        return TuneResult(task, "library", None, error="scheduling it failed")
 
     def _is_split(self, site: Site) -> bool:
         """Whether the library has its product, and its remainders are tasks of their own."""
         return not self._kernel(site) and not self._results[site.task.identity].miss
 
     def _build(self, results: Sequence[TuneResult]) -> None:
-        built = map_concurrently(_built, results, len(os.sched_getaffinity(0)))
+        built = map_concurrently(self._built, results, len(os.sched_getaffinity(0)))
         self._results.update((result.task.identity, result) for result in built)
+
+    def _built(self, result: TuneResult) -> TuneResult:
+        with self.faults.contained(f"building {result.task.name}", _PYTORCH_INSTEAD):
+            try:
+                if result.source != "library" and result.kernel:
+                    make_ready(result.kernel.lowered)
+            except CompileError as error:
+                warnings.warn(f"{result.task.name} stays with PyTorch: {error}", stacklevel=1)
+                return _left_to_pytorch(result, str(error))
+            return result
+        return _left_to_pytorch(result, "building it failed")
+
+    def _kernels(self, graph: Compiled) -> dict[Site, Kernel]:
+        parts = (
+            part for site in graph.extraction.sites for part in (site.remainders if self._is_split(site) else [site])
+        )
+        return {part: kernel for part in parts if (kernel := self._kernel(part))}
 
     def _kernel(self, site: Site) -> Kernel | None:
         result = self._results[site.task.identity]
@@ -289,31 +393,29 @@ class Session:
 
     @collector_paused()
     def _substitute(self, graph: Compiled) -> None:
-        extraction, calls, kernels = graph.extraction, max(1, graph.calls), {}
+        extraction, calls, kernels = graph.extraction, max(1, graph.calls), self._kernels(graph)
         left = Counter((fallback.op, fallback.reason) for fallback in extraction.fallbacks)
         for site in extraction.sites:
-            for part in site.remainders if self._is_split(site) else [site]:
-                if kernel := self._kernel(part):
-                    kernels[part] = kernel
             if error := self._results[site.task.identity].error:
                 left.update((str(node.target), f"no generated kernel works: {error}") for node in site.nodes)
-        replays = self.options.cuda_graphs and graph.is_inference and graph.is_on_gpu
+        replays = self.options.cuda_graphs and graph.setting.is_inference and graph.setting.target.kind == "cuda"
         if replays and (obstacle := replay_obstacle(extraction.module.graph)):
             warnings.warn(f"a graph runs without a CUDA graph, as {obstacle}", stacklevel=1)
-        graph.run = substitute(extraction, kernels, Symbols(extraction.module.graph), replays and not obstacle)
+        graph.run, used = _as_traced(graph.traced), {}
+        with self.faults.contained("putting kernels into a graph", "it stays with PyTorch"):
+            graph.run = substitute(extraction, kernels, Symbols(extraction.module.graph), replays and not obstacle)
+            used = kernels
         for (op, reason), count in left.items():
             self.note_fallback(op, reason, count * calls)
         parts: Sequence[Any] = (*extraction.sites, *extraction.fallbacks)
         self.report.total_flops += calls * sum(part.flops for part in parts)
-        graph.generated_flops = calls * sum(site.flops for site in kernels)
+        graph.generated_flops = calls * sum(site.flops for site in used)
         self.report.generated_flops += graph.generated_flops
 
 
-def _built(result: TuneResult) -> TuneResult:
-    try:
-        if result.source != "library" and result.kernel:
-            make_ready(result.kernel.lowered)
-    except CompileError as error:
-        warnings.warn(f"{result.task.name} stays with PyTorch: {error}", stacklevel=1)
-        return replace(result, source="library", schedule=None, generated_us=None, error=str(error))
-    return result
+def _as_traced(module: GraphModule) -> Callable[[list[Any]], Any]:
+    return lambda args: module.forward(*args)
+
+
+def _left_to_pytorch(result: TuneResult, error: str) -> TuneResult:
+    return replace(result, source="library", schedule=None, generated_us=None, error=error)

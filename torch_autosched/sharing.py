@@ -84,7 +84,7 @@ class CopyOnWrite(TorchDispatchMode):
             return NotImplemented  # it comes back as operators on the tensors inside
         if self._is_copying and func is aten.clone.default and self.shares(args[0], _ALWAYS_COPIED_PARAMETER_BYTES):
             return self.twin(args[0])
-        for tensor in filter(is_plain, _written_by(func, args, kwargs)):
+        for tensor in filter(is_plain, written_by(func, args, kwargs)):
             if (loan := self._loans.get(storage_id(tensor))) and loan.lender not in self.written:
                 self.written.add(loan.lender)
                 self._storages[loan.lender] = loan.storage.clone()
@@ -144,7 +144,7 @@ def _moved(tensor: Tensor, storage: UntypedStorage, like: Tensor) -> Tensor:
     return tensor.set_(storage, like.storage_offset(), like.shape, like.stride())  # type: ignore[call-overload]
 
 
-def _written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     if operator is aten.detach.default:  # all that can be seen of `Tensor.numpy`, whose array may then be written
         callers = islice(traceback.walk_stack(inspect.currentframe()), _FRAMES_TO_THE_CALLER)
         return [args[0]] if args[0].is_cpu and any("numpy" in frame.f_code.co_names for frame, _ in callers) else []

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
 import time
 import types
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch._dynamo import config
 from torch._dynamo.utils import counters
 
+from torch_autosched.checking import check_model
 from torch_autosched.dynamo import ACTIVE_SESSION, shared_backend
 from torch_autosched.example import Example
 from torch_autosched.exports.standalone import write_export
+from torch_autosched.faults import brief
 from torch_autosched.lowering.collector import collector_paused
 from torch_autosched.lowering.files import AnyPath
-from torch_autosched.race import reserved_seconds
+from torch_autosched.race import Entrant, reserved_seconds
 from torch_autosched.session import Session
+from torch_autosched.twin import twin_of
 
 _RECOMPILE_LIMITS = ("recompile_limit", "accumulated_recompile_limit")
 _serial_numbers = itertools.count()
@@ -76,22 +78,7 @@ class Wrapper:
         def forward(*args: Any, **kwargs: Any) -> Any:
             return self.run(model, args, kwargs)
 
-        members = {
-            "forward": property(lambda _: model.forward if self.keeps_original else forward),
-            "report": property(lambda _: self.session.report),
-            "export": staticmethod(self.export),
-            "__deepcopy__": lambda _, memo: self.wrap(copy.deepcopy(model, memo)),
-            "__reduce_ex__": lambda _, protocol: (copy.copy, (model,)),  # pickles as the plain model
-            "__module__": type(model).__module__,
-            "_autosched_original": property(lambda _: model),
-            "_autosched_wrapper": self,
-        }
-        subclass = types.new_class(type(model).__name__, (type(model),))
-        for name, member in members.items():  # only now, or an __init_subclass__ would take them for methods to wrap
-            setattr(subclass, name, member)
-        twin: Any = object.__new__(subclass)
-        object.__setattr__(twin, "__dict__", model.__dict__)
-        return twin
+        return twin_of(model, self, forward)
 
     def export(self, path: AnyPath, sources: AnyPath | None = None) -> None:
         """Write the model's choices to one JSON file, and if `sources` names a folder, its kernels' source there."""
@@ -110,22 +97,23 @@ class Wrapper:
             self.session.note_fallback("Python code", f"Dynamo cannot trace it: {message.strip().splitlines()[0]}")
 
     def tune(self, example: Example) -> None:
-        """Search for the captured graphs, and then keep the original unless the result is faster."""
+        """Search for the captured graphs, and then keep the original unless the result is right and faster."""
         session, call_s = self.session, None
         graphs, allowance = list(session.graphs.values()), replace(session.budget)
+        entrants: tuple[Entrant, Entrant] | str = "nothing was searched"
         if session.may_race and session.pending_tasks() and not allowance.is_spent:
             start = time.monotonic()
-            with suppress(Exception):  # such as a backward pass that PyTorch does not implement
+            try:
                 call_s = example.rehearse()
+                entrants = partial(example.prepared, lambda model: model), partial(example.prepared, self.wrap)
+            except Exception as error:  # such as a backward pass that PyTorch does not implement
+                entrants = f"the original raised {brief(error)}"
             session.budget.spend(time.monotonic() - start, 0)
         if session.budget.seconds and call_s:
             allowance.seconds = session.budget.seconds - reserved_seconds(call_s, session.budget.seconds)
         session.settle(allowance)
-        entrants = (
-            functools.partial(example.prepared, lambda model: model),
-            functools.partial(example.prepared, self.wrap),
-        )
-        self.keeps_original = session.conclude(graphs, entrants if call_s else None)
+        is_wrong = bool(graphs) and not check_model(session, example, self.wrap, has_run_eager=bool(call_s))
+        self.keeps_original = session.conclude(graphs, entrants, is_wrong)
 
 
 class TunedFunction:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from math import inf
 from typing import Any
@@ -14,6 +14,7 @@ from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.lowering.signature import Signature
 from torch_autosched.lowering.target import is_target_key, target_of_key
+from torch_autosched.lowering.versions import PACKAGE, own_version
 from torch_autosched.search.choice import TuneResult, replay
 from torch_autosched.search.task import Task
 
@@ -39,6 +40,7 @@ class Entry:
     weights: list[int]
     computation: dict[str, Any]
     trace: Trace | None
+    skipped_passes: tuple[str, ...] = ()  # its model went without these graph passes, which gave a wrong result
 
     @staticmethod
     def of(result: TuneResult) -> Entry:
@@ -48,6 +50,16 @@ class Entry:
             *(result.generated_us, result.default_us, result.library_us, result.roofline_us, result.noise),
             *(list(task.weights), program_to_json(task.program), trace),
         )
+
+    @staticmethod
+    def of_this_release(result: TuneResult, count: int, skipped_passes: Collection[str]) -> Entry:
+        """Of a task that was extracted just now, which one from a database need not have been."""
+        versions, skipped = {**result.versions, PACKAGE: own_version()}, tuple(sorted(skipped_passes))
+        return replace(Entry.of(result), count=count, versions=versions, skipped_passes=skipped)
+
+    @property
+    def is_from_an_earlier_release(self) -> bool:
+        return self.versions.get(PACKAGE) != own_version()
 
     @property
     def identity(self) -> tuple[str, str]:
@@ -92,6 +104,8 @@ class Entry:
 
     def to_json(self) -> dict[str, Any]:
         data = {field.name: getattr(self, field.name) for field in fields(self)}
+        if not self.skipped_passes:
+            del data["skipped_passes"]
         return data | {
             "versions": dict(sorted(self.versions.items())),
             "trace": None if self.trace is None else self.trace.as_json(),
@@ -104,7 +118,10 @@ class Entry:
                 raise ValueError(f"its {name} must be {expected}")
         if data["trace"] is None and data["source"] != "library":
             raise ValueError("it has no trace")
-        return replace(Entry(**{name: data[name] for name in _RULES}), trace=_trace(data["trace"]))
+        if not _list_of(_is_text)(skipped := data.get("skipped_passes", [])):
+            raise ValueError("its skipped_passes must be a list of names")
+        entry = Entry(**{name: data[name] for name in _RULES})
+        return replace(entry, trace=_trace(data["trace"]), skipped_passes=tuple(skipped))
 
 
 def is_time(value: Any) -> bool:

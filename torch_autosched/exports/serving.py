@@ -5,9 +5,10 @@ from __future__ import annotations
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from torch_autosched.exports.changed import EarlierTasks
 from torch_autosched.exports.differences import why_missing
 from torch_autosched.exports.entry import Entry
 from torch_autosched.exports.file import Export
@@ -30,6 +31,8 @@ class Server:
     def __init__(self, path: AnyPath, library: bool, strict: bool) -> None:
         self.export = Export.read(path)
         self._library, self._strict = library, strict
+        self.skipped_passes = sorted({e.skipped_passes for e in self.export.entries.values() if e.skipped_passes})
+        self._earlier, self._has_warned_of_changes = EarlierTasks(self.export), False
         self._by_key: dict[str, list[Entry]] = defaultdict(list)
         for entry in self.export.entries.values():
             self._by_key[entry.key].append(entry)
@@ -44,6 +47,13 @@ class Server:
         if misses:
             heading = f"{origin} has no kernel for {len(misses)} of {len(tasks)} tasks, so they run untuned. {hint}"
             warnings.warn("\n  ".join([heading.strip(), *misses]), MissingKernelWarning, stacklevel=1)
+        if (changed := [r.task.name for r in results if r.has_changed]) and not self._has_warned_of_changes:
+            self._has_warned_of_changes = True
+            warnings.warn(
+                f"{origin} is from an earlier release, and some tasks have changed since ({', '.join(changed)}). "
+                "They take the nearest trace or the default; to retune from the file, pass it as start_from",
+                stacklevel=1,
+            )
         for there, here in dict.fromkeys((r.tuned_on, r.task.target.key) for r in results if r.tuned_on):
             warnings.warn(
                 f"kernels in {origin} were tuned on {there} and are unmeasured here, on {here}; "
@@ -51,6 +61,14 @@ class Server:
                 stacklevel=1,
             )
         return results
+
+    @contextmanager
+    def leniently(self) -> Iterator[None]:
+        is_strict, self._strict = self._strict, False
+        try:
+            yield
+        finally:
+            self._strict = is_strict
 
     def has(self, task: Task) -> bool:
         return bool(self._entries(task))
@@ -67,6 +85,8 @@ class Server:
         entries, refusal = self._entries(task), None
         if not entries and (stand_in := self._at_the_other_precision(task)):
             return stand_in
+        if not entries and self._earlier.cover(task):
+            return self._changed(task)
         for entry in sorted(entries, key=lambda entry: -task.target.likeness(entry.target)):
             is_foreign = entry.target != task.target.key
             with self.export.blaming(entry):
@@ -84,6 +104,13 @@ class Server:
                     continue
             return result.carried_over(entry.target) if is_foreign else result
         return self._untuned(task, refusal or why_missing(task, self.export))
+
+    def _changed(self, task: Task) -> TuneResult:
+        if nearest := self._earlier.nearest(task):
+            entry, schedule = nearest
+            source = entry.source if library_competes(task, self._library) else entry.trace_source
+            return TuneResult(task, source, schedule, has_changed=True)
+        return replace(self._untuned(task, ""), miss=None, has_changed=True)
 
     def _at_the_other_precision(self, task: Task) -> TuneResult | None:
         """Older files hold a GPU's convolutions at matmul's precision, not cuDNN's. Their traces serve either."""

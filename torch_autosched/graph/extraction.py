@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
+from torch_autosched.faults import Faults
 from torch_autosched.graph.fusion import Partition, partition
 from torch_autosched.graph.group import Group
 from torch_autosched.graph.library import LibraryCall
-from torch_autosched.graph.nodes import flops, is_convolution, operator_name, tensors_of
+from torch_autosched.graph.nodes import flops, is_convolution, operator_name, tensors_of, value_of
 from torch_autosched.graph.sizes import Sizes
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer
@@ -39,6 +41,7 @@ class Site:
     nodes: list[Node]
     arguments: list[Node]
     outputs: dict[Node, int]
+    layouts: dict[Node, Buffer]  # of those nodes, with the strides that even their axes of size 1 were traced with
     checked: dict[Node, Buffer]  # the inputs whose values must be checked before the kernel runs
     sizes: dict[Size, Any]  # the expression of each run-time size
     flops: int
@@ -76,12 +79,42 @@ def extract(
     device: torch.device,
     weights: Weights | None = None,
     sizes: Sizes | None = None,
+    faults: Faults | None = None,
 ) -> Extraction:
     """`device` holds the tensors that `target` is to compute."""
-    inputs, weights = module.graph.find_nodes(op="placeholder"), weights or Weights()
-    parts = partition(module.graph, device, sizes or Sizes(), [inputs[n] for n in weights.frozen])
+    weights, faults = weights or Weights(), faults or Faults()
+    extracted = partial(_extracted, module, target, device, weights, sizes or Sizes(), faults)
+    with faults.contained("fusing a graph", "each of its operators is a task of its own"):
+        return extracted(fuses=True)
+    with faults.contained("finding a graph's tasks", "it stays with PyTorch"):
+        return extracted(fuses=False)
+    return Extraction(module, [], {}, (), (), weights, [Fallback("a whole graph", "finding its tasks failed")])
+
+
+def _extracted(
+    module: GraphModule,
+    target: Target,
+    device: torch.device,
+    weights: Weights,
+    sizes: Sizes,
+    faults: Faults,
+    fuses: bool,
+) -> Extraction:
+    inputs = module.graph.find_nodes(op="placeholder")
+    parts = partition(module.graph, device, sizes, [inputs[n] for n in weights.frozen], faults, fuses)
     cold = {inputs[n] for n in weights.parameters} | parts.frozen
-    sites = [site for group in parts.groups if (site := _site(group, parts, target, cold))]
+
+    def sites_of(nodes: list[Node]) -> list[Site]:
+        names, is_fused = ", ".join(map(operator_name, nodes)), len(nodes) > 1
+        remedy = "each is a task of its own" if is_fused else "it stays with PyTorch"
+        with faults.contained(f"making a task of {names}", remedy):
+            return list(filter(None, [_site(Group(nodes, parts.base_of, sizes), parts, target, cold)]))
+        if is_fused:
+            return [site for node in nodes for site in sites_of([node])]
+        parts.reasons[nodes[0]] = "making its task failed"
+        return []
+
+    sites = [site for nodes in parts.groups for site in sites_of(nodes)]
     fallbacks = [
         Fallback(str(n.target), reason, flops(n, parts.sizes)) for n, reason in parts.reasons.items() if tensors_of(n)
     ]
@@ -95,6 +128,7 @@ def _site(group: Group, parts: Partition, target: Target, weights: Collection[No
     program = group.program(outputs, _precision(group, target), parts.frozen)
     signature, arguments = group.signature()
     inputs = {node: program.inputs.index(buffer) for node, buffer in group.inputs.items()}
+    layouts = {node: group.parameters.buffer("result", value_of(node), keep_strides=True) for node in outputs}
     sizes = {size: found for found, size in group.parameters.by_expression.items()}
     task = Task(
         program,
@@ -109,7 +143,7 @@ def _site(group: Group, parts: Partition, target: Target, weights: Collection[No
     checked = {node: buffer for node, buffer in group.inputs.items() if buffer in program.allowed_values()}
     rest = [_site(Group(nodes, parts.base_of, parts.sizes), parts, target, weights) for nodes in _around(group, parts)]
     work = sum(flops(node, parts.sizes) for node in group.nodes)
-    return Site(task, group.nodes, arguments, positions, checked, sizes, work, list(filter(None, rest)))
+    return Site(task, group.nodes, arguments, positions, layouts, checked, sizes, work, list(filter(None, rest)))
 
 
 def _around(group: Group, parts: Partition) -> list[list[Node]]:

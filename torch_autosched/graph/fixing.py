@@ -15,7 +15,7 @@ from torch_autosched.graph.sizes import Sizes, Values
 
 def with_fixed_sizes(module: GraphModule, values: Values) -> GraphModule | None:
     """It has the same inputs and results. None if a size or a number depends on data."""
-    graph, copies, sizes = Graph(), dict[Node, Any](), Sizes(values, exact=True)
+    graph, copies, sizes = Graph(), dict[Node, Any](), Sizes(values, fixed=values)
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(allow_dynamic_output_shape_ops=False))
     try:
         with mode, torch.no_grad(), torch._C._DisableAutocast():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -25,9 +25,7 @@ class Folding:
         self._merged: dict[Node, Node] = {}
         by_input: dict[Any, list[Node]] = defaultdict(list)
         for node in filter(self._is_bare_linear, module.graph.nodes):
-            x = value_of(node.args[-2])
-            view = map(expression, (*x.shape, *x.stride(), x.storage_offset()))
-            by_input[node.target, x.untyped_storage()._cdata, *view].append(node)
+            by_input[node.target, _elements(node.args[-2])].append(node)
         self._siblings = {node: group for group in by_input.values() if len(group) > 1 for node in group}
 
     def __call__(self, editor: Editor, node: Node) -> Node | None:
@@ -59,6 +57,23 @@ class Folding:
         source = first_argument(norm)
         is_plain = source.target is aten.convolution.default and not source.args[6] and len(source.users) == 1
         return is_plain and self._are_frozen(source.args[1:] + norm.args[1:])
+
+
+def _elements(node: Any) -> Hashable:
+    """Equal for nodes that hold the same at every call. Two inputs that share memory in the example may not later."""
+    owner, x = node, value_of(node)
+    while _is_plain_view(owner):
+        owner = first_argument(owner)
+    layout = map(expression, (*x.shape, *x.stride(), x.storage_offset()))
+    return owner, x.dtype, x.is_conj(), x.is_neg(), *layout
+
+
+def _is_plain_view(node: Node) -> bool:
+    """`as_strided` may count its offset from the storage's start, which nothing guards."""
+    if node.op != "call_function" or node.target is aten.as_strided.default:
+        return False
+    is_builtin = is_item(node) or getattr(node.target, "namespace", None) == "aten"
+    return is_builtin and bool(node.args) and isinstance(source := node.args[0], Node) and shares_memory(node, source)
 
 
 def _readers(node: Node) -> Iterator[Node]:

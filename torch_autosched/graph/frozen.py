@@ -5,19 +5,15 @@ Instances of one class may share a graph, so results are looked up by the very t
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from itertools import filterfalse
-from operator import attrgetter
 from typing import Any
+from weakref import WeakValueDictionary, ref
 
 import torch
 from torch.fx.node import map_aggregate
 
-# Graphs for other sizes of one model use the same copies. Each lives for as long as some graph holds it.
-_shared: weakref.WeakValueDictionary[Hashable, torch.Tensor] = weakref.WeakValueDictionary()
-_version_of = attrgetter("_version")
+from torch_autosched.graph.stamps import Stamps, stamp
 
 
 @dataclass(frozen=True)
@@ -35,9 +31,13 @@ class Recipe:
     kwargs: Any = field(default_factory=dict)
 
 
-def _stamp(tensor: torch.Tensor) -> tuple[int, int]:
-    """Freezing is the user's promise, but a weight that is seen to have changed is not trusted."""
-    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+class _Key:
+    """Stands for one recipe on particular weights. It is compared by identity, however deep the recipe is."""
+
+
+_keys: WeakValueDictionary[Hashable, _Key] = WeakValueDictionary()
+# Graphs for other sizes of one model use the same copies. Each lives for as long as some graph holds it.
+_shared: WeakValueDictionary[_Key, torch.Tensor] = WeakValueDictionary()
 
 
 class FrozenValues:
@@ -46,37 +46,49 @@ class FrozenValues:
     def __init__(self) -> None:
         self.recipes: list[Recipe] = []
         self.positions: list[int] = []  # of the weights that they read
-        self._known: dict[tuple[int, ...], tuple[Any, list[torch.Tensor], Any]] = {}
+        self._known: dict[tuple[int, ...], tuple[Stamps, list[torch.Tensor], Any]] = {}
 
     def __call__(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         weights = list(map(inputs.__getitem__, self.positions))
-        counted = filterfalse(torch.Tensor.is_inference, weights)  # as `_stamp`, with no Python for each weight
-        owner, stamps = tuple(map(id, weights)), [*map(torch.Tensor.data_ptr, weights), *map(_version_of, counted)]
-        known = self._known.get(owner)
-        if known is None or known[0] != stamps:
+        known = self._known.get(owner := tuple(map(id, weights)))
+        if known is None or not known[0].match(weights):
+            known = None  # so that the old results are freed before the new ones are made
             self._known.pop(owner, None)
+            keys: dict[Recipe | Weight, Any] = {}
             with torch._C._DisableAutocast():
-                values = [_evaluate(recipe, inputs, {}) for recipe in self.recipes]
-            watchers = [weakref.ref(weight, lambda _: self._known.pop(owner, None)) for weight in weights]
-            self._known[owner] = known = stamps, values, watchers
+                values = [_evaluate(recipe, inputs, keys, {}) for recipe in self.recipes]
+            self._known[owner] = known = Stamps(weights), values, self._forgetting(owner, weights)
         return known[1]
 
+    def _forgetting(self, owner: tuple[int, ...], weights: Sequence[torch.Tensor]) -> list[ref[Any]]:
+        """Another tensor may get a freed one's id, and other weights its memory."""
+        holder = ref(self)
 
-def _key(value: Any, inputs: Sequence[Any]) -> Any:
-    if isinstance(value, Weight):
-        return id(inputs[value.position]), _stamp(inputs[value.position])
-    if isinstance(value, Recipe):
-        return value.name, map_aggregate((value.args, value.kwargs), lambda leaf: _key(leaf, inputs))
-    return repr(value)  # which tells 1 from 1.0 and True
+        def forget(_: object) -> None:
+            if alive := holder():
+                alive._known.pop(owner, None)
+
+        return [ref(part, forget) for weight in weights for part in (weight, weight.untyped_storage())]
 
 
-def _evaluate(value: Any, inputs: Sequence[Any], done: dict[Recipe, Any]) -> Any:
+def _key(value: Any, inputs: Sequence[Any], keys: dict[Recipe | Weight, Any]) -> Any:
+    if not isinstance(value, Recipe | Weight):
+        return repr(value)  # which tells 1 from 1.0 and True
+    if value not in keys and isinstance(value, Weight):
+        keys[value] = stamp(inputs[value.position])
+    elif value not in keys and isinstance(value, Recipe):
+        arguments = map_aggregate((value.args, value.kwargs), lambda leaf: _key(leaf, inputs, keys))
+        keys[value] = _keys.setdefault((value.name, arguments), _Key())
+    return keys[value]
+
+
+def _evaluate(value: Any, inputs: Sequence[Any], keys: dict[Recipe | Weight, Any], done: dict[Recipe, Any]) -> Any:
     if not isinstance(value, Recipe):
         return inputs[value.position].detach() if isinstance(value, Weight) else value
     if value not in done:
-        key = _key(value, inputs)
+        key = _key(value, inputs, keys)
         if (result := _shared.get(key)) is None:
-            args, kwargs = map_aggregate((value.args, value.kwargs), lambda leaf: _evaluate(leaf, inputs, done))
+            args, kwargs = map_aggregate((value.args, value.kwargs), lambda leaf: _evaluate(leaf, inputs, keys, done))
             result = value.function(*args, **kwargs)
             if isinstance(result, torch.Tensor):
                 _shared[key] = result

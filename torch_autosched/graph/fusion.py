@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from torch_autosched.faults import Faults, brief
 from torch_autosched.graph.group import Group, unsupported_reason
 from torch_autosched.graph.nodes import (
     first_argument,
@@ -27,6 +28,16 @@ from torch_autosched.search.space.analysis import is_cheap_to_repeat, is_product
 
 aten = torch.ops.aten
 MAX_GROUP_SIZE = 24
+RULES = (
+    "attention",  # a softmax between two products
+    "epilogue",  # a step on a product's result
+    "operand of an epilogue",
+    "prologue",  # a step on a product's factor
+    "chain",  # a step that reads each element of the one before it once
+    "cheap broadcast",
+    "row statistic",
+    "handed-on tail",
+)
 
 
 @dataclass(eq=False)
@@ -47,8 +58,9 @@ class Partition:
     sizes: Sizes
     constants: set[Node]
     frozen: set[Node]
+    rules_used: set[str] = field(default_factory=set)
     products: set[Node] = field(default_factory=set)
-    groups: list[Group] = field(default_factory=list)
+    groups: list[list[Node]] = field(default_factory=list)
     base_of: dict[Node, Node] = field(default_factory=dict)  # for each view, the node that owns the memory
     reasons: dict[Node, str] = field(default_factory=dict)  # for each operator left to PyTorch, why
 
@@ -59,7 +71,10 @@ class Partition:
         ]
 
 
-def partition(graph: Graph, device: torch.device, sizes: Sizes, frozen_weights: Collection[Node]) -> Partition:
+def partition(
+    graph: Graph, device: torch.device, sizes: Sizes, frozen_weights: Collection[Node], faults: Faults, fuses: bool
+) -> Partition:
+    """Unless it `fuses`, each operator is a group of its own."""
     constants = constant_nodes(graph)
     result = Partition(sizes, constants, frozen_nodes(graph, frozen_weights, constants))
     draft_of: dict[Node, _Draft] = {}
@@ -82,12 +97,14 @@ def partition(graph: Graph, device: torch.device, sizes: Sizes, frozen_weights: 
         for argument in node.all_input_nodes:
             if draft := draft_of.get(result.base_of.get(argument, argument)):
                 sources.setdefault(draft, []).append(argument)
-        new = _draft(node, device, result)
+        new = _draft(node, device, result, faults)
         for draft in sorted(sources, key=lambda draft: not draft.has_product):
-            if new and _can_fuse(draft, new, node, sources[draft], result):
+            if new and fuses and (rule := _fusing_rule(draft, new, node, sources[draft], result)):
+                result.rules_used.add(rule)
                 new.nodes = sorted(draft.nodes + new.nodes, key=order.__getitem__)
                 new.has_product |= draft.has_product
                 new.has_reduction |= draft.has_reduction
+                new.checks_inputs |= draft.checks_inputs
                 new.is_cheap, new.is_copy = False, new.is_copy and draft.is_copy
             draft.open = False
         if new:
@@ -100,11 +117,11 @@ def partition(graph: Graph, device: torch.device, sizes: Sizes, frozen_weights: 
     for draft in dict.fromkeys(draft_of.values()) if not any(map(is_mutation, graph.nodes)) else ():
         if draft.has_product:
             _hand_on_tail(draft, draft_of, result, order)
-    result.groups = [Group(draft.nodes, result.base_of, sizes) for draft in dict.fromkeys(draft_of.values())]
+    result.groups = [draft.nodes for draft in dict.fromkeys(draft_of.values())]
     return result
 
 
-def _draft(node: Node, device: torch.device, result: Partition) -> _Draft | None:
+def _draft(node: Node, device: torch.device, result: Partition, faults: Faults) -> _Draft | None:
     """The node as a group of its own, or None with the reason recorded."""
     try:
         if reason := unsupported_reason(node, device, result.sizes):
@@ -116,6 +133,8 @@ def _draft(node: Node, device: torch.device, result: Partition) -> _Draft | None
     except Exception as error:  # a fault in one definition must not fail the model
         if isinstance(error.__cause__ or error, TypeError) and "'Size'" in str(error):
             error = DefinitionError("its definition needs a size that is known only at run time")
+        if not isinstance(error, DefinitionError):
+            faults.add(f"the definition of {node.target} raised {brief(error)}", "that call stays with PyTorch")
         result.reasons[node] = str(error) if isinstance(error, DefinitionError) else f"its definition raised {error!r}"
         return None
     reductions = [compute for compute in group.computes if compute.reducer]
@@ -138,8 +157,9 @@ def _hand_on_tail(draft: _Draft, draft_of: dict[Node, _Draft], parts: Partition,
         if not all(any(draft_of.get(reader) is not draft for reader, _ in parts.readers(n)) for n in inside):
             return
         alone = _Draft([last], False, False, False, False, False)
-        if not all(_can_fuse(alone, heir, reader, [view], parts) for reader, view in readers):
+        if not all(_fusing_rule(alone, heir, reader, [view], parts) for reader, view in readers):
             return
+        parts.rules_used.add("handed-on tail")
         heir.nodes, draft_of[last] = sorted([draft.nodes.pop(), *heir.nodes], key=order.__getitem__), heir
 
 
@@ -147,29 +167,29 @@ def _is_pointwise(node: Any) -> bool:
     return torch.Tag.pointwise in node.target.tags or node.target is aten._to_copy.default
 
 
-def _can_fuse(producer: _Draft, consumer: _Draft, node: Node, read: list[Node], parts: Partition) -> bool:
-    """Whether one kernel can do both, with no work repeated."""
+def _fusing_rule(producer: _Draft, consumer: _Draft, node: Node, read: list[Node], parts: Partition) -> str | None:
+    """Which of the `RULES` lets one kernel do both, with no work repeated."""
     numel, pairs = parts.sizes.numel, [(value_of(view), value_of(parts.base_of.get(view, view))) for view in read]
     if consumer.checks_inputs or not producer.open or len(producer.nodes) + len(consumer.nodes) > MAX_GROUP_SIZE:
-        return False
+        return None
     if any(numel(view) < numel(base) or not _folds(view, base, parts.sizes) for view, base in pairs):
-        return False  # a slice, or a reshape across a run-time size
+        return None  # a slice, or a reshape across a run-time size
     size = max(numel(tensor) for other in (node, *node.all_input_nodes) for tensor in tensors_of(other))
     is_broadcast = any(numel(base) < size for _, base in pairs)
     if producer.has_product and consumer.has_reduction:
-        return _continues_attention(producer, node, parts.sizes)
+        return "attention" if _continues_attention(producer, node, parts.sizes) else None
     if producer.has_product:
-        return not is_broadcast
+        return None if is_broadcast else "epilogue"
     if consumer.has_product and node not in parts.products:  # it has become an epilogue
-        return not producer.has_reduction and not is_broadcast
+        return None if producer.has_reduction or is_broadcast else "operand of an epilogue"
     if consumer.has_product:
-        return _is_prologue(producer, node, parts)
+        return "prologue" if _is_prologue(producer, node, parts) else None
+    if not is_broadcast:
+        return "chain"
+    if producer.is_cheap:
+        return "cheap broadcast"
     # A row's statistic is broadcast back along the row that it was computed from.
-    return (
-        not is_broadcast
-        or producer.is_cheap
-        or (producer.has_reduction and size <= _largest_tensor(producer, parts.sizes))
-    )
+    return "row statistic" if producer.has_reduction and size <= _largest_tensor(producer, parts.sizes) else None
 
 
 def _is_prologue(producer: _Draft, node: Node, parts: Partition) -> bool:

@@ -13,6 +13,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_map_only
 
 from torch_autosched.graph.nodes import is_item, operator_name, tensors_of, value_of
+from torch_autosched.graph.rejection import rejection
 from torch_autosched.graph.rewrites import only_needed, products_last, scaling_last
 from torch_autosched.graph.sizes import Parameters, Sizes, expression
 from torch_autosched.lowering.errors import DefinitionError
@@ -131,4 +132,6 @@ def unsupported_reason(node: Node, device: torch.device, sizes: Sizes) -> str | 
             or expression(tensor.storage_offset()) != 0
         ):
             return "its result is not dense"
+    if objection := rejection(node, sizes):
+        return f"PyTorch rejects the call: {objection}"
     return None

@@ -2,39 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
+from torch_autosched.faults import Faults
 from torch_autosched.graph.editing import Editor
 from torch_autosched.graph.extraction import Weights
 from torch_autosched.graph.folding import Folding
 from torch_autosched.graph.narrowing import needless_rows, pick_first
 from torch_autosched.graph.nodes import is_mutation, value_of
-from torch_autosched.graph.repetition import constant_nodes, frozen_nodes
+from torch_autosched.graph.repetition import constant_nodes, frozen_nodes, merge_duplicates
 from torch_autosched.graph.sizes import expression, hint
 from torch_autosched.lowering.target import Target
 
 aten = torch.ops.aten
 
 
-def rewritten(module: GraphModule, target: Target, weights: Weights, is_inference: bool) -> GraphModule:
-    """A graph with the same inputs and results."""
+@dataclass(frozen=True)
+class Setting:
+    """What a pass may rely on, besides the graph."""
+
+    target: Target
+    weights: Weights
+    is_inference: bool
+
+
+def rewritten(
+    module: GraphModule, setting: Setting, faults: Faults, skipped: Collection[str] = ()
+) -> tuple[GraphModule, list[str]]:
+    """A graph with the same inputs and results, and the names of the passes that changed it."""
     if any(map(is_mutation, module.graph.nodes)):
-        return module
-    if is_inference and any(map(needless_rows, module.graph.nodes)):
-        module = Editor(module, pick_first).edited()
-    if frozen := _frozen(module.graph, weights):
-        module = Editor(module, Folding(module, frozen)).edited()
+        return module, []
+    applied = []
+    for name, rewrite in PASSES.items():
+        with faults.contained(f"the graph pass {name}", "the graph is used without it"):
+            if name not in skipped and (result := rewrite(module, setting)) is not module:
+                module = result
+                applied.append(name)
+    return module, applied
+
+
+def _narrow_rows(module: GraphModule, setting: Setting) -> GraphModule:
+    applies = setting.is_inference and any(map(needless_rows, module.graph.nodes))
+    return Editor(module, pick_first).edited() if applies else module
+
+
+def _fold_weights(module: GraphModule, setting: Setting) -> GraphModule:
+    frozen = _frozen(module.graph, setting.weights)
+    return Editor(module, Folding(module, frozen)).edited() if frozen else module
+
+
+def _use_channels_last(module: GraphModule, setting: Setting) -> GraphModule:
     # What a training graph saves for its backward would have to be converted back.
-    if is_inference and any(map(_is_image_convolution, module.graph.nodes)):
-        module = Editor(module, partial(_channels_last, target, _frozen(module.graph, weights))).edited()
-    if any(map(_picks_log_probabilities, module.graph.nodes)):
-        module = Editor(module, _gather_first).edited()
-    return module
+    if not setting.is_inference or not any(map(_is_image_convolution, module.graph.nodes)):
+        return module
+    return Editor(module, partial(_channels_last, setting.target, _frozen(module.graph, setting.weights))).edited()
+
+
+def _gather_before_log_softmax(module: GraphModule, setting: Setting) -> GraphModule:
+    return Editor(module, _gather_first).edited() if any(map(_picks_log_probabilities, module.graph.nodes)) else module
+
+
+# In order. Each leaves its argument as it was, and returns that very module if it has nothing to do.
+PASSES: dict[str, Callable[[GraphModule, Setting], GraphModule]] = {
+    "merge_duplicates": lambda module, _: merge_duplicates(module),
+    "narrow_rows": _narrow_rows,
+    "fold_weights": _fold_weights,
+    "channels_last": _use_channels_last,
+    "gather_first": _gather_before_log_softmax,
+}
 
 
 def _frozen(graph: Graph, weights: Weights) -> set[Node]:

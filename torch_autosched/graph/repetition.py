@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from torch_autosched.graph.nodes import is_item, is_mutation, is_static, shares_memory, tensors_of
 
@@ -36,22 +36,23 @@ def frozen_nodes(graph: Graph, weights: Collection[Node], constants: Collection[
     return frozen
 
 
-def merge_duplicates(module: GraphModule) -> None:
+def merge_duplicates(module: GraphModule) -> GraphModule:
     """Compute once what several layers compute alike, such as an attention mask. Views cost nothing, and stay."""
-    if any(map(is_mutation, module.graph.nodes)):
-        return
     first: dict[str, Node] = {}
-    for node in list(module.graph.nodes):
-        if (
-            _is_deterministic(node)
-            and not _may_escape(node)
-            and not any(shares_memory(node, n) for n in node.all_input_nodes)
-        ):
-            twin = first.setdefault(repr((node.target, node.args, node.kwargs)), node)
+    twins: dict[Node, Node] = {}
+    for node in module.graph.nodes:
+        is_view = any(shares_memory(node, source) for source in node.all_input_nodes)
+        if _is_deterministic(node) and not is_view and not _may_escape(node):
+            arguments = map_arg((node.args, node.kwargs), lambda source: twins.get(source, source))
+            twin = first.setdefault(repr((node.target, arguments)), node)
             if twin is not node and not any(map(is_item, node.users)) and not _has_views(node):
-                node.replace_all_uses_with(twin)
-                module.graph.erase_node(node)
-    module.recompile()
+                twins[node] = twin
+    if not twins:
+        return module
+    graph, copies = Graph(), dict[Node, Node]()
+    for node in module.graph.nodes:
+        copies[node] = copies[twins[node]] if node in twins else graph.node_copy(node, copies.__getitem__)
+    return GraphModule(module, graph)
 
 
 def _has_views(node: Node) -> bool:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import sympy
 import torch
 from torch.fx import Graph
+from torch.fx.experimental.symbolic_shapes import is_nested_int
 from torch.utils._sympy.printers import PythonPrinter
 
 from torch_autosched.lowering.ir.dtype import DType
@@ -42,12 +43,14 @@ class Symbols:
         for position, value in enumerate(node.meta.get("val") for node in graph.find_nodes(op="placeholder")):
             if isinstance(value, torch.SymInt):
                 self._note(value, (position, None, 0))
-            elif isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            elif isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
                 for method in ("size", "stride"):
                     for dim, number in enumerate(getattr(value, method)()):
                         self._note(number, (position, method, dim))
 
     def _note(self, number: Number, place: tuple[int, str | None, int]) -> None:
+        if isinstance(number, torch.SymInt) and is_nested_int(number):  # a jagged tensor's ragged size is no number
+            return
         symbol = expression(number)
         if isinstance(symbol, sympy.Symbol) and symbol.name.startswith("s"):  # the others depend on data
             self._places.setdefault(symbol, place)
@@ -72,16 +75,17 @@ class Symbols:
 
 
 class Sizes:
-    """The range around one call's `values`. If `exact`, those values alone, as though they were constants."""
+    """The range around one call's `values`. The `fixed` symbols have their values alone, as constants do."""
 
-    def __init__(self, values: Values | None = None, exact: bool = False) -> None:
-        self._example, self._exact = dict(values or {}), exact
-        self._largest = self._example if exact else dict(zip(self._example, Sizes.limits(self._example)))
+    def __init__(self, values: Values | None = None, fixed: Collection[sympy.Symbol] = ()) -> None:
+        self.values, self._fixed = dict(values or {}), frozenset(fixed)
+        self._largest = {symbol: n if symbol in fixed else _top_of_range(n) for symbol, n in self.values.items()}
         self._evaluated: dict[Any, int] = {}
 
-    @staticmethod
-    def limits(values: Values) -> tuple[int, ...]:
-        return tuple(max(_SMALLEST_RANGE, next_power_of_two(n)) for n in values.values())
+    @property
+    def key(self) -> Hashable:
+        """Equal for the calls of one graph that the same kernels serve."""
+        return self._fixed, tuple(self._largest.values())
 
     def knows(self, tensor: torch.Tensor) -> bool:
         numbers = (*tensor.shape, *tensor.stride(), tensor.storage_offset()) if tensor.layout == torch.strided else None
@@ -98,7 +102,7 @@ class Sizes:
 
     def varying(self, number: Number) -> Any:
         """The expression of a number that is not the same throughout the range, else None."""
-        return None if self._exact or isinstance(found := expression(number), int) else found
+        return None if isinstance(found := expression(number), int) or found.free_symbols <= self._fixed else found
 
     def largest(self, number: Number) -> int:
         if not isinstance(found := expression(number), int) and found not in self._evaluated:
@@ -106,10 +110,17 @@ class Sizes:
         return found if isinstance(found, int) else self._evaluated[found]
 
     def example(self, found: Any) -> int:
-        return int(found.subs(self._example))
+        return int(found.subs(self.values))
+
+    def in_example(self, number: Number) -> int:
+        return found if isinstance(found := expression(number), int) else self.example(found)
 
     def numel(self, tensor: torch.Tensor) -> int:
         return self.largest(tensor.numel())
+
+
+def _top_of_range(value: int) -> int:
+    return max(_SMALLEST_RANGE, next_power_of_two(value))
 
 
 class Parameters:

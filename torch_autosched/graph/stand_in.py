@@ -11,6 +11,7 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
 
+from torch_autosched.faults import Faults
 from torch_autosched.graph.extraction import Extraction, Site
 from torch_autosched.graph.nodes import tensors_of
 from torch_autosched.graph.sizes import Symbols, hint
@@ -25,26 +26,27 @@ _LEAST_BYTES = 16 << 20  # less is not worth compiling a kernel for
 _LEAST_GROWTH = 2  # over the largest tensor that the kernel reads or writes
 
 
-def stand_in(module: GraphModule, extraction: Extraction) -> Callable[[list[Any]], Any]:
+def stand_in(module: GraphModule, extraction: Extraction, faults: Faults) -> Callable[[list[Any]], Any]:
     """The traced operators, but a default kernel wherever they would store far more, as attention's scores are."""
 
     def run(args: list[Any]) -> Any:
-        is_real = not any(isinstance(arg, FakeTensor) for arg in args)
-        kernels = _default_kernels(list(filter(_stores_far_more, extraction.sites))) if is_real else {}
-        if not kernels:
-            return module.forward(*args)
-        return substitute(extraction, kernels, Symbols(extraction.module.graph), replays=False)(args)
+        forward = None
+        if not any(isinstance(arg, FakeTensor) for arg in args):
+            with faults.contained("building default kernels", "the example call runs PyTorch's operators"):
+                if kernels := _default_kernels(list(filter(stores_far_more, extraction.sites))):
+                    forward = substitute(extraction, kernels, Symbols(extraction.module.graph), replays=False)
+        return forward(args) if forward else module.forward(*args)
 
     return run
 
 
-def _stores_far_more(site: Site) -> bool:
+def stores_far_more(site: Site, least_bytes: int = _LEAST_BYTES) -> bool:
     def largest(nodes: list[torch.fx.Node]) -> int:
         tensors = (tensor for node in nodes for tensor in tensors_of(node))
         return max((hint(tensor.untyped_storage().nbytes()) for tensor in tensors), default=0)
 
     inside = largest(site.nodes)
-    return inside >= _LEAST_BYTES and inside > _LEAST_GROWTH * largest([*site.arguments, *site.outputs])
+    return inside >= least_bytes and inside > _LEAST_GROWTH * largest([*site.arguments, *site.outputs])
 
 
 def _default_kernels(sites: list[Site]) -> dict[Site, Kernel]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from operator import getitem
@@ -70,6 +71,7 @@ class _GraphBuilder:
         self._recipes: dict[Node, Recipe | Weight] = {}
         self._extraction = extraction
         self._kernels = kernels
+        self._generated = {node for site in kernels for node in site.outputs}
         self._input_positions = {node: n for n, node in enumerate(extraction.module.graph.find_nodes(op="placeholder"))}
         inputs = self.graph.placeholder("inputs")
         self._copies = {
@@ -112,8 +114,10 @@ class _GraphBuilder:
     def _copy(self, node: Node) -> Node:
         """Views are copied only on demand, since kernels read through them."""
         if node not in self._copies and node in self._extraction.constants:
-            self._copies[node] = self._hold(self._evaluate(node))
-        elif node not in self._copies and node in self._extraction.frozen:
+            # If PyTorch rejects it, each call is to raise as it does in eager.
+            with suppress(RuntimeError, IndexError), torch.inference_mode(False), torch._C._DisableAutocast():
+                self._copies[node] = self._hold(self._evaluate(node))
+        if node not in self._copies and node in self._extraction.frozen:
             self._copies[node] = self._once(self._recipe(node))
         elif node not in self._copies:
             self._copies[node] = self.graph.node_copy(node, self._copy)
@@ -158,6 +162,10 @@ class _GraphBuilder:
         self.held.append(value)
         return self.graph.call_function(getitem, (self._held, len(self.held) - 1))
 
+    def _comes_from_pytorch(self, source: Node | Recipe) -> bool:
+        """Whether nothing but an operator's fake version vouches for its shape and type."""
+        return isinstance(source, Node) and source.op != "placeholder" and source not in self._generated
+
     def _launch_waiting(self) -> None:
         sites, produced, self._waiting, self._unwritten = self._waiting, self._unwritten, [], set()
         self._waiting_bytes = 0
@@ -179,7 +187,10 @@ class _GraphBuilder:
             count += len(kernel.lowered.outputs)
         results = [node for node in values if node in produced and self._extraction.is_read_outside(node, members)]
 
-        launcher = self._hold(Launcher(list(arguments.values()), calls, [values[node] for node in results]))
+        layouts = {values[node]: layout for site in sites for node, layout in site.layouts.items()}
+        unguarded = [n for n, source in enumerate(arguments) if self._comes_from_pytorch(source)]
+        returned_values = [values[node] for node in results]
+        launcher = self._hold(Launcher(list(arguments.values()), calls, returned_values, layouts, unguarded))
         tensors = [self._once(source) if isinstance(source, Recipe) else self._copy(source) for source in arguments]
         returned = self.graph.call_method("__call__", (launcher, *tensors), {"sizes": self._sizes})
         for position, node in enumerate(results):

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._decomp import get_decompositions
+from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_autosched.ops.definition import DEFINITIONS
@@ -62,6 +63,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     table = {operator: rule for operator, rule in _from_pytorch().items() if operator not in DEFINITIONS}
     return table | {
         aten.cat.default: _cat_without_empty_parts,
+        aten.native_group_norm.default: _group_norm_keeping_layout,
         aten._transformer_encoder_layer_fwd.default: _encoder_layer,
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.select_backward.default: _select_backward,
@@ -82,6 +84,15 @@ def _cat_without_empty_parts(tensors: Sequence[Tensor], dim: int = 0) -> Any:
         return NotImplemented
     # An empty part has no other memory format, so the result has none either.
     return aten.cat.default(parts, dim).contiguous()
+
+
+def _group_norm_keeping_layout(x: Tensor, *rest: Any) -> Any:
+    """PyTorch's CPU kernel keeps a channels-last layout, though its fake version says that the result is contiguous."""
+    layout = suggest_memory_format(x)
+    if not x.is_cpu or layout is torch.contiguous_format or x.is_contiguous():
+        return NotImplemented
+    result, *statistics = aten.native_group_norm.default(x.contiguous(), *rest)
+    return result.contiguous(memory_format=layout), *statistics
 
 
 def _select_backward(grad: Tensor, sizes: Sequence[int], dim: int, index: int) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from math import inf
 from pathlib import Path
@@ -36,6 +36,7 @@ class Report:
     verdicts: list[Verdict] = field(default_factory=list)  # on each model, or under `torch.compile` on each graph
     choices: Export = field(default_factory=Export)
     histories: dict[Identity, tuple[Trial, ...]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # on faults that were worked around, and checks that were not made
 
     @staticmethod
     def of(results: Iterable[TuneResult], verdicts: Mapping[str, Verdict] | None = None) -> Report:
@@ -68,15 +69,21 @@ class Report:
             total.choices.entries |= report.choices.entries
             total.choices.verdicts |= report.choices.verdicts
             total.histories |= report.histories
+            total.notes += [note for note in report.notes if note not in total.notes]
         return total
 
-    def add(self, result: TuneResult, count: int) -> None:
+    def add(self, result: TuneResult, count: int, skipped_passes: Collection[str] = ()) -> None:
         identity = result.task.identity
         self.tasks[identity] = TaskRow.of(result, count)
         if not result.miss:
-            self.choices.entries[identity] = replace(Entry.of(result), count=count)
+            self.choices.entries[identity] = Entry.of_this_release(result, count, skipped_passes)
         if result.history:
             self.histories[identity] = result.history
+
+    def forget_tasks(self) -> None:
+        """Before the same graphs are added again, with other tasks or kernels."""
+        self.tasks, self.histories, self.choices.entries = {}, {}, {}
+        self.generated_flops = self.total_flops = 0
 
     def add_verdict(self, model: str, verdict: Verdict) -> None:
         self.verdicts.append(verdict)
@@ -92,6 +99,7 @@ class Report:
             "tasks": [asdict(row) for row in rows],
             "fallbacks": [{"op": op, "reason": reason, "count": n} for (op, reason), n in self.fallbacks.items()],
             "verdicts": [asdict(verdict) | {"keeps_original": verdict.keeps_original} for verdict in self.verdicts],
+            "notes": list(self.notes),
         }
 
     def save(self, path: AnyPath) -> None:
@@ -139,7 +147,7 @@ class Report:
         for reason in dict.fromkeys(reason for _, reason in self.fallbacks):
             ops = (op + f" x{n}" * (n > 1) for (op, why), n in self.fallbacks.items() if why == reason)
             lines.append(f"Left to PyTorch ({reason}): {', '.join(ops)}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *(f"{note}." for note in self.notes)])
 
     __repr__ = __str__
 

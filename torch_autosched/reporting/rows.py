@@ -34,6 +34,7 @@ class TaskRow:
     def of(result: TuneResult, count: int) -> TaskRow:
         task, trace = result.task, result.schedule.trace if result.schedule else None
         note = result.tuned_on and f"unmeasured here, tuned on {result.tuned_on}"
+        note = "unmeasured, as it has changed since the file was exported" if result.has_changed else note
         return TaskRow(
             *(task.name, task.key, task.target.kind, task.target.hardware, list(task.ops), count, result.source),
             *(result.time_us, result.default_us, result.library_us, result.trials, result.reused),

@@ -84,14 +84,14 @@ def random_schedule(rng, task):
             partly_done = any(not step.kind.pure for step in trial.trace.instructions[len(sch.trace) :])
             assert partly_done or str(trial.mod) == before, f"{trial.trace}\n{error}"
             continue
-        if _can_run(trial):
+        if can_run(trial):
             sch = best = trial
         elif rng.random() < 0.3:  # later steps may mend it
             sch = trial
     return best
 
 
-def _can_run(sch):
+def can_run(sch):
     try:
         lower(sch.mod)
     except tas.LoweringError:

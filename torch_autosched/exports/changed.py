@@ -1,0 +1,66 @@
+"""Tasks that an earlier release's file lacks only because a definition, a fusion or a graph pass has changed since."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from contextlib import suppress
+from functools import cached_property
+
+from torch_autosched.exports.entry import Entry
+from torch_autosched.exports.file import Export
+from torch_autosched.lowering.errors import CompileError, LoweringError, ScheduleError
+from torch_autosched.lowering.ir.expr import Buffer
+from torch_autosched.lowering.ir.index import largest
+from torch_autosched.lowering.ir.program import Program
+from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.search.choice import replay, require_fit
+from torch_autosched.search.similarity import adapted, distance, likeness
+from torch_autosched.search.space.generator import RuleSpace
+from torch_autosched.search.task import Task
+
+
+class EarlierTasks:
+    """A file holds tasks, not graphs. So a task is taken for the same model's if all its tensors are known there."""
+
+    def __init__(self, export: Export) -> None:
+        self._export = export
+
+    @cached_property
+    def _programs(self) -> list[tuple[Entry, Program]]:
+        programs = []
+        for entry in self._export.entries.values():
+            with self._export.blaming(entry):
+                programs += [(entry, entry.task().program)] if entry.is_from_an_earlier_release else []
+        return programs
+
+    def cover(self, task: Task) -> bool:
+        programs = [program for entry, program in self._programs if entry.kind == task.target.kind]
+        buffers = (b for program in programs for b in (*program.inputs, *(c.output for c in program.computes)))
+        has_its_options = not task.program.frozen or any(program.frozen for program in programs)
+        has_its_options &= task.program.precision == "ieee" or any(p.precision != "ieee" for p in programs)
+        return has_its_options and set(map(_outline, buffers)) >= set(
+            map(_outline, (*task.program.inputs, *task.program.outputs))
+        )
+
+    def nearest(self, task: Task) -> tuple[Entry, Schedule] | None:
+        """The most similar entry whose decisions can be carried over, and the schedule that they give."""
+        family, extents = likeness(task.program)
+        alike = [
+            (distance(extents, likeness(program)[1]), number, entry)
+            for number, (entry, program) in enumerate(self._programs)
+            if entry.kind == task.target.kind and entry.trace and likeness(program)[0] == family
+        ]
+        spaces = (
+            [s.trace.simplified(remove_postproc=True) for s in RuleSpace().generate(task) if s.trace] if alike else []
+        )
+        for *_, entry in sorted(alike):
+            with suppress(ScheduleError, LoweringError, CompileError):
+                if entry.trace and (trace := adapted(entry.trace, spaces)):
+                    require_fit(schedule := replay(task, trace))
+                    return entry, schedule
+        return None
+
+
+def _outline(buffer: Buffer) -> Hashable:
+    """What another layout leaves the same."""
+    return buffer.dtype, *sorted((largest(n), isinstance(n, int)) for n in buffer.extents if n != 1)

@@ -1,0 +1,80 @@
+"""Calls that PyTorch's kernels reject, though tracing lets them pass. They stay with PyTorch, which then raises.
+
+Which types and numbers a kernel takes is written nowhere else, so the kernel itself is asked, on tiny tensors.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import _disable_current_modes
+
+from torch_autosched.graph.nodes import operator_name, tensors_of, value_of
+from torch_autosched.graph.sizes import Sizes
+
+_MOST_ELEMENTS = 1 << 12  # a call with a larger tensor is tried with all its sizes cut down
+_CUT_SIZE = 2  # a size of 1 would broadcast
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class _Call:
+    text: str  # which tells 1 from 1.0 and True
+    operator: Any = field(compare=False)
+    arguments: Any = field(compare=False)
+
+
+def rejection(node: Node, sizes: Sizes) -> str | None:
+    """What PyTorch says against this call of one of its own operators, if anything."""
+    operator: Any = node.target
+    tensors = [tensor for source in (node, *node.all_input_nodes) for tensor in tensors_of(source)]
+    # PyTorch itself has chosen an attention operator, or a backward one, for these arguments.
+    if operator.namespace != "aten" or operator_name(node) == "attention" or "backward" in operator.name():
+        return None
+    if any(tensor.is_cuda for tensor in tensors) and not torch.cuda.is_available():
+        return None
+    is_cut = any(sizes.numel(tensor) > _MOST_ELEMENTS for tensor in tensors)
+
+    def described(source: Node) -> Any:
+        if not isinstance(value := value_of(source), torch.Tensor):
+            return sizes.in_example(value)
+        shape = (min(size, _CUT_SIZE) if is_cut else size for size in map(sizes.in_example, value.shape))
+        return _Tensor(tuple(shape), value.dtype, value.device)
+
+    arguments = map_arg((node.args, node.kwargs), described)
+    return _rejection(_Call(repr((operator, arguments)), operator, arguments), is_cut)
+
+
+@lru_cache(maxsize=1 << 12)
+def _rejection(call: _Call, is_cut: bool) -> str | None:
+    with _disable_current_modes(), torch._C._DisableAutocast(), warnings.catch_warnings(action="ignore"):
+        # Zeros are valid positions, and ones are valid divisors.
+        if (error := _error(call, torch.zeros)) is None or _error(call, torch.ones) is None:
+            return None
+        is_spoilt_by_cutting = is_cut and _error(call, torch.zeros, "meta") is not None
+    return None if is_spoilt_by_cutting else error
+
+
+def _error(call: _Call, filled: Callable[..., torch.Tensor], device: str | None = None) -> str | None:
+    def made(like: Any) -> Any:
+        return filled(like.shape, dtype=like.dtype, device=device or like.device) if isinstance(like, _Tensor) else like
+
+    args, kwargs = map_aggregate(call.arguments, made)
+    try:
+        call.operator(*args, **kwargs)
+    except (RuntimeError, ValueError, TypeError, IndexError, OverflowError, AssertionError) as error:
+        return None if isinstance(error, torch.OutOfMemoryError) else str(error).strip().partition("\n")[0]
+    return None

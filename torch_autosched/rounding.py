@@ -1,0 +1,153 @@
+"""Whether rounding explains the difference between a program's results and eager's.
+
+How far rounding can move a result depends on the program: a difference of large numbers, a `floor` or an `argmax`
+magnifies it without limit. So that is measured, by running eager with its operands disturbed as rounding might.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from torch_autosched.sharing import is_plain, is_wrapper, written_by
+
+# Relative. Half types are rounded at every step, by us as by eager. The others allow for sums in another order.
+_NOISE = {torch.float64: 2.0**-44, torch.float32: 2.0**-17, torch.float16: 2.0**-10, torch.bfloat16: 2.0**-7}
+_NARROWER_PRODUCTS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
+_PRODUCT_NAMES = ("mm", "conv", "attention", "linear", "transformer", "rnn")
+_MARGIN = 4  # on what was seen, as a few runs do not show the worst
+_MOST_RUNS = 12
+_SLICE, _SAMPLES = 1 << 20, 1 << 12  # elements compared at once, and those that give a tensor's typical size
+
+Results = Mapping[str, Tensor]  # by a name such as "result 0"
+
+
+class Yardstick:
+    """`rerun` makes eager's call again, inside the given mode. It is called only when a difference needs it."""
+
+    def __init__(self, expected: Results, rerun: Callable[[AbstractContextManager[Any]], Results]) -> None:
+        self.expected, self._rerun = expected, rerun
+        self._spreads: dict[str, Tensor] = {}  # for each element, the furthest that a disturbed run has moved it
+        self._runs = 0
+
+    def difference(self, actual: Results) -> str | None:
+        """In words, if rounding does not explain it."""
+        if odd := sorted(actual.keys() ^ self.expected.keys()):
+            return f"{odd[0]} exists in only one of them"
+        for name, tensor in actual.items():
+            wanted = self.expected[name]
+            if (tensor.shape, tensor.dtype) != (wanted.shape, wanted.dtype):
+                return f"{name} is {tensor.dtype}{list(tensor.shape)}, not {wanted.dtype}{list(wanted.shape)}"
+            while (excess := _excess(tensor, wanted, self._spreads.get(name))) and self._runs < _MOST_RUNS:
+                self._disturb()
+            if excess:
+                return f"{name} {excess}"
+        return None
+
+    def _disturb(self) -> None:
+        """Runs come in pairs with opposite noise, so that one of them crosses any threshold that is near."""
+        seed, is_second = divmod(self._runs, 2)
+        self._runs += 1
+        try:
+            disturbed = self._rerun(_Disturbance(seed, -1 if is_second else 1))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # such as a position that has moved out of range
+            return
+        for name, wanted in self.expected.items():
+            other = disturbed.get(name, wanted)
+            moved = _distance(other, wanted) if other.shape == wanted.shape else _distance(wanted, wanted).fill_(inf)
+            self._spreads[name] = torch.maximum(self._spreads.get(name, moved), moved).contiguous()
+
+
+def _excess(actual: Tensor, expected: Tensor, spread: Tensor | None) -> str | None:
+    if not expected.numel() or torch.equal(actual, expected):
+        return None
+    actual, expected = actual.reshape(-1), expected.reshape(-1)
+    noise = _NOISE.get(expected.real.dtype, 0.0)
+    sizes = _size(_sample(expected))
+    typical = float(sizes[sizes > 0].median().nan_to_num(0))
+    floor = noise * typical + (torch.finfo(expected.dtype).tiny if noise else 0)
+    if spread is not None and noise:
+        floor += float(_sample(spread.view(-1)).nan_to_num(0, 0).median())
+    count, example = 0, ""
+    for part in _slices(len(expected)):
+        allowed = noise * _size(expected[part]) + floor + (0 if spread is None else spread.view(-1)[part])
+        if (wrong := _distance(actual[part], expected[part]) > _MARGIN * allowed).any():
+            count += int(wrong.sum())
+            example = example or f"{actual[part][wrong][0].item():.6g} for {expected[part][wrong][0].item():.6g}"
+    return f"differs in {count:,} of its {len(expected):,} elements, such as {example}" if count else None
+
+
+def _slices(length: int) -> Iterator[slice]:
+    return (slice(start, start + _SLICE) for start in range(0, length, _SLICE))
+
+
+def _sample(flat: Tensor) -> Tensor:
+    return flat[:: len(flat) // _SAMPLES | 1]
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_complex() or tensor.dtype is torch.float64 else tensor.float()
+
+
+def _size(tensor: Tensor) -> Tensor:
+    return _widened(tensor).abs().nan_to_num(0, 0)
+
+
+def _distance(a: Tensor, b: Tensor) -> Tensor:
+    """0 between equal infinities or two NaNs, and infinite between such a value and any other."""
+    if not (a.is_floating_point() or a.is_complex()):
+        return (a.long() - b.long()).float().abs()
+    a, b = _widened(a), _widened(b)
+    return (a - b).abs().nan_to_num(inf, inf).masked_fill((a == b) | (a.isnan() & b.isnan()), 0)
+
+
+class _Disturbance(TorchDispatchMode):
+    """Each operator reads copies of its operands, with noise. Small whole numbers get none, as no one rounds those."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, seed: int, sign: int) -> None:
+        super().__init__()
+        self._seed, self._sign = seed, sign
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(map(is_wrapper, types)):
+            return NotImplemented  # it comes back as operators on the tensors inside
+        if isinstance(func, torch._ops.OpOverload) and not func.is_view and torch.Tag.inplace_view not in func.tags:
+            written = set(map(id, written_by(func, args, kwargs)))
+            is_product = any(name in func.__name__ for name in _PRODUCT_NAMES)
+            args, kwargs = tree_map(lambda x: x if id(x) in written else self._noisy(x, is_product), (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _noisy(self, x: Any, is_factor: bool) -> Any:
+        if not is_plain(x) or x.dtype not in _NOISE or x.is_meta:
+            return x
+        if x.device not in self._generators:
+            self._generators[x.device] = torch.Generator(x.device).manual_seed(self._seed)
+        level = max(_NOISE[x.dtype], _product_noise(x) if is_factor else 0)
+        distinct = x[tuple(slice(None) if stride else slice(1) for stride in x.stride())]
+        wide = _widened(distinct)
+        draws = torch.rand(wide.shape, generator=self._generators[x.device], dtype=wide.dtype, device=x.device)
+        noise = (draws - 0.5 + (draws - 0.5).sign() / 2) * (self._sign * level)  # from half the level to all of it
+        is_exact = (wide == wide.round()) & (wide.abs() <= 1 / (8 * torch.finfo(x.dtype).eps))
+        noisy = (wide * (1 + noise)).to(x.dtype)
+        copy = torch.empty_like(distinct).copy_(torch.where(is_exact | noisy.isinf(), distinct, noisy))
+        return copy.expand(x.shape)
+
+
+def _product_noise(x: Tensor) -> float:
+    """Where the user's settings let float32 products be computed with fewer digits."""
+    backends: Any = torch.backends
+    settings = [backends.cuda.matmul, backends.cudnn.conv if x.is_cuda else backends.mkldnn.matmul]
+    return max(_NARROWER_PRODUCTS.get(s.fp32_precision, 0) for s in settings) if x.dtype is torch.float32 else 0
