@@ -13,6 +13,7 @@ from torch_autosched.lowering.schedule.annotations import CPU_KEYS, TRITON_KEYS
 from torch_autosched.lowering.schedule.winograd import sliding_windows
 
 SIZES = (1, 2, 3, 5, 7, 8, 13, 16, 17, 19, 33)
+_MORE_ONES = 0.1  # a loop over one element is a special case in most primitives
 _MOST_INTERPRETED_STEPS = 1500
 
 # Each function with its arguments' dimensions, in order of first use. Each gives one task.
@@ -33,7 +34,9 @@ WORKLOADS = [
     (lambda a, w: F.layer_norm(a + 1, a.shape[-1:], w, eps=0.1), "mk k"),
     (lambda a: (a > 0).sum(0) * 3, "km"),
     (lambda a, w: F.conv1d(a, w, padding=w.shape[-1] // 2, stride=2).relu(), "1bm nbb"),
+    # Winograd's algorithm applies to these alone.
     *[(lambda a, w: F.conv2d(a, w, padding=1) * 2, "1bmn bb33")] * 3,
+    *[(lambda a, w: F.conv2d(a, w, padding=1).relu(), "cbst cb33")] * 3,
     (lambda a: F.pad(a.sin() + 1, (2, 3, 1, 0), value=2.0) * 2, "mn"),
     (lambda a: torch.cat([a + 1, a.cos()], 1).argmax(1), "mn"),
     (F.scaled_dot_product_attention, "1bmk 1bnk 1bnk"),
@@ -44,7 +47,9 @@ def random_workload(rng, target):
     """A task, the function that it computes, and arguments for both."""
     while True:
         function, layout = rng.choice(WORKLOADS)
-        sizes = {"1": 1, "3": 3, "b": rng.choice(SIZES[:3]), **{name: rng.choice(SIZES) for name in "mnk"}}
+        sizes = {"1": 1, "3": 3} | {name: rng.choice(SIZES[:3]) for name in "bc"}
+        sizes |= {name: rng.choice(SIZES[:6]) for name in "st"}
+        sizes |= {name: 1 if rng.random() < _MORE_ONES else rng.choice(SIZES) for name in "mnk"}
         plain = function is F.scaled_dot_product_attention  # PyTorch picks its kernel by the strides
         args = tuple(_awkward(rng, [sizes[name] for name in dims], plain) for dims in layout.split())
         torch.compiler.reset()

@@ -177,3 +177,11 @@ def test_a_models_choices_go_into_a_database_and_no_report_replaces_them(cli, tm
     for name in ("new.sqlite", "new.json"):
         before = (tmp_path / name).read_bytes()
         assert main(["report", name, "-o", name]) == 1 and (tmp_path / name).read_bytes() == before
+
+
+def test_verify_checks_each_task_of_the_file(cli):
+    for name in ("build", "wider"):
+        cli(f"tune model.py:{name} --trials 0 -o {name}.json")
+    cli("export build.json wider.json -o both.json")
+    verified = cli("verify both.json model.py:build --json")
+    assert (verified["tasks"], verified["tasks_in_file"], verified["checked"]) == (2, 4, 4)

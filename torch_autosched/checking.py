@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch_autosched.search.measure.cards import has_peers
 from torch_autosched.session import Session
 
 Difference = Callable[[], str | None]  # calls the tuned model as it now is, and says how it differs from eager
+_NOT_REPEATABLE = "the call is not the same each time"
 
 
 class _Uncheckable(Exception):
@@ -53,21 +55,25 @@ def _comparison(session: Session, example: Example, tuned: Wrap) -> Difference:
         yardstick = Yardstick(eager(nullcontext()), eager)
     except Exception as error:  # such as a backward pass that PyTorch does not implement
         raise _Uncheckable(f"the original raised {brief(error)}") from error
-    graphs, is_repeatable = len(session.graphs), False
+    graphs = len(session.graphs)
+
+    @cache
+    def require_repeatable() -> None:
+        if len(session.graphs) > graphs or not yardstick.is_close(eager(nullcontext())):
+            raise _Uncheckable(_NOT_REPEATABLE)
 
     def difference() -> str | None:
-        nonlocal is_repeatable
         try:
-            found = yardstick.difference(example.effects(tuned))
+            actual = example.effects(tuned)
         except (Warning, MachineError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            found = f"it raises {brief(error)}"
-        if found and not is_repeatable:
-            is_repeatable = len(session.graphs) == graphs and not yardstick.difference(eager(nullcontext()))
-            if not is_repeatable:
-                raise _Uncheckable("the call is not the same each time")
-        return found
+            require_repeatable()
+            return f"it raises {brief(error)}"
+        if yardstick.is_close(actual):
+            return None
+        require_repeatable()
+        return yardstick.difference(actual)
 
     return difference
 
@@ -97,7 +103,7 @@ def _first_that_spoils(
 ) -> Any:
     """By bisection. The model is right with none of the parts, and wrong with all."""
     if not parts:
-        raise _Uncheckable("the call is not the same each time")
+        raise _Uncheckable(_NOT_REPEATABLE)
 
     def is_spoilt_by(last: int) -> bool:
         with using(parts[: last + 1]):

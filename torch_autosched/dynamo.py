@@ -13,11 +13,13 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakValueDictionary, ref
 
 import torch
 from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd import graph_compile
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 from torch.autograd import forward_ad
@@ -38,6 +40,8 @@ from torch_autosched.session import Compiled, GraphKey, Session
 
 ACTIVE_SESSION: ContextVar[Session | None] = ContextVar("autosched_session", default=None)
 SESSIONS_BY_PLACE: WeakValueDictionary[str, Session] = WeakValueDictionary()  # "file:line" of what the backend traced
+
+_SETTING_DATA = ("set_", "shallow_copy_data_", "resize_storage_bytes_")
 
 
 @dataclass(frozen=True)
@@ -111,10 +115,13 @@ class Frame:
         # Dynamo's own `aot_autograd` would import much of Inductor, only to set up its logging.
         compilers: dict[str, Any] = {"fw_compiler": forward, "inference_compiler": forward, "bw_compiler": backward}
         # An assignment to `.data` can be done only inside the graph. Other writes stay outside, so that it is pure.
-        sets_data = any(node.target in ("set_", torch.Tensor.set_) for node in module.graph.nodes)
+        sets_data = any(_name_of(node.target) in _SETTING_DATA for node in module.graph.nodes)
         # By default the backward graph appears at the first backward pass, too late to share the search. Compiled so
         # early, it would be promised what the forward saves, and a backward pass that retains the graph be refused.
-        with functorch_config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False):
+        with (
+            functorch_config.patch(force_non_lazy_backward_lowering=True),
+            patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *graphs: []),
+        ):
             return aot_module_simplified(
                 module,
                 example_inputs,
@@ -189,6 +196,11 @@ class CapturedGraph:
                 allowance, self._frame.allowance = self._frame.allowance, None
                 session.settle(allowance() if allowance else None)
             return session.routes[self._key(values)]
+
+
+def _name_of(target: Any) -> str:
+    """Of a method, a function or an operator, without the overload's."""
+    return str(getattr(target, "__name__", target)).partition(".")[0]
 
 
 def shared_backend(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ magnifies it without limit. So that is measured, by running eager with its opera
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from math import inf
@@ -21,7 +22,8 @@ from torch_autosched.sharing import is_plain, is_wrapper, written_by
 # Relative. Half types are rounded at every step, by us as by eager. The others allow for sums in another order.
 _NOISE = {torch.float64: 2.0**-44, torch.float32: 2.0**-17, torch.float16: 2.0**-10, torch.bfloat16: 2.0**-7}
 _NARROWER_PRODUCTS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
-_PRODUCT_NAMES = ("mm", "conv", "attention", "linear", "transformer", "rnn")
+_GIVES_EITHER_ZERO = re.compile("sum|mean|^mv|^dot|pool|max|min|relu|clamp|hardtanh")
+_PRODUCT = re.compile("mm$|convolution|attention|^linear|transformer|rnn")  # in an operator's name
 _MARGIN = 4  # on what was seen, as a few runs do not show the worst
 _MOST_RUNS = 12
 _SLICE, _SAMPLES = 1 << 20, 1 << 12  # elements compared at once, and those that give a tensor's typical size
@@ -37,7 +39,11 @@ class Yardstick:
         self._spreads: dict[str, Tensor] = {}  # for each element, the furthest that a disturbed run has moved it
         self._runs = 0
 
-    def difference(self, actual: Results) -> str | None:
+    def is_close(self, actual: Results) -> bool:
+        """Without any further run."""
+        return self.difference(actual, most_runs=0) is None
+
+    def difference(self, actual: Results, most_runs: int = _MOST_RUNS) -> str | None:
         """In words, if rounding does not explain it."""
         if odd := sorted(actual.keys() ^ self.expected.keys()):
             return f"{odd[0]} exists in only one of them"
@@ -45,7 +51,7 @@ class Yardstick:
             wanted = self.expected[name]
             if (tensor.shape, tensor.dtype) != (wanted.shape, wanted.dtype):
                 return f"{name} is {tensor.dtype}{list(tensor.shape)}, not {wanted.dtype}{list(wanted.shape)}"
-            while (excess := _excess(tensor, wanted, self._spreads.get(name))) and self._runs < _MOST_RUNS:
+            while (excess := _excess(tensor, wanted, self._spreads.get(name))) and self._runs < most_runs:
                 self._disturb()
             if excess:
                 return f"{name} {excess}"
@@ -79,8 +85,11 @@ def _excess(actual: Tensor, expected: Tensor, spread: Tensor | None) -> str | No
         floor += float(_sample(spread.view(-1)).nan_to_num(0, 0).median())
     count, example = 0, ""
     for part in _slices(len(expected)):
-        allowed = noise * _size(expected[part]) + floor + (0 if spread is None else spread.view(-1)[part])
-        if (wrong := _distance(actual[part], expected[part]) > _MARGIN * allowed).any():
+        moved = 0 if spread is None else spread.view(-1)[part]
+        wrong = _distance(actual[part], expected[part]) > _MARGIN * (noise * _size(expected[part]) + floor + moved)
+        # Where rounding leaves no digit right, it may also have turned a tiny divisor into zero.
+        wrong &= ~(actual[part].isnan() & (2 * moved > _size(expected[part])))
+        if wrong.any():
             count += int(wrong.sum())
             example = example or f"{actual[part][wrong][0].item():.6g} for {expected[part][wrong][0].item():.6g}"
     return f"differs in {count:,} of its {len(expected):,} elements, such as {example}" if count else None
@@ -126,9 +135,15 @@ class _Disturbance(TorchDispatchMode):
             return NotImplemented  # it comes back as operators on the tensors inside
         if isinstance(func, torch._ops.OpOverload) and not func.is_view and torch.Tag.inplace_view not in func.tags:
             written = set(map(id, written_by(func, args, kwargs)))
-            is_product = any(name in func.__name__ for name in _PRODUCT_NAMES)
+            is_product = bool(_PRODUCT.search(func.overloadpacket.__name__))
             args, kwargs = tree_map(lambda x: x if id(x) in written else self._noisy(x, is_product), (args, kwargs))
+            if is_product or _GIVES_EITHER_ZERO.search(func.overloadpacket.__name__):
+                return tree_map(self._with_signed_zeros, func(*args, **kwargs))
         return func(*args, **kwargs)
+
+    def _with_signed_zeros(self, total: Any) -> Any:
+        """The sign of a zero that is a sum, or the greater of two, depends on the order and on the hardware."""
+        return total.masked_fill_(total == 0, self._sign * 0.0) if is_plain(total) and total.dtype in _NOISE else total
 
     def _noisy(self, x: Any, is_factor: bool) -> Any:
         if not is_plain(x) or x.dtype not in _NOISE or x.is_meta:
@@ -136,7 +151,8 @@ class _Disturbance(TorchDispatchMode):
         if x.device not in self._generators:
             self._generators[x.device] = torch.Generator(x.device).manual_seed(self._seed)
         level = max(_NOISE[x.dtype], _product_noise(x) if is_factor else 0)
-        distinct = x[tuple(slice(None) if stride else slice(1) for stride in x.stride())]
+        is_small = x.numel() <= _SLICE  # a large one that was expanded stays so
+        distinct = x[tuple(slice(None) if stride or is_small else slice(1) for stride in x.stride())]
         wide = _widened(distinct)
         draws = torch.rand(wide.shape, generator=self._generators[x.device], dtype=wide.dtype, device=x.device)
         noise = (draws - 0.5 + (draws - 0.5).sign() / 2) * (self._sign * level)  # from half the level to all of it

@@ -30,7 +30,7 @@ from torch_autosched.graph.stand_in import stand_in
 from torch_autosched.graph.substitution import substitute
 from torch_autosched.lowering.build import make_ready
 from torch_autosched.lowering.collector import collector_paused
-from torch_autosched.lowering.errors import AutoschedError, CompileError, surviving
+from torch_autosched.lowering.errors import AutoschedError, MachineError, surviving
 from torch_autosched.lowering.kernel import Kernel
 from torch_autosched.lowering.target import Target
 from torch_autosched.options import Options
@@ -51,7 +51,7 @@ from torch_autosched.search.task import Task, deduplicate
 REPORTS: list[Report] = []  # of every session in this process
 GraphKey = tuple[Hashable, Hashable, Hashable]  # a graph, its sizes or a range of them, and unguarded settings
 _LONGEST_WAIT_S = 60.0
-_PYTORCH_INSTEAD = "PyTorch takes its place"
+_PYTORCH_INSTEAD = "it stays with PyTorch"
 _GRADIENTS = "This call records gradients; if the file was tuned for inference, call under torch.no_grad()."
 _RUN_TIME_SIZES = "This call's sizes are dynamic; tune for them, or for their range with dynamic=True."
 
@@ -356,6 +356,8 @@ class Session:
     def _chosen(self, task: Task) -> TuneResult:
         with self.faults.contained(f"scheduling {task.name}", _PYTORCH_INSTEAD):
             result = choose_despite_loss(task, self.database, self.options.library, MemoryDatabase())
+            if result.error and not result.reused:  # else a search has said so
+                self.faults.add(f"no schedule of {task.name} can run ({result.error})", _PYTORCH_INSTEAD)
             return borrowing(result, self._results.values()) if task.program.sizes else result
         return TuneResult(task, "library", None, error="scheduling it failed")
 
@@ -372,7 +374,7 @@ class Session:
             try:
                 if result.source != "library" and result.kernel:
                     make_ready(result.kernel.lowered)
-            except CompileError as error:
+            except MachineError as error:
                 warnings.warn(f"{result.task.name} stays with PyTorch: {error}", stacklevel=1)
                 return _left_to_pytorch(result, str(error))
             return result

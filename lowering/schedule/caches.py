@@ -13,6 +13,7 @@ from torch_autosched.lowering.schedule.instruction import Refusal, primitive
 from torch_autosched.lowering.schedule.placement import require_movable, require_whole
 
 SCOPES = ("local", "global")
+_MOST_PADDING = 1 << 16
 
 
 @primitive(inputs={"block": Block})
@@ -81,6 +82,7 @@ def storage_align(nest: Nest, block: Block, buffer_index: int, axis: int, factor
         raise Refusal("Triton lays out tiles itself; set_scope the buffer to 'global' first", block)
     if not all(isinstance(number, int) for number in (axis, factor, offset)) or not 0 <= offset < factor:
         raise Refusal("give integers, with 0 <= offset < factor", block)
+    _limit_padding(block, factor)
     if not -rank <= axis < rank:
         raise Refusal(f"give an axis below {rank}, the rank of {block.output.name}", block)
     others = (entry for entry in block.alignment if entry[0] != axis % rank)
@@ -103,6 +105,7 @@ def pack_layout(nest: Nest, block: Block, axis: int, factor: int) -> None:
         raise Refusal(f"{block} shares its kernel; pack it before placing it", block)
     if not 0 <= axis < rank or factor < 1:
         raise Refusal(f"give an axis below {rank}, the rank of {block.output.name}, and a positive factor", block)
+    _limit_padding(block, factor)
     consumers, position = nest.consumers(block), place_of(kernel_of(block))[1]
     block.compute = _in_strips(old, axis, factor)
     for consumer in consumers:
@@ -110,6 +113,11 @@ def pack_layout(nest: Nest, block: Block, axis: int, factor: int) -> None:
     detach(block)
     block.guards = ()
     nest.add_kernel(position, block)
+
+
+def _limit_padding(block: Block, factor: int) -> None:
+    if factor > max(_MOST_PADDING, block.output.span):
+        raise Refusal(f"give a factor of at most {_MOST_PADDING:,}, as the padding would dwarf {block}", block)
 
 
 def require_unfused(nest: Nest, block: Block) -> None:

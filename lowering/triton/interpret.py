@@ -26,7 +26,11 @@ from torch_autosched.lowering.lowered import Descriptor, Lowered
 from torch_autosched.lowering.triton.compile import LANGUAGE_LOCK, python_function, size_bits
 
 _builder = interpreter.interpreter_builder
-_LIBDEVICE = {name: getattr(np, name) for name in ("tanh", "expm1", "log1p", "log2", "log10")} | {"pow": np.power}
+_LIBDEVICE = {
+    **{name: getattr(np, name) for name in ("tanh", "expm1", "log1p", "log2")},
+    "pow": np.power,
+    "log10": lambda x: np.log10(x.astype(np.float64)).astype(x.dtype),  # NumPy's float32 one misses powers of ten
+}
 
 
 class OutOfBounds(AutoschedError):

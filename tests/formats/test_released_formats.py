@@ -6,6 +6,7 @@ import warnings
 from contextlib import closing
 from pathlib import Path
 
+import changed_models
 import pytest
 import torch
 from fixture_model import build
@@ -55,3 +56,19 @@ def test_it_still_covers_its_model(fixture, tmp_path, launches):
         served = tas.optimize(model, args, kernels=tmp_path / "served.json", strict=True, target="interpreter")
         torch.testing.assert_close(served(*args), model(*args))
     assert launches
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpreter"])
+@torch.no_grad()
+def test_it_serves_a_model_whose_tasks_have_changed_since(target, launches):
+    options = {"kernels": FIXTURES / "kernels-1-changed-tasks.json", "strict": True, "target": target, "library": False}
+    model, args = changed_models.build()
+    with pytest.warns(UserWarning) as warned:
+        served = tas.optimize(model, args, **options)
+    (message,) = [str(warning.message) for warning in warned if "have changed" in str(warning.message)]
+    assert "log2" in message and "group_norm" in message and "mm_relu" not in message and "start_from" in message
+    torch.testing.assert_close(served(*args), model(*args))
+    assert launches and served.report.to_dict()["generated_flop_share"] == 1
+    for other in (changed_models.build(rows=13), changed_models.build(dtype=torch.float64)):
+        with pytest.raises(tas.MissingKernelError):
+            tas.optimize(*other, **options)

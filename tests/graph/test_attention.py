@@ -1,6 +1,8 @@
 """Attention is one kernel, whose memory grows linearly with the sequence."""
 
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -88,3 +90,14 @@ def test_the_gpus_attention_operators_reach_tensor_cores(function):
     lowered = one_kernel(replace(site.task, target=make_target("interpreter"))).lowered
     assert lowered.source.count("tl.dot(") in (2, 4) and "repair" in lowered.source
     assert check(lowered, load(lowered), make_cases(site.task.program, "cpu")[0]) is None
+
+
+def test_optimize_does_not_allocate_the_scores(database):
+    def peak_mib():
+        return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
+
+    q, k, v = torch.randn(3, 1, 1, 16384, 16)
+    Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
+    before = peak_mib()
+    fast = tas.optimize(spelt_out, (q, k, torch.zeros(16384), v), trials=0, library=False, database=database)
+    assert peak_mib() - before < 512 and "far more memory" in str(fast.report)  # the scores take 1,024 MiB

@@ -101,3 +101,74 @@ def test_a_search_measures_and_checks_prepared_kernels(database):
     assert default.kernel.lowered.preparation
     for kernel in (result.kernel, default.kernel):
         torch.testing.assert_close(kernel(model.bias, x, model.weight), model(x))
+
+
+@pytest.fixture
+def frozen_pair(target, database):
+    def pair():
+        model, x = conv_norm().to(on_target(target, R(1)).device), on_target(target, R(4, 3, 5, 5))
+        fast = tas.optimize(model, (x,), target=target, freeze=True, trials=0, library=False, database=database)
+        return model, fast, x, fast(x)
+
+    return pair
+
+
+def test_weights_made_in_inference_mode_can_be_loaded(frozen_pair):
+    with torch.inference_mode():
+        model, fast, x, before = frozen_pair()
+        state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+        state["0.weight"][-1] += 1
+        model.load_state_dict(state)
+        torch.testing.assert_close(fast(x), model(x))
+        assert not torch.allclose(fast(x), before)
+
+
+@pytest.mark.parametrize("target", ["cpu"])
+def test_a_fused_optimizers_step_is_seen(frozen_pair):
+    model, fast, x, before = frozen_pair()
+    model[0].weight.grad = torch.zeros_like(model[0].weight)
+    model[0].weight.grad[-1] = 1
+    torch.optim.SGD([model[0].weight], lr=1, fused=True).step()
+    torch.testing.assert_close(fast(x), model(x))
+    assert not torch.allclose(fast(x), before)
+
+
+def test_a_write_that_cannot_be_seen_needs_a_refresh(frozen_pair):
+    model, fast, x, before = frozen_pair()
+    model[0].weight.data[-1] += 1
+    assert torch.equal(fast(x), before)
+    tas.refresh_frozen_weights()
+    torch.testing.assert_close(fast(x), model(x))
+
+
+@pytest.mark.parametrize("target", ["cpu"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, x: model[0].weight.data.mul_(2),
+        lambda model, x: model.train()(x) is model.eval(),
+        lambda model, x: model.bfloat16().float(),
+        lambda model, x: model.load_state_dict(conv_norm().state_dict(), assign=True),
+    ],
+    ids=["data", "running statistics", "conversion", "assignment"],
+)
+def test_other_changes_that_are_seen(frozen_pair, change):
+    model, fast, x, before = frozen_pair()
+    change(model, x)
+    torch.testing.assert_close(fast(x), model(x))
+    assert not torch.equal(fast(x), before)
+
+
+def test_each_step_on_a_weight_is_looked_at_once(database, monkeypatch):
+    def balanced(x, weight):
+        for _ in range(8):
+            weight = weight / weight.sum(0, keepdim=True)
+            weight = weight / weight.sum(1, keepdim=True)
+        return x @ weight
+
+    looks, original = [], frozen._key
+    monkeypatch.setattr(frozen, "_key", lambda *args: looks.append(1) or original(*args))
+    args = R(3, 6), nn.Parameter(torch.rand(6, 6))
+    fast = tas.optimize(balanced, args, freeze=True, trials=0, library=False, database=database)
+    torch.testing.assert_close(fast(*args), balanced(*args))
+    assert operators(fast) == ["mm"] and 0 < len(looks) < 1000

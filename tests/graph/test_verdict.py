@@ -73,3 +73,20 @@ def test_the_race_leaves_no_trace(wrap, dictate, database):
     wrap(model, x, trials=1, database=database)
     assert model[1].num_batches_tracked == (wrap is by_compile) and model[0].weight.grad is None
     assert wrap is by_compile or torch.equal(state, torch.get_rng_state())
+
+
+def test_a_race_with_no_time_left_still_has_a_verdict(monkeypatch):
+    calls = []
+    monkeypatch.setattr(race, "_LEAST_SECONDS", 0)
+    verdict = race.race(lambda: lambda: calls.append("original"), lambda: lambda: calls.append("tuned"), 0)
+    assert verdict.tuned_us > 0 and calls == ["original", "tuned"] * 2
+
+
+def test_the_report_says_why_there_is_no_verdict(database):
+    by_compile(nn.Linear(4, 4), torch.randn(2, 4), trials=1, database=database)
+    assert "was not timed against the original, as a graph records gradients" in str(tas.report())
+
+
+def test_a_search_with_no_time_for_a_trial_warns(database):
+    with pytest.warns(UserWarning, match="before its first trial"):
+        tas.optimize(torch.sin, (torch.randn(7),), budget_s=1e-4, library=False, database=database)

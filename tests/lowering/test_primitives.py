@@ -228,6 +228,8 @@ def test_storage_align(mm):
     block = mm.sch.get_block("mm")
     with mm.refuses("0 <= offset < factor"):
         mm.sch.storage_align(block, 0, 0, 8, 8)
+    with pytest.raises(tas.ScheduleError, match="at most 65,536"):
+        mm.sch.storage_align(block, 0, 0, 1 << 40, 1)
     mm.sch.storage_align(block, 0, axis=0, factor=16, offset=1)
     assert mm.workspaces()["mm"].strides == (17, 1)
     if mm.is_triton:

@@ -13,6 +13,7 @@ from torch_autosched.lowering.schedule.instruction import KINDS
 BUILT_IN = frozenset(KINDS)
 _SEQUENCES_PER_TASK = 6
 _LONG_RUN = 2500
+_SIZE_ONE = "an axis of size 1"
 
 
 @pytest.mark.parametrize("target", ["cpu", "interpreter"])
@@ -31,8 +32,10 @@ def test_random_sequences_agree_with_eager(target, request):
                 raise
             reached += 1
             accepted.update(step.kind.name for step in sch.trace)
+            accepted[_SIZE_ONE] += any(1 in arg.shape[1:] for arg in args)
 
     print(f"\n{target}: {reached} sequences reached a kernel, with {dict(accepted.most_common())}")
     if wanted >= _LONG_RUN:
+        assert accepted[_SIZE_ONE] > wanted / 5
         applicable = BUILT_IN - ({"bind"} if target == "cpu" else set())
         assert {name for name in applicable if accepted[name] < 100} == set()

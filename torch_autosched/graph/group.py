@@ -9,11 +9,10 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 from torch.utils._pytree import tree_map_only
 
 from torch_autosched.graph.nodes import is_item, operator_name, tensors_of, value_of
-from torch_autosched.graph.rejection import rejection
 from torch_autosched.graph.rewrites import only_needed, products_last, scaling_last
 from torch_autosched.graph.sizes import Parameters, Sizes, expression
 from torch_autosched.lowering.errors import DefinitionError
@@ -23,6 +22,7 @@ from torch_autosched.lowering.ir.program import Compute, Program
 from torch_autosched.lowering.names import Names
 from torch_autosched.lowering.signature import Signature
 from torch_autosched.ops.definition import DEFINITIONS, OpBuilder, Operand
+from torch_autosched.ops.rejection import rejection
 from torch_autosched.search.space.analysis import is_product
 
 _NAMED_OPERATORS = 4
@@ -132,6 +132,13 @@ def unsupported_reason(node: Node, device: torch.device, sizes: Sizes) -> str | 
             or expression(tensor.storage_offset()) != 0
         ):
             return "its result is not dense"
-    if objection := rejection(node, sizes):
+    if objection := objection_to(node):
         return f"PyTorch rejects the call: {objection}"
     return None
+
+
+def objection_to(node: Node) -> str | None:
+    """What PyTorch's own kernel says against the call."""
+    if "objection" not in node.meta:
+        node.meta["objection"] = rejection(node.target, *map_arg((node.args, node.kwargs), value_of))
+    return node.meta["objection"]

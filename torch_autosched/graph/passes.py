@@ -14,11 +14,13 @@ from torch_autosched.faults import Faults
 from torch_autosched.graph.editing import Editor
 from torch_autosched.graph.extraction import Weights
 from torch_autosched.graph.folding import Folding
+from torch_autosched.graph.group import objection_to
 from torch_autosched.graph.narrowing import needless_rows, pick_first
 from torch_autosched.graph.nodes import is_mutation, value_of
 from torch_autosched.graph.repetition import constant_nodes, frozen_nodes, merge_duplicates
 from torch_autosched.graph.sizes import expression, hint
 from torch_autosched.lowering.target import Target
+from torch_autosched.ops.definition import DEFINITIONS
 
 aten = torch.ops.aten
 
@@ -36,7 +38,8 @@ def rewritten(
     module: GraphModule, setting: Setting, faults: Faults, skipped: Collection[str] = ()
 ) -> tuple[GraphModule, list[str]]:
     """A graph with the same inputs and results, and the names of the passes that changed it."""
-    if any(map(is_mutation, module.graph.nodes)):
+    # A pass could replace a call that must raise with others that do not.
+    if any(is_mutation(node) or (node.target in DEFINITIONS and objection_to(node)) for node in module.graph.nodes):
         return module, []
     applied = []
     for name, rewrite in PASSES.items():

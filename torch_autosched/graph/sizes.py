@@ -112,9 +112,6 @@ class Sizes:
     def example(self, found: Any) -> int:
         return int(found.subs(self.values))
 
-    def in_example(self, number: Number) -> int:
-        return found if isinstance(found := expression(number), int) else self.example(found)
-
     def numel(self, tensor: torch.Tensor) -> int:
         return self.largest(tensor.numel())
 

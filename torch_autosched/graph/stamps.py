@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import compress
 from operator import attrgetter
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 _SAMPLE_BYTES = 32
 _version_of = attrgetter("_version")
+_frozen: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()  # by their ids
 _refreshes = 0
 
 
@@ -32,8 +35,10 @@ class Stamps:
 
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
         self._are_counted = [not weight.is_inference() for weight in weights]
+        _frozen.update(zip(map(id, weights), weights))
+        _watch_fused_optimizers()
         if not all(self._are_counted):
-            _refresh_at_each_load()
+            _watch_loading()
         self._marks = self._marks_of(weights)
         self._samples = [_sample(weight) for weight in weights if weight.is_cpu]
         self._contents = b"".join(self._samples)
@@ -55,16 +60,33 @@ def _sample(weight: torch.Tensor) -> Any:
     return memoryview((ctypes.c_char * min(_SAMPLE_BYTES, available)).from_address(weight.data_ptr()))
 
 
+def _refresh_if_frozen(tensors: Iterable[Any]) -> None:
+    if any(id(tensor) in _frozen for tensor in tensors):
+        refresh_frozen_weights()
+
+
 @functools.cache
-def _refresh_at_each_load() -> None:
+def _watch_fused_optimizers() -> None:
+    """Unlike the others, they do not count their writes."""
+
+    def after_step(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+        _refresh_if_frozen(
+            weight for group in optimizer.param_groups if group.get("fused") for weight in group["params"]
+        )
+
+    register_optimizer_step_post_hook(after_step)
+
+
+@functools.cache
+def _watch_loading() -> None:
     """Tensors made in inference mode count no writes, and PyTorch has no hook for the loading of every module."""
     load = torch.nn.Module._load_from_state_dict
 
     @functools.wraps(load)
-    def load_and_refresh(*args: Any, **kwargs: Any) -> None:
+    def load_and_refresh(module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
         try:
-            load(*args, **kwargs)
+            load(module, *args, **kwargs)
         finally:
-            refresh_frozen_weights()
+            _refresh_if_frozen([*module._parameters.values(), *module._buffers.values()])
 
-    torch.nn.Module._load_from_state_dict = load_and_refresh  # type: ignore[method-assign]
+    torch.nn.Module._load_from_state_dict = load_and_refresh  # type: ignore[assignment]

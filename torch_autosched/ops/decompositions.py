@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._decomp import get_decompositions
-from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_autosched.ops.definition import DEFINITIONS
+from torch_autosched.ops.layouts import with_eagers_layouts
+from torch_autosched.ops.rejection import rejection
 
 aten = torch.ops.aten
 _MOST_SCORES = 1 << 24
@@ -61,9 +62,8 @@ _FROM_PYTORCH = [
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """A user's definition of an operator goes before PyTorch's decomposition."""
     table = {operator: rule for operator, rule in _from_pytorch().items() if operator not in DEFINITIONS}
-    return table | {
+    return with_eagers_layouts(table) | {
         aten.cat.default: _cat_without_empty_parts,
-        aten.native_group_norm.default: _group_norm_keeping_layout,
         aten._transformer_encoder_layer_fwd.default: _encoder_layer,
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.select_backward.default: _select_backward,
@@ -74,7 +74,12 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 @cache
 def _from_pytorch() -> dict[Any, Callable[..., Any]]:
-    return get_decompositions([getattr(aten, name) for name in _FROM_PYTORCH])
+    rules = get_decompositions([getattr(aten, name) for name in _FROM_PYTORCH])
+    return {operator: partial(_unless_rejected, operator, rule) for operator, rule in rules.items()}
+
+
+def _unless_rejected(operator: Any, rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return NotImplemented if rejection(operator, args, kwargs) else rule(*args, **kwargs)
 
 
 def _cat_without_empty_parts(tensors: Sequence[Tensor], dim: int = 0) -> Any:
@@ -84,15 +89,6 @@ def _cat_without_empty_parts(tensors: Sequence[Tensor], dim: int = 0) -> Any:
         return NotImplemented
     # An empty part has no other memory format, so the result has none either.
     return aten.cat.default(parts, dim).contiguous()
-
-
-def _group_norm_keeping_layout(x: Tensor, *rest: Any) -> Any:
-    """PyTorch's CPU kernel keeps a channels-last layout, though its fake version says that the result is contiguous."""
-    layout = suggest_memory_format(x)
-    if not x.is_cpu or layout is torch.contiguous_format or x.is_contiguous():
-        return NotImplemented
-    result, *statistics = aten.native_group_norm.default(x.contiguous(), *rest)
-    return result.contiguous(memory_format=layout), *statistics
 
 
 def _select_backward(grad: Tensor, sizes: Sequence[int], dim: int, index: int) -> Tensor:
@@ -124,9 +120,8 @@ def _convolution_backward(
     wanted: Sequence[bool],
 ) -> Any:
     """Three tasks, one for each gradient. The input's is the opposite convolution."""
-    if list(wanted) == [False, True, False] or not all(
-        len(given) == x.dim() - 2 for given in (stride, padding, dilation)
-    ):
+    is_spelt_out = all(len(given) == x.dim() - 2 for given in (stride, padding, dilation))
+    if list(wanted) == [False, True, False] or not is_spelt_out or statically_known_true(grad.numel() == 0):
         return NotImplemented
     settings, grad_input, grad_weight, grad_bias = (stride, padding, dilation), None, None, None
     if wanted[0]:

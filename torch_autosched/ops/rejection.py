@@ -9,16 +9,15 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
+from math import prod
 from typing import Any
 
 import torch
-from torch.fx import Node, map_arg
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
-from torch_autosched.graph.nodes import operator_name, tensors_of, value_of
-from torch_autosched.graph.sizes import Sizes
-
+_UNKNOWN = object()  # a number that depends on data
 _MOST_ELEMENTS = 1 << 12  # a call with a larger tensor is tried with all its sizes cut down
 _CUT_SIZE = 2  # a size of 1 would broadcast
 
@@ -37,25 +36,35 @@ class _Call:
     arguments: Any = field(compare=False)
 
 
-def rejection(node: Node, sizes: Sizes) -> str | None:
-    """What PyTorch says against this call of one of its own operators, if anything."""
-    operator: Any = node.target
-    tensors = [tensor for source in (node, *node.all_input_nodes) for tensor in tensors_of(source)]
+def rejection(operator: Any, args: Any, kwargs: Any) -> str | None:
+    """What PyTorch says against a call of one of its own operators on these fake tensors, if anything."""
     # PyTorch itself has chosen an attention operator, or a backward one, for these arguments.
-    if operator.namespace != "aten" or operator_name(node) == "attention" or "backward" in operator.name():
+    if operator.namespace != "aten" or "attention" in operator.name() or "backward" in operator.name():
         return None
-    if any(tensor.is_cuda for tensor in tensors) and not torch.cuda.is_available():
+    leaves = tree_leaves((args, kwargs))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    if any(tensor.is_nested or (tensor.is_cuda and not torch.cuda.is_available()) for tensor in tensors):
         return None
-    is_cut = any(sizes.numel(tensor) > _MOST_ELEMENTS for tensor in tensors)
+    numbers = [_traced(number) for leaf in leaves for number in getattr(leaf, "shape", [leaf])]
+    if any(number is _UNKNOWN for number in numbers):
+        return None
+    is_cut = any(prod(map(_traced, tensor.shape)) > _MOST_ELEMENTS for tensor in tensors)
 
-    def described(source: Node) -> Any:
-        if not isinstance(value := value_of(source), torch.Tensor):
-            return sizes.in_example(value)
-        shape = (min(size, _CUT_SIZE) if is_cut else size for size in map(sizes.in_example, value.shape))
+    def described(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return _traced(value)
+        shape = (min(size, _CUT_SIZE) if is_cut else size for size in map(_traced, value.shape))
         return _Tensor(tuple(shape), value.dtype, value.device)
 
-    arguments = map_arg((node.args, node.kwargs), described)
+    arguments = map_aggregate((args, kwargs), described)
     return _rejection(_Call(repr((operator, arguments)), operator, arguments), is_cut)
+
+
+def _traced(value: Any) -> Any:
+    """A symbolic number's value in the call that was traced."""
+    if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return value
+    return _UNKNOWN if value.node.hint is None else value.node.hint
 
 
 @lru_cache(maxsize=1 << 12)

@@ -1,0 +1,1 @@
+"""Random whole programs, compiled and compared with eager. `README.md` explains it."""

@@ -1,0 +1,163 @@
+"""Call a program in eager and compiled, and say how the two differ."""
+
+import warnings
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import _disable_current_modes
+
+import torch_autosched as tas
+from torch_autosched.faults import brief
+from torch_autosched.rounding import Yardstick
+
+_TRACING = "tracing a graph raised"
+
+
+class Failure(NamedTuple):
+    kind: str  # "values", "structure", "missing error", "crash" or "fallback"
+    detail: str
+
+
+class Outcome(NamedTuple):
+    tensors: dict  # results, gradients, and the inputs' memory after the call
+    structure: dict
+
+
+def failure_of(program, target, database):
+    """None if every call matches eager's."""
+    modes = program.modes
+    options = {"target": target, "trials": 0, "freeze": modes.freeze, "library": modes.library, "database": database}
+
+    def compiled(function, args):
+        if modes.entry == "optimize":
+            return tas.optimize(function, args, dynamic=modes.dynamic, **options)
+        return torch.compile(function, backend="autosched", dynamic=modes.dynamic, options=options)
+
+    return _first_failure(program, compiled, "cuda" if target == "cuda" else "cpu")
+
+
+def is_pytorchs_too(program, target, failure):
+    """Whether PyTorch differs from itself in the same way: when it is traced, or with its plain attention."""
+
+    def traced(function, _):
+        return torch.compile(function, backend="aot_eager", dynamic=program.modes.dynamic)
+
+    def with_plain_attention(function, _):
+        return sdpa_kernel(SDPBackend.MATH)(function)
+
+    device = "cuda" if target == "cuda" else "cpu"
+    kind = "values" if "does not match eager" in failure.detail else failure.kind
+    if (theirs := _first_failure(program, traced, device)) and (theirs.kind == kind or _TRACING in failure.detail):
+        return True
+    theirs = kind == "values" and _first_failure(program, with_plain_attention, device)
+    return bool(theirs) and theirs.kind == kind
+
+
+def _first_failure(program, compiled, device):
+    torch.compiler.reset()
+    eager, weights, fast = program.function(), {}, []
+
+    def tuned(*args):
+        if not fast:
+            fast.append(compiled(program.function(), args))
+        return fast[0](*args)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("error", tas.FallbackWarning)
+        for call in program.calls:
+            if failure := _compared(program, call, device, eager, tuned, weights):
+                return failure._replace(detail=f"call {call}: {failure.detail}")
+    return None
+
+
+def _compared(program, call, device, eager, tuned, weights):
+    expected, expected_error = _attempt(lambda: _outcome(program, call, device, eager))
+    if isinstance(expected_error, _BackwardError):  # tracing makes writes harmless that eager's backward refuses
+        return None
+    actual, error = _attempt(lambda: _outcome(program, call, device, tuned, weights))
+    if error and "works around a fault" in str(error) and not (expected_error and _TRACING in str(error)):
+        return Failure("fallback", str(error)[:600])
+    if expected_error:
+        is_raised = error and not isinstance(error, _BackwardError)
+        return None if is_raised else Failure("missing error", f"eager raises {brief(expected_error)}")
+    if error:
+        return Failure("crash", brief(error.__cause__ if isinstance(error, _BackwardError) else error))
+    yardstick = Yardstick(expected.tensors, lambda mode: _outcome(program, call, device, eager, mode=mode).tensors)
+    if difference := yardstick.difference(actual.tensors):
+        return Failure("values", difference)
+    for name, wanted in expected.structure.items():
+        if actual.structure[name] != wanted:
+            return Failure("structure", f"{name}: {actual.structure[name]} for {wanted}")
+    return None
+
+
+class _BackwardError(Exception):
+    pass
+
+
+def _attempt(function):
+    try:
+        return function(), None
+    except Exception as error:
+        return None, error
+
+
+def _outcome(program, call, device, function, weights=None, mode=None):
+    """`weights` keeps the parameters from call to call."""
+    with _disable_current_modes():
+        args, memories = program.arguments(call, device)
+    if weights is not None:
+        _use_lasting_weights(program, args, memories, weights)
+    with mode or nullcontext():
+        with program.modes.entered(device):
+            results = dict(zip(program.results, function(*args.values())))
+        gradients = _gradients(results, args)
+    structure = {f"the strides of {name}": _strides(result) for name, result in results.items()}
+    structure |= {f"whether {name} requires grad": result.requires_grad for name, result in results.items()}
+    structure |= {f"what {name} shares memory with": _aliases(t, args | results) for name, t in results.items()}
+    tensors = results | gradients | {f"the memory of {name}": memory for name, memory in memories.items()}
+    return Outcome({name: tensor.detach() for name, tensor in tensors.items()}, structure)
+
+
+def _use_lasting_weights(program, args, memories, weights):
+    for name in (given.name for given in program.inputs if given.is_parameter):
+        weight, memory = weights.setdefault(name, (args[name], memories[name]))
+        if not torch.equal(memory, memories[name]):
+            memory.copy_(memories[name])
+            torch.autograd.graph.increment_version(weight)
+        args[name], memories[name] = weight, memory
+
+
+def _gradients(results, args):
+    ends = [result for result in results.values() if result.requires_grad]
+    leaves = {name: arg for name, arg in args.items() if arg.requires_grad}
+    if not ends or not leaves:
+        return {}
+    with _disable_current_modes():
+        seeds = [
+            (torch.arange(end.numel(), device=end.device).cos() + 0.5).view(end.shape).to(end.dtype) for end in ends
+        ]
+    try:
+        found = torch.autograd.grad(ends, list(leaves.values()), seeds, materialize_grads=True)
+    except RuntimeError as error:
+        raise _BackwardError(str(error)) from error
+    return {f"the gradient of {name}": gradient for name, gradient in zip(leaves, found)}
+
+
+def _strides(tensor):
+    """Those of axes of size 1, and of empty tensors, differ even among PyTorch's own kernels."""
+    return [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1 and tensor.numel()]
+
+
+def _aliases(tensor, others):
+    """With their distances."""
+    return {
+        name: tensor.data_ptr() - other.data_ptr()
+        for name, other in others.items()
+        if tensor.numel()
+        and other.numel()
+        and other.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr()
+    }

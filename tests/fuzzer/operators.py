@@ -1,0 +1,287 @@
+"""What programs are made of. Each function adds one step, or the few that models often have together.
+
+A new operator joins the fuzzer here. A new graph pass or fusion rule needs steps that give it something to do.
+"""
+
+import torch
+
+OPERATORS = {}  # with their weights
+SOME_RANK = range(1, 6)
+_NUMBERS = ("2", "3", "-1", "0", "1", "0.5", "-1.5", "0.1", "1e-3", "100", "1000", "-0.0", "True")
+_FLOAT_TYPES = ("float32", "float32", "float64", "float16", "bfloat16")
+_WIDTHS = (1, 2, 3, 4, 5, 8, 13, 16, 17)
+
+
+class Unsuitable(Exception):
+    """The operands that were drawn do not suit the operator."""
+
+
+def operator(weight):
+    return lambda function: OPERATORS.update({function: weight}) or function
+
+
+def _one_of(b, options, **names):
+    """Adds one of the lines of `options`, which are also parted by semicolons."""
+    sources = [source.strip() for line in options.strip().splitlines() for source in line.split(";")]
+    return b.add(b.rng.choice(sources).format(**names))
+
+
+@operator(10)
+def unary(b):
+    options = """
+        {x}.abs(); -{x}; {x}.relu(); {x}.tanh(); {x}.sigmoid(); {x}.clamp(-9, 9).exp(); {x}.clamp(-9, 9).exp2()
+        {x}.sin(); {x}.cos(); {x}.erf(); {x}.clamp(-9, 9).expm1(); {x}.abs().log1p(); {x}.abs().sqrt(); {x}.sign()
+        ({x}.abs() + 1).log(); {x}.abs().log2(); {x}.abs().log10(); {x}.abs().log2().floor(); {x}.abs().log10().ceil()
+        ({x}.abs() + 1).rsqrt(); {x}.reciprocal(); {x}.floor(); {x}.ceil(); {x}.square(); {x} ** 3; {x}.abs() ** 1.5
+        F.gelu({x}); F.gelu({x}, approximate="tanh"); F.silu({x}); F.mish({x}); F.elu({x}); F.softplus({x})
+        F.leaky_relu({x}, 0.2); F.hardswish({x}); F.hardsigmoid({x}); F.hardtanh({x}); F.relu6({x}); F.celu({x})
+        F.threshold({x}, 0.5, 2); {x}.isnan(); ~{x}; {x}.logical_not(); {x}.clone(); {x}.contiguous(); {x}.detach()
+    """
+    _one_of(b, options, x=b.pick())
+
+
+@operator(7)
+def with_a_number(b):
+    options = """
+        {x} + {n}; {x} * {n}; {n} - {x}; {x} / {n}; {x} / 2; {x} * {n} + {m}; {x} > {n}; {x} == {n}; {x} <= {n}
+        {x}.clamp({n}, {m}); {x}.clamp(min={n}); {x}.clamp_max({n}); {x} // {n}; {x} % {n}; {x} & 6; {x} | 1
+        {x} * {x}.numel(); {x}.add({n}, alpha=2); {x}.masked_fill({x} < 0, {n}); torch.where({x} > 0, {x}, {n})
+    """
+    _one_of(b, options, x=b.pick(), n=b.rng.choice(_NUMBERS), m=b.rng.choice(_NUMBERS))
+
+
+@operator(12)
+def binary(b):
+    options = """
+        {x} + {y}; {x} + {y}; {x} - {y}; {y} - {x}; {x} * {y}; {y} * {x}; {x} / {y}; {x} / ({y}.abs() + 1)
+        torch.maximum({x}, {y}); torch.minimum({y}, {x}); {x} < {y}; {x} >= {y}; {x} != {y}; {x} ^ {y}; {x} // {y}
+        torch.add({x}, {y}, alpha=3); torch.addcmul({x}, {y}, {x}, value=2); torch.where({y} > 0, {x}, {y})
+        torch.logical_and({x}, {y}); {x}.clamp(min={y}); {x}.masked_fill({y} > 0, 2)
+        F.mse_loss({x}, {y}.expand_as({x}))
+    """
+    _one_of(b, options, x=(x := b.pick()), y=b.partner(x))
+
+
+@operator(3)
+def conversion(b):
+    x, integer = b.pick(), b.rng.choice(["int64", "int32", "int16", "int8", "uint8"])
+    options = "{x}.to(torch.{f}); {x}.to(torch.{f}); {x}.bool()"
+    # A float outside an integer type's range converts to anything.
+    options += (
+        "; {x}.nan_to_num().abs().clamp_max(99).to(torch.{i})" if x.dtype.is_floating_point else "; {x}.to(torch.{i})"
+    )
+    _one_of(b, options, x=x, f=b.rng.choice(_FLOAT_TYPES), i=integer)
+
+
+@operator(0.5)
+def as_bytes(b):
+    """Only of exact values, as the bytes would show each rounding."""
+    _one_of(b, "{x}.view(torch.uint8); {x}.amax(-1, keepdim=True).view(torch.uint8)", x=b.fresh(b.rng.randint(1, 3)))
+
+
+@operator(10)
+def view(b):
+    x, rng = b.pick(SOME_RANK), b.rng
+    options = """
+        {x}.transpose({d}, {e}); {x}.permute({order}); {x}.unsqueeze({d}); {x}.squeeze({d}); {x}.flatten()
+        {x}.reshape(-1, {x}.shape[-1]); {x}.reshape({x}.shape[0], -1); {x}.reshape(-1, {k})
+        {x}.unflatten({d}, (-1, {k}))
+        {x}.select({d}, {i}); {x}[..., 1:]; {x}[:-1]; {x}[::2]; {x}[..., :{k}]; {x}.narrow({d}, 0, 1)
+        {x}.chunk(2, {d})[{i}]; {x}.unsqueeze(0).expand({k}, *{x}.shape); {x}.diagonal(0, {d}, {e})
+        {x}.unfold({d}, 2, 1); {x}[..., : {x}.shape[-1] // 2]; {x}.view(-1)
+    """
+    order = rng.sample(range(x.rank), x.rank)
+    _one_of(b, options, x=x, d=b.dim(x), e=b.dim(x), order=order, k=rng.choice([2, 3, 4]), i=rng.choice([0, -1]))
+
+
+@operator(7)
+def reduction(b):
+    x = b.pick()
+    options = """
+        {x}.sum({d}, {keep}); {x}.sum({d}, {keep}); {x}.mean({d}, {keep}); {x}.amax({d}, {keep}); {x}.amin({d}, {keep})
+        {x}.var({d}, correction=0, keepdim={keep}); {x}.std({d}, keepdim={keep}); torch.var_mean({x}, {d})[{i}]
+        {x}.max({d}, {keep})[{i}]; {x}.min({d}, {keep})[{i}]; {x}.argmax({d}, {keep}); {x}.argmin()
+        {x}.sum(); {x}.mean(); {x}.max(); {x}.sum((0, -1), {keep}); {x}.any({d}); {x}.all({d}, {keep})
+        {x} - {x}.mean({d}, True); {x} / ({x}.abs().amax({d}, True) + 1)
+    """
+    _one_of(b, options, x=x, d=b.dim(x), keep=b.rng.random() < 0.5, i=b.rng.randrange(2))
+
+
+@operator(4)
+def normalisation(b):
+    x, kind = b.pick(SOME_RANK, floating=True), b.rng.random()
+    if kind < 0.5:
+        _one_of(b, "{x}.softmax({d}); {x}.log_softmax({d}); F.rms_norm({x}, {x}.shape[-1:], eps=0.01)", x=x, d=b.dim(x))
+    elif kind < 0.75:
+        weight, bias = (b.weight([x.fixed_size(-1)], x.dtype, "normal") for _ in range(2))
+        b.add(f"F.layer_norm({x}, {x}.shape[-1:], {weight}, {b.rng.choice([bias, None])}, 0.01)")
+    elif x.rank > 1 and kind < 0.9:
+        weight = b.weight([channels := x.fixed_size(1)], x.dtype, "normal")
+        b.add(f"F.group_norm({x}, {b.rng.choice([1, 2, channels or 1])}, {b.rng.choice([weight, None])}, eps=0.01)")
+    elif x.rank > 1:
+        _batch_norm(b, x)
+
+
+def _batch_norm(b, x):
+    channels, is_training = x.fixed_size(1), b.rng.random() < 0.15
+    mean, variance = (f"{b.weight([channels], x.dtype, kind)}.detach()" for kind in ("small", "positive"))
+    gain, shift = (b.rng.choice([b.weight([channels], x.dtype, "normal")] * 3 + [None]) for _ in range(2))
+    statistics = "None, None" if is_training else f"{mean}, {variance}"
+    return b.add(f"F.batch_norm({x}, {statistics}, {gain}, {shift}, {is_training}, eps=0.01)")
+
+
+def _linear(b, x, width=None, has_bias=None):
+    width, has_bias = width or b.rng.choice(_WIDTHS), b.rng.random() < 0.5 if has_bias is None else has_bias
+    weight = b.weight([width, x.fixed_size(-1)], x.dtype)
+    return b.add(f"F.linear({x}, {weight}, {b.weight([width], x.dtype) if has_bias else None})")
+
+
+@operator(5)
+def linear(b):
+    _linear(b, b.pick(SOME_RANK, floating=True))
+
+
+@operator(2)
+def projections(b):
+    """As attention's queries and keys are, of one tensor or of two."""
+    x = b.pick((2, 3), floating=True) if b.rng.random() < 0.4 else b.fresh(b.rng.choice([2, 3]), b.float)
+    width, has_bias = b.rng.choice(_WIDTHS), b.rng.random() < 0.5
+    first, second = (_linear(b, y, width, has_bias) for y in (x, b.rng.choice([x, b.sibling(x)])))
+    _one_of(b, "{p} @ {q}.mT; torch.cat([{p}, {q}], -1); F.silu({p}) * {q}; {q}", p=first, q=second)
+
+
+@operator(5)
+def product(b):
+    x, width = b.pick(SOME_RANK, floating=b.rng.random() < 0.95), b.rng.choice(_WIDTHS)
+    is_batched, columns = b.rng.random() < 0.4, b.rng.choice([[width]] * 5 + [[]])
+    y = b.input([[*shape[:-2] * (is_batched and bool(columns)), shape[-1], *columns] for shape in x.shapes], x.dtype)
+    options = "{x} @ {y}; {x} @ {y}; {x} @ {y}" + "; {x} @ {x}.mT" * (x.rank > 1)
+    options += "; torch.addmm({y}[0], {x}, {y}, beta=-2, alpha=0.5)" * (x.rank == 2)
+    _one_of(b, options, x=x, y=y)
+
+
+@operator(2)
+def attention(b):
+    q, keys, width = b.pick((2, 3, 4), floating=True), b.rng.choice(_WIDTHS), b.rng.choice(_WIDTHS)
+    k = b.input([[*shape[:-2], keys, shape[-1]] for shape in q.shapes], q.dtype, "normal")
+    v = b.input([[*shape[:-2], keys, width if q.rank < 4 else shape[-1]] for shape in q.shapes], q.dtype)
+    mask = b.input([[shape[-2], keys] for shape in q.shapes], q.dtype, "normal")
+    options = """
+        ({q} @ {k}.mT * 0.3).softmax(-1) @ {v}; ({q} @ {k}.mT + {m}).softmax(-1) @ {v}
+        F.scaled_dot_product_attention({finite}, {k}, {v}, is_causal={causal})
+        F.scaled_dot_product_attention({finite}, {k}, {v}, {m})
+    """
+    finite = f"{q}.nan_to_num(0, 9, -9)" if q.name.startswith("v") else q  # of NaN, PyTorch's kernel may make zeros
+    _one_of(b, options, q=q, finite=finite, k=k, v=v, m=mask, causal=b.rng.random() < 0.5)
+
+
+@operator(3)
+def convolution(b):
+    x, rng = b.pick(b.rng.choice([(3,), (4,), (4,), (4,)]), floating=True), b.rng
+    channels, window = x.fixed_size(1), [rng.choice([1, 3, 3, 2])] * (x.rank - 2)
+    groups = rng.choice([1, 1, 1, channels or 1])
+    filters, is_transposed = groups * rng.choice([1, 2, 3, 8]), rng.random() < 0.1
+    sides = [channels, filters // groups] if is_transposed else [filters, channels // groups]
+    weight, bias = b.weight([*sides, *window], x.dtype), rng.choice([b.weight([filters], x.dtype), None])
+    settings = f"stride={rng.choice([1, 1, 2])}, padding={rng.choice([0, 1, 1])}, groups={groups}"
+    y = b.add(f"F.conv{'_transpose' * is_transposed}{x.rank - 2}d({x}, {weight}, {bias}, {settings})")
+    if rng.random() < 0.4:
+        _batch_norm(b, y)
+
+
+@operator(1.5)
+def pooling(b):
+    options = """
+        F.max_pool2d({x}, 2); F.max_pool2d({x}, 3, 2, 1); F.avg_pool2d({x}, 2, ceil_mode=True)
+        F.avg_pool2d({x}, 3, 1, 1, count_include_pad=False); F.adaptive_avg_pool2d({x}, 1)
+        {x}.contiguous(memory_format=torch.channels_last)
+    """
+    _one_of(b, options, x=b.pick((3, 4), floating=True))
+
+
+@operator(5)
+def gathering(b):
+    x, count, kind = b.pick(SOME_RANK), b.rng.choice([1, 1, 2, 5]), b.rng.random()
+    dim = b.dim(x) % x.rank if kind < 0.8 else 0
+    limits = tuple(shape[dim] for shape in x.shapes)
+    if kind < 0.5:
+        index = b.input([[*shape[:dim], count, *shape[dim + 1 :]] for shape in x.shapes], torch.int64, limits)
+        _one_of(
+            b, "{x}.gather({d}, {i}); {x}.gather({d}, {i}); {x}.log_softmax({d}).gather({d}, {i})", x=x, d=dim, i=index
+        )
+    else:
+        index = b.input([[count]] * b.count, torch.int64, limits)
+        options = "{x}.index_select({d}, {i})" if dim else "{x}[{i}]; {x}[{i} - 1]; F.embedding({i}, {x})"
+        _one_of(b, options, x=x, d=dim, i=index)
+
+
+@operator(1)
+def cross_entropy(b):
+    x = b.pick((2,), floating=True)
+    labels = b.input([shape[:1] for shape in x.shapes], torch.int64, tuple(shape[1] for shape in x.shapes))
+    reduction = b.rng.choice(["mean", "sum", "none"])
+    b.add(f"F.cross_entropy({x}, {labels}, ignore_index={b.rng.choice([-100, 1])}, reduction={reduction!r})")
+
+
+@operator(1)
+def one_token(b):
+    """As a classifier's last layer, of which only one row is kept."""
+    y = _linear(b, b.pick((2, 3), floating=True))
+    y = _one_of(b, "{y}.tanh(); F.layer_norm({y}, {y}.shape[-1:], eps=0.01); {y} * {z}", y=y, z=b.partner(y))
+    b.add(f"{y}[..., {b.rng.choice([0, -1])}, :]")
+
+
+@operator(4)
+def moving(b):
+    x = b.pick(SOME_RANK)
+    options = """
+        torch.cat([{x}, {y}], {d}); torch.cat([{y}, {x}, {x}], {d}); torch.stack([{x}, {y}], {d}); {x}.flip({d})
+        F.pad({x}, (1, 2)); F.pad({x}, (2, -1), value=3); {x}.repeat(2, *[1] * ({x}.dim() - 1), 2)
+        {x}.tril(); {x}.triu(1); F.glu({x}, {d})
+    """
+    _one_of(b, options, x=x, y=b.partner(x), d=b.dim(x))
+
+
+@operator(2)
+def constant(b):
+    options = """
+        {x} + torch.arange({x}.shape[-1], device={x}.device); {x} * torch.full((1,), 3, device={x}.device)
+        {x} - torch.linspace(0, 1, {x}.shape[-1], device={x}.device).cos(); torch.ones_like({x}); {x}.new_zeros(3)
+        {x} * (torch.ones(1, 3, device={x}.device) @ torch.full((3, 1), 0.3, device={x}.device))[0]
+    """
+    _one_of(b, options, x=b.pick(SOME_RANK))
+
+
+@operator(1.5)
+def of_weights_alone(b):
+    x = b.pick(SOME_RANK, floating=True)
+    options = "{x} * {w}.softmax(0); {x} + {w}.exp() / {w}.abs().sum(); {x} * {w}[:1]"
+    _one_of(b, options, x=x, w=b.weight([x.fixed_size(-1)], x.dtype))
+
+
+@operator(2)
+def left_to_pytorch(b):
+    x = b.pick(SOME_RANK)
+    _one_of(b, "{x}.cumsum({d}); {x}.sort({d})[0]; {x}.roll(1, {d}); {x}.atan(); {x}.round()", x=x, d=b.dim(x))
+
+
+@operator(3)
+def write(b):
+    x = b.pick()
+    # Frozen weights are changed between calls. An operand that overlaps its destination gives any result.
+    if any(tensor.untyped_storage().data_ptr() in b.weight_addresses for tensor in x.tensors):
+        raise Unsuitable
+    options = """
+        {x}.mul_(2); {x}.add_({y}.clone()); {x}.relu_(); {x}.copy_({y}.clone()); {x}.zero_(); {x}.clamp_(0, 1)
+        {x}.masked_fill_({y} > 0, 1); {x}[..., :1].fill_(3); {x}[::2].neg_()
+    """
+    _one_of(b, options, x=x, y=b.partner(x, x.dtype))
+
+
+@operator(1.5)
+def again(b):
+    """An earlier step, as layers repeat the work on a mask."""
+    if not b.steps:
+        raise Unsuitable
+    first = b.rng.choice(b.steps)
+    b.add(f"{b.add(first.source)} + {first.name}")

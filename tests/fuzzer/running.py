@@ -1,0 +1,101 @@
+"""Run programs with sampled schedules, and count what of the compiler they reach."""
+
+import random
+from collections import Counter
+from contextlib import ExitStack, contextmanager, suppress
+from unittest.mock import patch
+
+from random_schedules import can_run, random_schedule
+
+import torch_autosched as tas
+from fuzzer.comparing import failure_of, is_pytorchs_too
+from fuzzer.shrinking import shrunk
+from torch_autosched import session
+from torch_autosched.graph import extraction, folding, fusion, passes
+from torch_autosched.lowering.launcher import Launcher
+from torch_autosched.search import choice
+from torch_autosched.search.space.default import default_schedule
+
+_FOLDS = {"_merged_linears": "fold: merged linears", "_folded_norm": "fold: batch norm"}
+# All that the fuzzer must reach.
+PARTS = [*(f"pass: {name}" for name in passes.PASSES), *_FOLDS.values(), *(f"fusion: {name}" for name in fusion.RULES)]
+
+
+class Fuzzer:
+    """`counts` says in how many programs each thing happened."""
+
+    def __init__(self, target, database):
+        self.target, self.database = target, database
+        self.counts = Counter(dict.fromkeys(PARTS, 0))
+
+    def run(self, program, shrinks=True):
+        """What went wrong, with the smallest program that shows it; or None."""
+        reached = {"programs"}
+        with _watched(reached):
+            failure = self.failure(program)
+        if failure and is_pytorchs_too(program, self.target, failure):
+            failure = reached.add(f"PyTorch differs from itself: {failure.kind}")
+        self.counts.update(reached | {f"mode: {name} {value}" for name, value in vars(program.modes).items()})
+        if not failure:
+            return None
+        self.counts[f"FAILED: {failure.kind}"] += 1
+
+        def still_fails(candidate):
+            found = self.failure(candidate)
+            return found and _sort_of(found) == _sort_of(failure) and not is_pytorchs_too(candidate, self.target, found)
+
+        smallest = shrunk(program, still_fails) if shrinks else program
+        return f"{self.failure(smallest) or failure}\n{smallest}"
+
+    def extract(self, program):
+        """Only counts what its first call reaches, which takes no compiler."""
+        args, reached = program.arguments(0, "cpu")[0], set()
+        with _watched(reached), program.modes.entered("cpu"), suppress(RuntimeError, IndexError):
+            tas.extract_tasks(program.function(), tuple(args.values()), freeze=True)
+        self.counts.update(reached)
+
+    def failure(self, program):
+        def schedule(task):
+            return _sampled(random.Random(f"{program.seed} {task.key}"), task, program.modes.schedules)
+
+        with patch.object(choice, "default_schedule", schedule):
+            return failure_of(program, self.target, self.database)
+
+    def summary(self):
+        return "\n".join(f"{count:7,}  {name}" for name, count in sorted(self.counts.items()))
+
+
+def _sort_of(failure):
+    """Or shrinking might drift to another failure, with inputs that no longer make sense."""
+    return failure.kind, "nan" in failure.detail
+
+
+def _sampled(rng, task, kind):
+    if kind == "primitives" and (sch := random_schedule(rng, task)):
+        return sch
+    for _ in range(4 if kind == "rules" else 0):
+        space = rng.choice(tas.RuleSpace().generate(task)).trace
+        with suppress(tas.ScheduleError):
+            sch = space.with_decisions(dict.fromkeys(space.decisions)).apply(tas.Schedule(task, rng.getrandbits(31)))
+            if can_run(sch):
+                return sch
+    return default_schedule(task)
+
+
+@contextmanager
+def _watched(reached):
+    def noting(owner, name, parts_of):
+        def noted(*args, **kwargs):
+            reached.update(parts_of(result := original(*args, **kwargs)))
+            return result
+
+        original = getattr(owner, name)
+        stack.enter_context(patch.object(owner, name, noted))
+
+    with ExitStack() as stack:
+        noting(session, "rewritten", lambda result: (f"pass: {name}" for name in result[1]))
+        noting(extraction, "partition", lambda result: (f"fusion: {name}" for name in result.rules_used))
+        noting(Launcher, "__call__", lambda _: ["programs that ran generated kernels"])
+        for function, part in _FOLDS.items():
+            noting(folding, function, lambda _, part=part: [part])
+        yield
