@@ -100,7 +100,7 @@ def tune_tasks(
         _Search(optimizers, start, budget, policy, on_progress).run()
     results = [optimizer.finish() for optimizer in optimizers]
     if not any(result.trials for result in results) and any(not (r.time_us or r.error) for r in results):
-        warnings.warn("the search ended before its first trial, so nothing was tuned; raise budget_s", stacklevel=1)
+        warnings.warn("the search ended before its first trial, so nothing was tuned", stacklevel=1)
     return results
 
 

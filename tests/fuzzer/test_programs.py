@@ -1,11 +1,13 @@
 """The fuzzer's quick slice, and that it can find a fault."""
 
-from dataclasses import replace
+import random
+from functools import reduce
 
 import pytest
 import torch
 
-from fuzzer.drawing import draw_program
+from fuzzer.drawing import Builder, draw_program
+from fuzzer.programs import Modes, Program
 from fuzzer.running import PARTS, Fuzzer
 from torch_autosched.ops import elementwise
 from torch_autosched.ops.definition import DEFINITIONS
@@ -31,7 +33,10 @@ def test_the_programs_reach_each_pass_and_fusion_rule(database):
 def test_a_wrong_definition_is_found_and_its_program_shrunk(database, monkeypatch):
     monkeypatch.setitem(DEFINITIONS, torch.ops.aten.tanh.default, None)
     elementwise.elementwise(torch.ops.aten.tanh.default)(lambda x: x)
-    programs = (program for program in map(draw_program, range(999)) if len(program.steps) < 5)
-    program = next(p for p in programs if p.steps[-1].source.endswith(".tanh()") and len(p.calls) == 2)
-    found = Fuzzer("cpu", database).run(replace(program, modes=replace(program.modes, entry="compile")))
+    modes = Modes()
+    builder = Builder(random.Random(0), 0, modes)
+    sources = ("{} * 2", "{}.flip(0)", "{}.tanh()", "{}.sum(1)")
+    reduce(lambda value, source: builder.add(source.format(value)), sources, builder.input([[3, 4]] * 4, torch.float32))
+    program = Program(0, modes, tuple(builder.inputs), tuple(builder.steps), ("v1", "v4"), calls=(0, 1))
+    found = Fuzzer("cpu", database).run(program)
     assert "kind='values'" in found and found.split("def program")[1].count(" = ") == 1

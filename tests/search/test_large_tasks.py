@@ -55,7 +55,7 @@ def test_slices_give_what_the_whole_does(name):
 def test_cases_share_their_memory_and_keep_nothing_when_there_is_no_room(monkeypatch):
     monkeypatch.setattr(accuracy, "room_for", lambda program, device: Room(working=1 << 20, kept=0))
     task = only_task(lambda x: x.softmax(-1), R(9, 1500))
-    first, second = make_cases(task.program, "cpu")
+    first, second, _ = make_cases(task.program, "cpu")
     assert first.memory is second.memory and not first.expected[0].bytes
     lowered = lower(default_schedule(task).mod)
     assert [check(lowered, load(lowered), case) for case in (first, second, first)] == [None] * 3
@@ -119,7 +119,7 @@ def sampled_attention():
 def test_a_sampled_check_passes_a_right_kernel(sampled_attention):
     lowered, cases = sampled_attention
     for spoil in (lambda *_: None, with_mask(lambda mask: None, slice(None))):
-        assert [check(lowered, spoilt(lowered, case, spoil), case) for case in cases] == [None] * 3
+        assert [check(lowered, spoilt(lowered, case, spoil), case) for case in cases] == [None] * 4
 
 
 @pytest.mark.parametrize("flaw", FLAWS)

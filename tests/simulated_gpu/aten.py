@@ -25,6 +25,7 @@ _ALSO_REPLACED = ("aten::copy_", "aten::convolution", "aten::convolution_backwar
 _TAKE_CPU_TENSORS = ("copy_", "index", "_index_put_impl_")
 _GIVE_NUMBERS = ("_local_scalar_dense", "equal")
 _SIZED_BY_VALUES = ("nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive")
+_LAID_OUT_UNLIKE_THE_CPUS = ("native_group_norm", "native_batch_norm", "roll")  # but as their meta kernels say
 _BYTES_PER_SECOND = 3e12
 _CPU = torch.device("cpu")
 _registrations = []  # they last as long as their library object
@@ -96,7 +97,10 @@ class _Kernel:
     def _into_new_tensors(self, args, kwargs, device, submit):
         is_known = timeline.computes_now() or self._name in _SIZED_BY_VALUES
         known = self._compute(*_on_host((args, kwargs))) if is_known else None
-        layouts = Layout.of_each(known) if is_known else layouts_of_results(self._overload_for(args), args, kwargs)
+        is_like_cpu = is_known and self._name not in _LAID_OUT_UNLIKE_THE_CPUS
+        layouts = Layout.of_each(known) if is_like_cpu else layouts_of_results(self._overload_for(args), args, kwargs)
+        if is_known and not is_like_cpu and isinstance(layouts, tuple):
+            layouts = layouts[0], *Layout.of_each(known[1:])  # a norm's statistics are for the CPU's backward kernel
         results = mapped(Layout, lambda layout: layout.allocate(device), layouts)
         if card.IS_DRY:
             submit(None)
