@@ -50,7 +50,7 @@ class Example:
         memo = dict(self._fake_modes)
         returned, gradients = self._watched(wrap, memo, mode=mode, seed=_uneven_like)()
         effects = {f"result {n}": tensor for n, tensor in enumerate(_tensors_within(returned))}
-        effects |= {f"gradient {n}": tensor for n, tensor in enumerate(gradients) if tensor is not None}
+        effects |= {f"gradient {n}": tensor for n, tensor in enumerate(gradients)}
         for n, source in enumerate(_copied_tensors(memo)):
             # A small tensor is compared in any case, as a write may leave it the same in only one of two calls.
             is_shared = (
@@ -125,7 +125,7 @@ class Example:
             with torch.set_grad_enabled(self._wants_grad):
                 results = function(*args, **kwargs)
             if seed and trained and (ends := [t for t in _tensors_in(results) if t.requires_grad]):
-                return results, torch.autograd.grad(ends, trained, list(map(seed, ends)), allow_unused=True)
+                return results, torch.autograd.grad(ends, trained, list(map(seed, ends)), materialize_grads=True)
             return results, ()
 
         return call

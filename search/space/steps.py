@@ -101,9 +101,20 @@ def attach_consumers(sch: Schedule, loop: LoopRV, accept: Callable[[Block], bool
         if is_untouched(block) and accept(block) and sch.state.producers(block):
             handle = sch.get_block(block.name)
             with suppress(ScheduleError):
-                sch.reverse_compute_at(handle, loop)
-                attached.append(handle)
+                if not _would_round_partial_results(sch, handle, loop):
+                    sch.reverse_compute_at(handle, loop)
+                    attached.append(handle)
     return attached
+
+
+def _would_round_partial_results(sch: Schedule, block: BlockRV, loop: LoopRV) -> bool:
+    """A reduction across `loop` keeps its result so far in memory, which a narrower type cannot hold."""
+    compute = sch.get(block).compute
+    if not compute.reducer or compute.output.dtype is compute.body.dtype:
+        return False
+    (trial := sch.copy()).reverse_compute_at(block, loop)
+    around = [trial.get(handle) for handle in trial.get_loops(block)]
+    return any(outer.var in trial.get(block).reduce_vars for outer in around[: around.index(trial.get(loop)) + 1])
 
 
 def attach_epilogue(sch: Schedule, block: BlockRV, loop: LoopRV) -> list[BlockRV]:

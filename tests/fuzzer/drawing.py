@@ -8,14 +8,14 @@ from math import prod
 
 import torch
 
-from fuzzer.operators import OPERATORS, Unsuitable
+from fuzzer.operators import HEAVY, LIGHT, OPERATORS, Unsuitable
 from fuzzer.programs import LAYOUTS, Input, Modes, Program, Step, make_input, namespace
 
 SIZES = (1, 1, 2, 2, 3, 3, 4, 4, 5, 7, 8, 9, 12, 13, 16, 17, 33)
 FLOATS = (torch.float32,) * 8 + (torch.float64, torch.float16, torch.bfloat16)
 OTHERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 _VALUES = ("normal",) * 5 + ("positive", "large mean", "powers", "whole", "zeros")
-_ALIASING = ("same tensor", "same memory", "same memory", "next in memory", "next in memory", "apart")
+_ALIASING = ("same tensor", "same memory", "next in memory", "apart")
 _MOST_ELEMENTS = 3000
 _FEWEST_STEPS, _MOST_STEPS = 3, 15
 _ERRORS_KEPT = 0.03  # of the steps that PyTorch rejects
@@ -27,7 +27,7 @@ def draw_program(seed):
         entry=rng.choice(["compile", "compile", "optimize"]),
         autograd=rng.choice(["off", "off", "off", "inference", "backward"]),
         autocast=rng.random() < 0.1,
-        freeze=rng.random() < 0.4,
+        freeze=rng.random() < 0.5,
         dynamic=rng.choice([None, None, None, False, True]),
         library=rng.random() < 0.15,
         schedules=rng.choice(["default", "default", "rules", "primitives"]),
@@ -72,11 +72,15 @@ class Builder:
         self.fresh()
         # A program is mostly of a few kinds of operator, so that rare ones meet each other.
         weights = [weight * rng.choice([0.2, 1, 1, 5]) for weight in OPERATORS.values()]
+        drawn = None
         for _ in range(20 * length):
-            if len(self.steps) < length and not self._try(rng.choices(list(OPERATORS), weights)[0]):
+            # As in models, a heavy operator often has elementwise ones beside it, which is where fusion happens.
+            is_light = drawn in HEAVY and rng.random() < 0.5
+            drawn = rng.choice(LIGHT) if is_light else rng.choices(list(OPERATORS), weights)[0]
+            if len(self.steps) < length and not self._try(drawn):
                 break
         read = set(re.findall(r"\b[av]\d+\b", " ".join(step.source for step in self.steps)))
-        results = [step.name for step in self.steps if step.name not in read or rng.random() < 0.15]
+        results = [step.name for step in self.steps if step.name not in read or rng.random() < 0.3]
         results += [self.inputs[0].name] * (not results or rng.random() < 0.05)
         inputs = tuple(given for given in self.inputs if given.name in read or given.name in results)
         return replace(self._empty, inputs=inputs, steps=tuple(self.steps), results=tuple(results))
@@ -158,8 +162,10 @@ class Builder:
         given = next((given for given in self.inputs if given.name == value.name), None)
         if given is None or given.is_parameter or given.sibling:
             return value
-        aliasing = tuple(self.rng.choice(_ALIASING) for _ in range(self.count))
-        return self._added(replace(given, name=f"a{len(self.values)}", sibling=given.name, aliasing=aliasing))
+        aliasing = [self.rng.choice(_ALIASING) for _ in range(self.count)]
+        if self.rng.random() < 0.6:  # what Dynamo does not guard holds in the first call alone
+            aliasing[:2] = "same memory", "next in memory"
+        return self._added(replace(given, name=f"a{len(self.values)}", sibling=given.name, aliasing=tuple(aliasing)))
 
     def _added(self, given):
         for call, (tensors, memories) in enumerate(self._made):
@@ -180,11 +186,18 @@ class Builder:
         first = 0 if rng.random() < 0.7 else rng.randint(0, value.rank)
         ones = {dim for dim in range(value.rank) if rng.random() < 0.3}
         shapes = [[1 if dim in ones else n for dim, n in enumerate(shape)][first:] for shape in value.shapes]
-        if len(shapes[0]) > 1 and len({tuple(shape[1:]) for shape in shapes}) == 1 and rng.random() < 0.5:
-            flat = self.input([[prod(shape)] for shape in shapes], dtype)
-            return self.add(f"{flat}.view(-1, {', '.join(map(str, shapes[0][1:]))})")
+        if shapes[0] and rng.random() < 0.5:  # its first size is derived from another, and is 1 in some calls
+            return self._derived([[rng.choice([1, shape[0]]), *shape[1:]] for shape in shapes], dtype)
         is_parameter = len(set(map(tuple, shapes))) == 1 and rng.random() < 0.4
         return self.input(shapes, dtype, is_parameter=is_parameter)
+
+    def _derived(self, shapes, dtype):
+        shapes[1] = shapes[0]
+        if len(shapes[0]) > 1 and len({tuple(shape[1:]) for shape in shapes}) == 1 and self.rng.random() < 0.5:
+            flat = self.input([[prod(shape)] for shape in shapes], dtype)
+            return self.add(f"{flat}.view(-1, {', '.join(map(str, shapes[0][1:]))})")
+        source, length = self.rng.choice([("{}[1:]", lambda n: n + 1), ("{}[::2]", lambda n: 2 * n)])
+        return self.add(source.format(self.input([[length(shape[0]), *shape[1:]] for shape in shapes], dtype)))
 
     def dim(self, value):
         return self.rng.randrange(-value.rank, value.rank) if value.rank else 0

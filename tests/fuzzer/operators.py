@@ -141,12 +141,12 @@ def linear(b):
     _linear(b, b.pick(SOME_RANK, floating=True))
 
 
-@operator(2)
+@operator(3)
 def projections(b):
     """As attention's queries and keys are, of one tensor or of two."""
-    x = b.pick((2, 3), floating=True) if b.rng.random() < 0.4 else b.fresh(b.rng.choice([2, 3]), b.float)
+    x = b.pick((2, 3), floating=True) if b.rng.random() < 0.3 else b.fresh(b.rng.choice([2, 3]), b.float)
     width, has_bias = b.rng.choice(_WIDTHS), b.rng.random() < 0.5
-    first, second = (_linear(b, y, width, has_bias) for y in (x, b.rng.choice([x, b.sibling(x)])))
+    first, second = (_linear(b, y, width, has_bias) for y in (x, b.sibling(x) if b.rng.random() < 0.7 else x))
     _one_of(b, "{p} @ {q}.mT; torch.cat([{p}, {q}], -1); F.silu({p}) * {q}; {q}", p=first, q=second)
 
 
@@ -202,6 +202,8 @@ def pooling(b):
 @operator(5)
 def gathering(b):
     x, count, kind = b.pick(SOME_RANK), b.rng.choice([1, 1, 2, 5]), b.rng.random()
+    if b.rng.random() < 0.3:  # as from logits at a temperature
+        x = b.add(f"{_linear(b, x) if x.dtype.is_floating_point else x} / 2")
     dim = b.dim(x) % x.rank if kind < 0.8 else 0
     limits = tuple(shape[dim] for shape in x.shapes)
     if kind < 0.5:
@@ -285,3 +287,7 @@ def again(b):
         raise Unsuitable
     first = b.rng.choice(b.steps)
     b.add(f"{b.add(first.source)} + {first.name}")
+
+
+HEAVY = (reduction, normalisation, linear, product, attention, convolution, gathering)
+LIGHT = (unary, with_a_number, binary)

@@ -109,3 +109,17 @@ def test_the_gradient_of_cross_entropy(untuned, reduction):
     fast = untuned(loss, *args)
     torch.testing.assert_close(*(torch.autograd.grad(f(*args).square().sum(), args[0]) for f in (fast, loss)))
     assert not fast.report.fallbacks
+
+
+def test_a_narrow_reduction_across_the_rows_of_another(untuned, target, launches):
+    def function(x):
+        return x.argmax(0, True).any(2)
+
+    x = on_target(target, R(2, 2, 2, 8).permute(3, 2, 1, 0))
+    assert torch.equal(untuned(function, x)(x), function(x)) and launches
+
+
+@pytest.mark.parametrize("target", ["cpu"])
+def test_an_input_with_no_gradient_is_no_difference(untuned, launches):
+    args = R(3).requires_grad_(), R(3).requires_grad_()
+    assert untuned(lambda a, b: a.detach().mul_(2) * b, *args)(*args).requires_grad and launches
