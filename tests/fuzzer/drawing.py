@@ -196,8 +196,10 @@ class Builder:
         if len(shapes[0]) > 1 and len({tuple(shape[1:]) for shape in shapes}) == 1 and self.rng.random() < 0.5:
             flat = self.input([[prod(shape)] for shape in shapes], dtype)
             return self.add(f"{flat}.view(-1, {', '.join(map(str, shapes[0][1:]))})")
-        source, length = self.rng.choice([("{}[1:]", lambda n: n + 1), ("{}[::2]", lambda n: 2 * n)])
-        return self.add(source.format(self.input([[length(shape[0]), *shape[1:]] for shape in shapes], dtype)))
+        step = self.rng.choice([1, 2, 3, 4])
+        source = f"{{}}.unflatten(0, (-1, {step}))[:, 0]" if step > 1 else "{}[1:]"
+        longer = [[shape[0] * step + (step == 1), *shape[1:]] for shape in shapes]
+        return self.add(source.format(self.input(longer, dtype)))
 
     def dim(self, value):
         return self.rng.randrange(-value.rank, value.rank) if value.rank else 0

@@ -50,16 +50,28 @@ def with_a_number(b):
     _one_of(b, options, x=b.pick(), n=b.rng.choice(_NUMBERS), m=b.rng.choice(_NUMBERS))
 
 
+_BINARY = """
+    {x} + {y}; {x} + {y}; {x} - {y}; {y} - {x}; {x} * {y}; {y} * {x}; {x} / {y}; {x} / ({y}.abs() + 1)
+    torch.maximum({x}, {y}); torch.minimum({y}, {x}); {x} < {y}; {x} >= {y}; {x} != {y}; {x} ^ {y}; {x} // {y}
+    torch.add({x}, {y}, alpha=3); torch.addcmul({x}, {y}, {x}, value=2); torch.where({y} > 0, {x}, {y})
+    torch.logical_and({x}, {y}); {x}.clamp(min={y}); {x}.masked_fill({y} > 0, 2)
+    F.mse_loss({x}, {y}.expand_as({x}))
+"""
+
+
 @operator(12)
 def binary(b):
-    options = """
-        {x} + {y}; {x} + {y}; {x} - {y}; {y} - {x}; {x} * {y}; {y} * {x}; {x} / {y}; {x} / ({y}.abs() + 1)
-        torch.maximum({x}, {y}); torch.minimum({y}, {x}); {x} < {y}; {x} >= {y}; {x} != {y}; {x} ^ {y}; {x} // {y}
-        torch.add({x}, {y}, alpha=3); torch.addcmul({x}, {y}, {x}, value=2); torch.where({y} > 0, {x}, {y})
-        torch.logical_and({x}, {y}); {x}.clamp(min={y}); {x}.masked_fill({y} > 0, 2)
-        F.mse_loss({x}, {y}.expand_as({x}))
-    """
-    _one_of(b, options, x=(x := b.pick()), y=b.partner(x))
+    _one_of(b, _BINARY, x=(x := b.pick()), y=b.partner(x))
+
+
+@operator(2)
+def rows_of_flat_inputs(b):
+    """Each has as many rows as its length allows, which may be one."""
+    width, rng = b.rng.choice([2, 3, 4, 8]), b.rng
+    rows = [rng.choice(_WIDTHS) for _ in range(b.count)]
+    lengths = [[[rng.choice([1, count, count]) * width] for count in rows] for _ in range(2)]
+    x, y = (b.add(f"{b.input([each[0], each[0], *each[2:]], b.float)}.view(-1, {width})") for each in lengths)
+    _one_of(b, _BINARY, x=x, y=y)
 
 
 @operator(3)

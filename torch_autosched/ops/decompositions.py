@@ -17,7 +17,7 @@ from torch_autosched.ops.rejection import rejection
 
 aten = torch.ops.aten
 _MOST_SCORES = 1 << 24
-_MEAN = 1  # ATen's code for that reduction
+_NONE, _MEAN = 0, 1  # ATen's codes for those reductions
 
 _FROM_PYTORCH = [
     "_native_batch_norm_legit",
@@ -66,6 +66,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten.cat.default: _cat_without_empty_parts,
         aten._transformer_encoder_layer_fwd.default: _encoder_layer,
         aten.nll_loss_backward.default: _nll_loss_backward,
+        aten.mse_loss.default: _mse_loss,
         aten.select_backward.default: _select_backward,
         aten.convolution_backward.default: _convolution_backward,
         aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
@@ -89,6 +90,14 @@ def _cat_without_empty_parts(tensors: Sequence[Tensor], dim: int = 0) -> Any:
         return NotImplemented
     # An empty part has no other memory format, so the result has none either.
     return aten.cat.default(parts, dim).contiguous()
+
+
+def _mse_loss(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
+    """In a half type, eager rounds each square before it adds them up."""
+    squares = _from_pytorch()[aten.mse_loss.default](x, target, _NONE)
+    if squares is NotImplemented or reduction == _NONE:
+        return squares
+    return squares.mean() if reduction == _MEAN else squares.sum()
 
 
 def _select_backward(grad: Tensor, sizes: Sequence[int], dim: int, index: int) -> Tensor:
