@@ -61,6 +61,10 @@ def rolling_update(nest: Nest, block: Block, loop: Loop) -> None:
         raise Refusal(f"{block} would round its partial sums; cache_write it first", block)
     if any(b.role == "running" and b.compute.operations[-1:] == (_OTHER_BASE[term.power],) for b in blocks_under(loop)):
         raise Refusal(f"the sums under {loop} must all take the same exponential", block)
+    for running in (other for other in blocks_under(loop) if other.role == "running"):
+        steps = loops_around(running)[loops_around(running).index(loop) + 1 :]
+        if any(step.var in peak.reduce_vars and step.extent > 1 for step in steps):
+            raise Refusal(f"{peak} moves several times in each step of {loop}; roll all sums before splitting it", loop)
 
     producers = nest.producers(block)
     if whole:

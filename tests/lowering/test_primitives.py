@@ -398,6 +398,15 @@ def test_rolling_update(target):
         case.sch.vectorize(outer)
 
 
+def test_a_second_sum_cannot_roll_in_longer_steps_than_the_first():
+    case = Case("cpu", lambda x, v: x.softmax(1) @ v, (3, 12), (12, 5))
+    *_, k = case.loops("softmax_max")
+    case.sch.rolling_update(case.sch.get_block("mm"), k)
+    outer, _ = case.sch.split(k, [None, 4])
+    with case.refuses("roll all sums before splitting"):
+        case.sch.rolling_update(case.sch.get_block("softmax_sum"), outer)
+
+
 def test_a_guard_on_an_axis_of_size_one_survives_decomposition():
     case = Case("cpu", lambda x: x.sin().sum(1), (3, 1))
     i, j = case.loops("sin")
