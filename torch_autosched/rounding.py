@@ -25,7 +25,7 @@ _NARROWER_PRODUCTS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 _GIVES_EITHER_ZERO = re.compile("sum|mean|^mv|^dot|pool|max|min|relu|clamp|hardtanh")
 _PRODUCT = re.compile("mm$|convolution|attention|^linear|transformer|rnn")  # in an operator's name
 _MARGIN = 4  # on what was seen, as a few runs do not show the worst
-_MOST_RUNS = 12
+_MOST_RUNS = 13
 _SLICE, _SAMPLES = 1 << 20, 1 << 12  # elements compared at once, and those that give a tensor's typical size
 
 Results = Mapping[str, Tensor]  # by a name such as "result 0"
@@ -58,11 +58,14 @@ class Yardstick:
         return None
 
     def _disturb(self) -> None:
-        """Runs come in pairs with opposite noise, so that one of them crosses any threshold that is near."""
+        """Runs come in pairs with opposite noise, so that one of them crosses any threshold that is near.
+
+        Noise never makes a value exactly zero, as another order of rounding may. So the last run does only that.
+        """
         seed, is_second = divmod(self._runs, 2)
         self._runs += 1
         try:
-            disturbed = self._rerun(_Disturbance(seed, -1 if is_second else 1))
+            disturbed = self._rerun(_Disturbance(seed, 0 if self._runs == _MOST_RUNS else -1 if is_second else 1))
         except torch.OutOfMemoryError:
             raise
         except Exception:  # such as a position that has moved out of range
@@ -78,21 +81,21 @@ def _excess(actual: Tensor, expected: Tensor, spread: Tensor | None) -> str | No
         return None
     actual, expected = actual.reshape(-1), expected.reshape(-1)
     noise = _NOISE.get(expected.real.dtype, 0.0)
-    sizes = _size(_sample(expected))
-    typical = float(sizes[sizes > 0].median().nan_to_num(0))
-    floor = noise * typical + (torch.finfo(expected.dtype).tiny if noise else 0)
+    floor = noise * _typical_size(expected) + (torch.finfo(expected.dtype).tiny if noise else 0)
     if spread is not None and noise:
         floor += float(_sample(spread.view(-1)).nan_to_num(0, 0).median())
     count, example = 0, ""
     for part in _slices(len(expected)):
-        moved = 0 if spread is None else spread.view(-1)[part]
-        wrong = _distance(actual[part], expected[part]) > _MARGIN * (noise * _size(expected[part]) + floor + moved)
-        # Where rounding leaves no digit right, it may also have turned a tiny divisor into zero.
-        wrong &= ~(actual[part].isnan() & (2 * moved > _size(expected[part])))
-        if wrong.any():
+        allowed = noise * _size(expected[part]) + floor + (0 if spread is None else spread.view(-1)[part])
+        if (wrong := _distance(actual[part], expected[part]) > _MARGIN * allowed).any():
             count += int(wrong.sum())
             example = example or f"{actual[part][wrong][0].item():.6g} for {expected[part][wrong][0].item():.6g}"
     return f"differs in {count:,} of its {len(expected):,} elements, such as {example}" if count else None
+
+
+def _typical_size(tensor: Tensor) -> float:
+    sizes = _size(_sample(tensor.reshape(-1)))
+    return float(sizes[sizes > 0].median().nan_to_num(0))
 
 
 def _slices(length: int) -> Iterator[slice]:
@@ -120,7 +123,10 @@ def _distance(a: Tensor, b: Tensor) -> Tensor:
 
 
 class _Disturbance(TorchDispatchMode):
-    """Each operator reads copies of its operands, with noise. Small whole numbers get none, as no one rounds those."""
+    """Each operator reads copies of its operands, with noise. Small whole numbers get none, as no one rounds those.
+
+    With a `sign` of 0 there is no noise, and what is almost zero becomes zero.
+    """
 
     supports_higher_order_operators = True
 
@@ -154,6 +160,9 @@ class _Disturbance(TorchDispatchMode):
         is_small = x.numel() <= _SLICE  # a large one that was expanded stays so
         distinct = x[tuple(slice(None) if stride or is_small else slice(1) for stride in x.stride())]
         wide = _widened(distinct)
+        if not self._sign:
+            is_residue = wide.abs() <= _NOISE[wide.dtype] * _typical_size(wide)
+            return torch.empty_like(distinct).copy_(distinct.where(~is_residue, distinct * 0)).expand(x.shape)
         draws = torch.rand(wide.shape, generator=self._generators[x.device], dtype=wide.dtype, device=x.device)
         noise = (draws - 0.5 + (draws - 0.5).sign() / 2) * (self._sign * level)  # from half the level to all of it
         is_exact = (wide == wide.round()) & (wide.abs() <= 1 / (8 * torch.finfo(x.dtype).eps))

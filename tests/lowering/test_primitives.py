@@ -399,12 +399,12 @@ def test_rolling_update(target):
 
 
 def test_a_second_sum_cannot_roll_in_longer_steps_than_the_first():
-    case = Case("cpu", lambda x, v: x.softmax(1) @ v, (3, 12), (12, 5))
+    case = Case("cpu", lambda q, k, v: (q @ k).softmax(1) @ v, (3, 2), (2, 12), (12, 5))
     *_, k = case.loops("softmax_max")
-    case.sch.rolling_update(case.sch.get_block("mm"), k)
-    outer, _ = case.sch.split(k, [None, 4])
+    case.sch.rolling_update(case.sch.get_block("mm_1"), k)
+    (outer, _), total = case.sch.split(k, [None, 4]), case.sch.get_block("softmax_sum")
     with case.refuses("roll all sums before splitting"):
-        case.sch.rolling_update(case.sch.get_block("softmax_sum"), outer)
+        case.sch.rolling_update(total, outer)
 
 
 def test_a_guard_on_an_axis_of_size_one_survives_decomposition():
