@@ -28,13 +28,14 @@ class _Uncheckable(Exception):
 
 def check_model(session: Session, example: Example, tuned: Wrap, has_run_eager: bool) -> bool:
     """Whether the tuned model can be used, once whatever was found wrong in it is dropped."""
-    try:
-        _require_checkable(session, example, has_run_eager)
-        return _mended(session, _comparison(session, example, tuned))
-    except (_Uncheckable, MemoryError, torch.OutOfMemoryError) as obstacle:
-        reason = obstacle if isinstance(obstacle, _Uncheckable) else "there is no memory for that"
-        session.report.notes.append(f"The results were not compared with eager's, as {reason}")
-        return True
+    with session.faults.contained("comparing the model with eager", "it is used unchecked"):
+        try:
+            _require_checkable(session, example, has_run_eager)
+            return _mended(session, _comparison(session, example, tuned))
+        except (_Uncheckable, MemoryError, torch.OutOfMemoryError) as obstacle:
+            reason = obstacle if isinstance(obstacle, _Uncheckable) else "there is no memory for that"
+            session.report.notes.append(f"The results were not compared with eager's, as {reason}")
+    return not session.has_differed
 
 
 def _require_checkable(session: Session, example: Example, has_run_eager: bool) -> None:

@@ -7,7 +7,7 @@ magnifies it without limit. So that is measured, by running eager with its opera
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from math import inf
 from typing import Any
@@ -26,6 +26,8 @@ _GIVES_EITHER_ZERO = re.compile("sum|mean|^mv|^dot|pool|max|min|relu|clamp|hardt
 _PRODUCT = re.compile("mm$|convolution|attention|^linear|transformer|rnn")  # in an operator's name
 _MARGIN = 4  # on what was seen, as a few runs do not show the worst
 _MOST_RUNS = 13
+_LARGE_FACTOR = 1 << 16  # elements
+_MASK_SIZE = 1e4  # masks are filled with this or more, which says nothing of the values beside them
 _SLICE, _SAMPLES = 1 << 20, 1 << 12  # elements compared at once, and those that give a tensor's typical size
 
 Results = Mapping[str, Tensor]  # by a name such as "result 0"
@@ -95,7 +97,8 @@ def _excess(actual: Tensor, expected: Tensor, spread: Tensor | None) -> str | No
 
 def _typical_size(tensor: Tensor) -> float:
     sizes = _size(_sample(tensor.reshape(-1)))
-    return float(sizes[sizes > 0].median().nan_to_num(0))
+    ordinary = sizes[(sizes > 0) & (sizes < _MASK_SIZE)]
+    return float((ordinary if len(ordinary) else sizes).median().nan_to_num(0))
 
 
 def _slices(length: int) -> Iterator[slice]:
@@ -140,9 +143,11 @@ class _Disturbance(TorchDispatchMode):
         if any(map(is_wrapper, types)):
             return NotImplemented  # it comes back as operators on the tensors inside
         if isinstance(func, torch._ops.OpOverload) and not func.is_view and torch.Tag.inplace_view not in func.tags:
-            written = set(map(id, written_by(func, args, kwargs)))
+            spared = set(map(id, written_by(func, args, kwargs)))
             is_product = bool(_PRODUCT.search(func.overloadpacket.__name__))
-            args, kwargs = tree_map(lambda x: x if id(x) in written else self._noisy(x, is_product), (args, kwargs))
+            if is_product or func is torch.ops.aten.embedding.default:
+                spared |= _largest_if_large(args)
+            args, kwargs = tree_map(lambda x: x if id(x) in spared else self._noisy(x, is_product), (args, kwargs))
             if is_product or _GIVES_EITHER_ZERO.search(func.overloadpacket.__name__):
                 return tree_map(self._with_signed_zeros, func(*args, **kwargs))
         return func(*args, **kwargs)
@@ -169,6 +174,12 @@ class _Disturbance(TorchDispatchMode):
         noisy = (wide * (1 + noise)).to(x.dtype)
         copy = torch.empty_like(distinct).copy_(torch.where(is_exact | noisy.isinf(), distinct, noisy))
         return copy.expand(x.shape)
+
+
+def _largest_if_large(operands: Sequence[Any]) -> set[int]:
+    """Its id. Noise in a product's other factor does as much, and copying all the weights would take most of a run."""
+    largest = max(filter(is_plain, operands), key=Tensor.numel, default=None)
+    return {id(largest)} if largest is not None and largest.numel() > _LARGE_FACTOR else set()
 
 
 def _product_noise(x: Tensor) -> float:

@@ -172,7 +172,7 @@ def test_what_rounding_magnifies_is_no_fault(function, x):
 @pytest.mark.parametrize("spoilt", [lambda y: y * 1.002, lambda y: y * 0, lambda y: y * torch.nan, lambda y: y / 0])
 def test_one_wrong_element_is(spoilt):
     def function(x):
-        return (x @ x).masked_fill(x > 0, -1e30)
+        return (x @ x).masked_fill(x > -1, -1e30)
 
     def variant(x):
         y = function(x)
