@@ -87,7 +87,7 @@ class Program:
 
 
 def namespace():
-    return {"torch": torch, "F": F, "__name__": "fuzzed"}
+    return {"torch": torch, "F": F}
 
 
 def _chosen(options):
