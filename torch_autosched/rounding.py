@@ -23,6 +23,7 @@ from torch_autosched.sharing import is_plain, is_wrapper, written_by
 _NOISE = {torch.float64: 2.0**-44, torch.float32: 2.0**-17, torch.float16: 2.0**-10, torch.bfloat16: 2.0**-7}
 _NARROWER_PRODUCTS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 _GIVES_EITHER_ZERO = re.compile("sum|mean|^mv|^dot|pool|max|min|relu|clamp|hardtanh")
+_NORMALISATION = re.compile("_norm(_|$)|softmax$")
 _PRODUCT = re.compile("mm$|convolution|attention|^linear|transformer|rnn")  # in an operator's name
 _MARGIN = 4  # on what was seen, as a few runs do not show the worst
 _MOST_RUNS = 13
@@ -148,6 +149,8 @@ class _Disturbance(TorchDispatchMode):
             if is_product or func is torch.ops.aten.embedding.default:
                 spared |= _largest_if_large(args)
             args, kwargs = tree_map(lambda x: x if id(x) in spared else self._noisy(x, is_product), (args, kwargs))
+            if _NORMALISATION.search(func.overloadpacket.__name__):
+                return tree_map(self._as_normalised, func(*args, **kwargs))
             if is_product or _GIVES_EITHER_ZERO.search(func.overloadpacket.__name__):
                 return tree_map(self._with_signed_zeros, func(*args, **kwargs))
         return func(*args, **kwargs)
@@ -155,6 +158,13 @@ class _Disturbance(TorchDispatchMode):
     def _with_signed_zeros(self, total: Any) -> Any:
         """The sign of a zero that is a sum, or the greater of two, depends on the order and on the hardware."""
         return total.masked_fill_(total == 0, self._sign * 0.0) if is_plain(total) and total.dtype in _NOISE else total
+
+    def _as_normalised(self, result: Any) -> Any:
+        """A normalisation cancels the noise in its operand, and a 1 that it gives is not exact but rounded to 1."""
+        if is_plain(result) and result.dtype in _NOISE:
+            is_one = result.abs() == 1
+            result.copy_(result.where(~is_one, result * (1 + self._sign * _NOISE[result.dtype])))
+        return self._with_signed_zeros(result)
 
     def _noisy(self, x: Any, is_factor: bool) -> Any:
         if not is_plain(x) or x.dtype not in _NOISE or x.is_meta:
