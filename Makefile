@@ -41,7 +41,7 @@ test-gpu-old-torch: $(OLD_TORCH)/installed
 
 # Installs nothing, so that it runs with no network.
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check --output gpu-check.json
+	$(PYTHON) -m benchmarks.gpu.check --output gpu-check.json
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Mapping
 
-from torch_autosched.race import seconds_of
+from torch_autosched.comparing.race import seconds_of
 
 _CALLS_PER_TURN = 3  # the first call of a turn finds its rival's data in the caches, and is not counted
 

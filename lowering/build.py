@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch_autosched.lowering.backends.cpu import compile as cpu_compile
+from torch_autosched.lowering.backends.cpu import emit as cpu_emit
+from torch_autosched.lowering.backends.triton import emit as triton_emit
 from torch_autosched.lowering.cache import fetch, store
-from torch_autosched.lowering.cpu import compile as cpu_compile
-from torch_autosched.lowering.cpu import emit as cpu_emit
+from torch_autosched.lowering.codegen.lowered import Lowered, Places, Resources
+from torch_autosched.lowering.codegen.stages import Stage, stages
 from torch_autosched.lowering.ir.nest import Nest
-from torch_autosched.lowering.lowered import Lowered, Places, Resources
-from torch_autosched.lowering.stages import Stage, stages
-from torch_autosched.lowering.triton import emit as triton_emit
 
 # Runs kernels on a list of addresses, which are on the given torch device.
 Entry = Callable[[Sequence[int], Any], None]
@@ -42,7 +42,7 @@ def compile_to_cache(lowered: Lowered) -> list[Resources]:
     if lowered.target.kind == "cpu":
         cpu_compile.binary(lowered.source, lowered.target.cpu.compiler_flags)
     elif lowered.target.kind == "cuda":
-        from torch_autosched.lowering.triton.compile import compile_launch, resources
+        from torch_autosched.lowering.backends.triton.compile import compile_launch, resources
 
         return [resources(compile_launch(lowered, launch)) for launch in lowered.launches]
     return []
@@ -79,7 +79,7 @@ def _cache_entries(lowered: Lowered) -> Iterator[tuple[Path, Callable[[], bytes]
             key = part.source, part.target.cpu.compiler_flags
             yield cpu_compile.library_path(*key), partial(cpu_compile.binary, *key)
         elif part.target.kind == "cuda":
-            from torch_autosched.lowering.triton.compile import Compilation
+            from torch_autosched.lowering.backends.triton.compile import Compilation
 
             yield from ((one.path, one.binary) for one in (Compilation(part, launch) for launch in part.launches))
 
@@ -87,7 +87,7 @@ def _cache_entries(lowered: Lowered) -> Iterator[tuple[Path, Callable[[], bytes]
 def make_ready(lowered: Lowered) -> None:
     """Do what its first call would, so that a machine that cannot launch it shows that now."""
     if lowered.target.kind == "cuda":
-        from torch_autosched.lowering.triton.launch import load_on_its_gpu
+        from torch_autosched.lowering.backends.triton.launch import load_on_its_gpu
 
         load_on_its_gpu(lowered)
 
@@ -100,14 +100,14 @@ def load(lowered: Lowered) -> Entry:
 def load_run(calls: Sequence[tuple[Lowered, Places]]) -> Entry:
     """Kernels of one target, to be run in this order."""
     if calls[0][0].target.kind == "cpu":
-        from torch_autosched.lowering.cpu.launch import CpuRun
+        from torch_autosched.lowering.backends.cpu.launch import CpuRun
 
         return CpuRun(calls)
     if calls[0][0].target.kind == "cuda":
-        from torch_autosched.lowering.triton.launch import CudaRun
+        from torch_autosched.lowering.backends.triton.launch import CudaRun
 
         return CudaRun(calls)
-    from torch_autosched.lowering.triton.interpret import InterpreterEntry
+    from torch_autosched.lowering.backends.triton.interpret import InterpreterEntry
 
     entries = {lowered: InterpreterEntry(lowered) for lowered in dict.fromkeys(lowered for lowered, _ in calls)}
     steps = [(entries[lowered], places) for lowered, places in calls]

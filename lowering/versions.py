@@ -7,8 +7,8 @@ import os
 import shutil
 from importlib import import_module
 
-from torch_autosched.lowering.cpu.compile import compiler_version, require_compiler
-from torch_autosched.lowering.target import Target
+from torch_autosched.lowering.backends.cpu.compile import compiler_version, require_compiler
+from torch_autosched.lowering.ir.target import Target
 
 PACKAGE = "torch-autosched"
 

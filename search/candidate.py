@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from torch_autosched.lowering.build import lower
+from torch_autosched.lowering.codegen.lowered import Lowered, Resources
 from torch_autosched.lowering.errors import LoweringError, ScheduleError
-from torch_autosched.lowering.lowered import Lowered, Resources
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
-from torch_autosched.search.model.features import features
+from torch_autosched.search.targets.features import features
 
 
 def trace_of(schedule: Schedule) -> Trace:

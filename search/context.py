@@ -9,18 +9,18 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Protocol
 
+from torch_autosched.lowering.codegen.lowered import Lowered
 from torch_autosched.lowering.errors import AutoschedError, ScheduleError
-from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.measure.results import Builder, Measurement, Runner
-from torch_autosched.search.model.analytic_gpu import estimate_us
 from torch_autosched.search.model.cost_model import CostModel
-from torch_autosched.search.records import Database
 from torch_autosched.search.space.generator import RuleSpace, ScheduleFn, SpaceGenerator
 from torch_autosched.search.space.mutators import Mutator, default_mutators
 from torch_autosched.search.space.postprocs import Postproc, default_postprocs
+from torch_autosched.search.store.records import Database
+from torch_autosched.search.targets.gpu.estimate import estimate_us
 from torch_autosched.search.task import Task
 
 Callback = Callable[[Task, Sequence[Candidate], Sequence[Measurement]], None]

@@ -12,8 +12,8 @@ from uuid import uuid4
 
 from torch_autosched.lowering.ir.program import Program
 from torch_autosched.lowering.ir.serialize import program_to_json
-from torch_autosched.lowering.signature import Signature
-from torch_autosched.lowering.target import Target
+from torch_autosched.lowering.ir.signature import Signature
+from torch_autosched.lowering.ir.target import Target
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,7 +56,7 @@ class Task:
 
     def with_inputs(self, *tensors: Any) -> Task:
         """The task, measured on copies of these tensors in the place of random ones."""
-        from torch_autosched.lowering.launcher import check_arguments, input_views
+        from torch_autosched.lowering.runtime.launcher import check_arguments, input_views
 
         check_arguments(self.name, self.signature, tensors, None)
         views = input_views(self.program.inputs, self.signature, tensors)

@@ -7,10 +7,10 @@ import pytest
 import torch
 from helpers import allow_tf32_convolutions
 
-from torch_autosched.checking import check_model
-from torch_autosched.lowering.launcher import Launcher
-from torch_autosched.lowering.triton.compile import compile_launch
-from torch_autosched.lowering.triton.interpret import InterpreterEntry
+from torch_autosched.lowering.backends.triton.compile import compile_launch
+from torch_autosched.lowering.backends.triton.interpret import InterpreterEntry
+from torch_autosched.lowering.runtime.launcher import Launcher
+from torch_autosched.session.checking import check_model
 
 
 def pytest_configure():
@@ -86,7 +86,7 @@ def launches(monkeypatch):
             del log[count:]
 
     monkeypatch.setattr(Launcher, "__call__", logged)
-    monkeypatch.setattr("torch_autosched.wrapper.check_model", unlogged)
+    monkeypatch.setattr("torch_autosched.capture.wrapper.check_model", unlogged)
     return log
 
 

@@ -13,8 +13,10 @@ import torch
 from helpers import NoBuilder, run_simulated
 
 import torch_autosched as tas
-from benchmarks import gpu_check, gpu_suite, rebuild_prior
-from benchmarks.gpu_workloads import WORKLOADS
+from benchmarks.gpu import check as gpu_check
+from benchmarks.gpu import suite as gpu_suite
+from benchmarks.gpu.workloads import WORKLOADS
+from benchmarks.tuning import rebuild_prior
 from torch_autosched.search.model import prior
 from torch_autosched.search.space.default import default_schedule
 
@@ -42,7 +44,7 @@ def test_the_gpu_suite_resumes_and_keeps_its_measurements(tmp_path):
     setup = gpu_suite.gpu_machine.description("cuda") | {"scale": 64}
     (tmp_path / "results.json").write_text(json.dumps(setup | {"workloads": workloads}))
     options = ["--scale", 64, "--trials", 3, "--budget", 600, "--longest-step", 2000, "--output", tmp_path]
-    output = run_simulated("-m", "benchmarks.gpu_suite", "softmax", *options, SIM_DRY="1")
+    output = run_simulated("-m", "benchmarks.gpu.suite", "softmax", *options, SIM_DRY="1")
     assert "FAILED: inductor" in output and "invented" in output and "is finished" in output
     done = json.loads((tmp_path / "results.json").read_text())["workloads"]["softmax"]["autosched"]
     assert done["seconds"] > 1000 and set(done["us"]) == {"eager", "autosched", "copy"}

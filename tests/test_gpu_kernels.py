@@ -1,14 +1,14 @@
-"""A slice of `benchmarks.gpu_kernels`: default schedules at real sizes, compiled for each preset."""
+"""A slice of `benchmarks.gpu.kernels`: default schedules at real sizes, compiled for each preset."""
 
 import functools
 
 import pytest
 
 import torch_autosched as tas
-from benchmarks.gpu_kernels import ARCHS, on, shortcomings, tasks_of
+from benchmarks.gpu.kernels import ARCHS, on, shortcomings, tasks_of
 from torch_autosched.search.candidate import Candidate
-from torch_autosched.search.measure.screening import flaw
 from torch_autosched.search.space.default import default_schedule
+from torch_autosched.search.targets.gpu.screening import flaw
 
 tasks_of = functools.cache(tasks_of)
 

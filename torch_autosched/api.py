@@ -9,26 +9,26 @@ from typing import Any
 
 import torch
 
-from torch_autosched.example import Example
+from torch_autosched.capture.wrapper import Wrapper
+from torch_autosched.comparing.example import Example
 from torch_autosched.exports.file import Export
 from torch_autosched.exports.standalone import write_export
 from torch_autosched.graph.sizes import Parameters, Sizes
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.files import AnyPath
 from torch_autosched.lowering.ir.program import Program
+from torch_autosched.lowering.ir.signature import Signature
 from torch_autosched.lowering.names import Names
-from torch_autosched.lowering.signature import Signature
 from torch_autosched.ops.definition import OpBuilder, Operand
 from torch_autosched.options import Options
 from torch_autosched.reporting.progress import progress_bar
 from torch_autosched.reporting.report import Report, show
-from torch_autosched.search.choice import TuneResult, choose
 from torch_autosched.search.context import TuneContext
-from torch_autosched.search.records import Database
-from torch_autosched.search.scheduler import tune_tasks
+from torch_autosched.search.store.records import Database
 from torch_autosched.search.task import Task
-from torch_autosched.session import REPORTS, Session
-from torch_autosched.wrapper import Wrapper
+from torch_autosched.search.tuning.choice import TuneResult, choose
+from torch_autosched.search.tuning.scheduler import tune_tasks
+from torch_autosched.session.session import REPORTS, Session
 
 _PARTS = [part.name for part in fields(TuneContext) if part.name not in ("task", "seed")]
 _TUNED = Export()  # by `tune`, in this process

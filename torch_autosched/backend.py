@@ -10,11 +10,11 @@ from typing import Any
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule
 
-from torch_autosched.dynamo import SESSIONS_BY_PLACE, Frame
+from torch_autosched.capture.dynamo import SESSIONS_BY_PLACE, Frame
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.options import Options
-from torch_autosched.search.scheduler import Budget
-from torch_autosched.session import Session
+from torch_autosched.search.tuning.scheduler import Budget
+from torch_autosched.session.session import Session
 
 _RACE_SHARE = 0.1
 _NOT_REPEATABLE = "a graph records gradients or changes its inputs"

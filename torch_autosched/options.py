@@ -16,17 +16,17 @@ import torch
 
 from torch_autosched.exports.merging import add_to_database
 from torch_autosched.exports.serving import Server
-from torch_autosched.lowering.cpu.compile import require_compiler
+from torch_autosched.lowering.backends.cpu.compile import require_compiler
+from torch_autosched.lowering.backends.triton.gpus import GPU_PRESETS
 from torch_autosched.lowering.errors import AutoschedError, CompileError
 from torch_autosched.lowering.files import AnyPath
-from torch_autosched.lowering.gpus import GPU_PRESETS
-from torch_autosched.lowering.target import TARGET_KINDS, Target, make_target
+from torch_autosched.lowering.ir.target import TARGET_KINDS, Target, make_target
 from torch_autosched.search.context import TuneContext
-from torch_autosched.search.database import SqliteDatabase
 from torch_autosched.search.measure.builder import shared_builder
 from torch_autosched.search.measure.results import Workers
 from torch_autosched.search.measure.runner import shared_runner
-from torch_autosched.search.scheduler import SCHEDULERS, Budget, Policy
+from torch_autosched.search.store.sqlite import SqliteDatabase
+from torch_autosched.search.tuning.scheduler import SCHEDULERS, Budget, Policy
 
 DEFAULT_BUDGET_S = 60.0
 KERNELS_VARIABLE = "TORCH_AUTOSCHED_KERNELS"
@@ -128,7 +128,7 @@ class Options:
         """For one search. A cluster gets its cores and GPUs back after it."""
         if self.ray_address is None:
             return nullcontext(Workers(shared_builder(), shared_runner()))
-        from torch_autosched.search.cluster.pools import ray_workers
+        from torch_autosched.search.cluster.remote_workers import ray_workers
 
         return ray_workers(self.ray_address, [context.task.target for context in contexts])
 
@@ -142,7 +142,7 @@ class Options:
         if self.target == "cpu":
             require_compiler()
         if self.target == "cuda":
-            from torch_autosched.lowering.triton.launch import require_launcher
+            from torch_autosched.lowering.backends.triton.launch import require_launcher
 
             if not torch.cuda.is_available():
                 raise AutoschedError("target='cuda' needs a GPU; without one, use 'cpu' or 'interpreter'")

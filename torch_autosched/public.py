@@ -5,7 +5,7 @@ from torch_autosched.exports.file import ExportError
 from torch_autosched.exports.merging import merge
 from torch_autosched.exports.serving import MissingKernelError, MissingKernelWarning
 from torch_autosched.faults import FallbackWarning
-from torch_autosched.graph.stamps import refresh_frozen_weights
+from torch_autosched.graph.runtime.stamps import refresh_frozen_weights
 from torch_autosched.lowering.errors import (
     AutoschedError,
     CompileError,
@@ -16,7 +16,7 @@ from torch_autosched.lowering.errors import (
     ScheduleError,
 )
 from torch_autosched.lowering.ir.nest import Block, Loop
-from torch_autosched.lowering.kernel import Kernel, build
+from torch_autosched.lowering.runtime.kernel import Kernel, build
 from torch_autosched.lowering.schedule.instruction import BlockRV, ExprRV, LoopRV, Refusal, primitive
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
@@ -24,22 +24,22 @@ from torch_autosched.ops import functions as fn
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
 from torch_autosched.reporting.report import Report
 from torch_autosched.search.candidate import Candidate
-from torch_autosched.search.choice import TuneResult
 from torch_autosched.search.context import SearchStrategy, TuneContext
-from torch_autosched.search.database import SqliteDatabase
 from torch_autosched.search.knobs import KnobResult, tune_knobs
 from torch_autosched.search.measure.builder import LocalBuilder
 from torch_autosched.search.measure.results import Builder, BuildResult, Measurement, Runner
 from torch_autosched.search.measure.runner import LocalRunner
 from torch_autosched.search.model.cost_model import CostModel, LightGbmModel
-from torch_autosched.search.records import Database, Record, Winner
-from torch_autosched.search.schema import DatabaseError
 from torch_autosched.search.space.generator import Rule, RuleSpace, ScheduleFn, SpaceGenerator, default_rules
 from torch_autosched.search.space.mutators import Mutator, default_mutators
 from torch_autosched.search.space.postprocs import Postproc, default_postprocs
+from torch_autosched.search.store.records import Database, Record, Winner
+from torch_autosched.search.store.schema import DatabaseError
+from torch_autosched.search.store.sqlite import SqliteDatabase
 from torch_autosched.search.strategy.evolutionary import EvolutionarySearch
 from torch_autosched.search.strategy.replay import ReplayFunc, ReplayTrace
 from torch_autosched.search.task import Task
+from torch_autosched.search.tuning.choice import TuneResult
 
 __all__ = [
     "AutoschedError",

@@ -10,8 +10,8 @@ from typing import Any, Literal
 from torch_autosched.lowering.ir.expr import Buffer, Load
 from torch_autosched.lowering.ir.index import Guard, Index, Var, substitute_guards, variables
 from torch_autosched.lowering.ir.program import Compute, Program
+from torch_autosched.lowering.ir.target import Target
 from torch_autosched.lowering.names import Names
-from torch_autosched.lowering.target import Target
 
 LoopKind = Literal["serial", "unrolled", "parallel", "vector"]
 # A decomposed reduction is an "init" and an "update". A rolling one also has a "rescale" before each update,

@@ -15,6 +15,8 @@ from torch_autosched.lowering.errors import ScheduleError
 from torch_autosched.lowering.ir.nest import Block, Loop, Nest
 from torch_autosched.lowering.ir.printer import format_nest
 from torch_autosched.lowering.ir.program import Program
+from torch_autosched.lowering.ir.signature import Signature
+from torch_autosched.lowering.ir.target import Target
 from torch_autosched.lowering.ir.verify import verify
 from torch_autosched.lowering.schedule.instruction import (
     KINDS,
@@ -31,8 +33,6 @@ from torch_autosched.lowering.schedule.instruction import (
     map_leaves,
 )
 from torch_autosched.lowering.schedule.trace import Trace
-from torch_autosched.lowering.signature import Signature
-from torch_autosched.lowering.target import Target
 
 ERROR_LEVELS = ("detail", "fast", "none")
 

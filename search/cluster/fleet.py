@@ -14,11 +14,11 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from torch_autosched.lowering.errors import AutoschedError, MachineError
-from torch_autosched.lowering.target import Target
+from torch_autosched.lowering.ir.target import Target
 from torch_autosched.search.cluster.host import RUNNER, Host
 from torch_autosched.search.cluster.plan import Machine, Planner, Seat, suits
 from torch_autosched.search.cluster.roster import Member, Roster
-from torch_autosched.search.measure.pool import StationLost
+from torch_autosched.search.measure.workers.pool import StationLost
 
 _LISTING_S = 1.0  # between looks at the cluster's nodes
 _MOST_RESTARTS = 20

@@ -15,10 +15,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from torch_autosched.lowering.errors import AutoschedError, MachineError
-from torch_autosched.lowering.target import Target
-from torch_autosched.search.measure.dependent import FROM_OUTSIDE, Dependent, join_parent, socket_pair
-from torch_autosched.search.measure.pool import StationLost
-from torch_autosched.search.measure.waiting import TICK_S, require_time
+from torch_autosched.lowering.ir.target import Target
+from torch_autosched.search.measure.workers.dependent import FROM_OUTSIDE, Dependent, join_parent, socket_pair
+from torch_autosched.search.measure.workers.pool import StationLost
+from torch_autosched.search.measure.workers.waiting import TICK_S, require_time
 
 _REACHING_S = 10
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import pickle
 
 from torch_autosched.lowering.errors import AutoschedError
-from torch_autosched.lowering.target import Target, make_target
+from torch_autosched.lowering.ir.target import Target, make_target
 from torch_autosched.search.cluster.plan import Seat
 from torch_autosched.search.measure import builder
-from torch_autosched.search.measure.child import Placement
-from torch_autosched.search.measure.worker import Worker
+from torch_autosched.search.measure.workers.child import Placement
+from torch_autosched.search.measure.workers.worker import Worker
 
 RUNNER = 0  # among a host's workers; the others build
-_TRIALS = f"{builder.__package__}.trials"  # by name, since it imports torch
+_TRIALS = f"{builder.__package__}.runner_process"  # by name, since it imports torch
 
 
 class Host:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from importlib import import_module, metadata
 from pathlib import Path
 
-from torch_autosched.lowering.cpu.compile import compiler_version, spelt_out
+from torch_autosched.lowering.backends.cpu.compile import compiler_version, spelt_out
 from torch_autosched.lowering.errors import AutoschedError
-from torch_autosched.lowering.target import NO_DEVICE, Target, processor
+from torch_autosched.lowering.ir.target import NO_DEVICE, Target, processor
 
 Cores = tuple[int, ...]
 _BUILDERS_FOR_EACH_RUNNER = 16

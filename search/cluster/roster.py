@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from torch_autosched.lowering.target import Target
+from torch_autosched.lowering.ir.target import Target
 
 
 class Member(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch_autosched.lowering.build import binaries, install
-from torch_autosched.lowering.lowered import Lowered, Resources
+from torch_autosched.lowering.codegen.lowered import Lowered, Resources
 from torch_autosched.search.measure.builder import compile_in_turn
 
 

@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_autosched.lowering.build import Entry, load
+from torch_autosched.lowering.codegen.lowered import Lowered
 from torch_autosched.lowering.errors import AutoschedError
-from torch_autosched.lowering.launcher import Launcher, allocate
-from torch_autosched.lowering.lowered import Lowered
-from torch_autosched.search.measure import roofline
-from torch_autosched.search.measure.accuracy import check, make_cases
+from torch_autosched.lowering.runtime.launcher import Launcher, allocate
+from torch_autosched.search.measure.checking.accuracy import check, make_cases
+from torch_autosched.search.measure.checking.room import free_bytes, tensor_bytes
 from torch_autosched.search.measure.failures import as_outcome
-from torch_autosched.search.measure.room import free_bytes, tensor_bytes
 from torch_autosched.search.measure.timing import (
     CHOOSING_S,
     RANKING_S,
@@ -29,6 +28,7 @@ from torch_autosched.search.measure.timing import (
     time_calls,
     wall_seconds,
 )
+from torch_autosched.search.targets import roofline
 from torch_autosched.search.task import Task
 
 _COLD_BYTES = 64 << 20  # more than a processor's caches keep of one model

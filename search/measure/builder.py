@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from functools import cache
 
 from torch_autosched.lowering.build import compile_to_cache
-from torch_autosched.lowering.lowered import Lowered, Resources
-from torch_autosched.search.measure.child import working
-from torch_autosched.search.measure.pool import call
+from torch_autosched.lowering.codegen.lowered import Lowered, Resources
 from torch_autosched.search.measure.results import BuildResult
-from torch_autosched.search.measure.waiting import map_concurrently
-from torch_autosched.search.measure.worker import Worker, WorkerError
+from torch_autosched.search.measure.workers.child import working
+from torch_autosched.search.measure.workers.pool import call
+from torch_autosched.search.measure.workers.waiting import map_concurrently
+from torch_autosched.search.measure.workers.worker import Worker, WorkerError
 
 _MOST_WORKERS = 16
 TIMEOUT_S = 30.0

@@ -8,7 +8,7 @@ from contextlib import suppress
 import torch
 
 from torch_autosched.lowering.errors import AutoschedError, MachineError
-from torch_autosched.lowering.target import Target
+from torch_autosched.lowering.ir.target import Target
 from torch_autosched.search.measure.results import NO_ROOM
 
 CONTEXT_LOST = "the GPU's context was lost"

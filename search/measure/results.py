@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from torch_autosched.lowering.lowered import Lowered, Resources
+from torch_autosched.lowering.codegen.lowered import Lowered, Resources
 from torch_autosched.search.task import Task
 
 UNCHECKABLE = "no kernel can be checked"  # starts an error that is no fault of the candidate

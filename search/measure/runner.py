@@ -12,19 +12,20 @@ from typing import Any
 
 import torch
 
+from torch_autosched.lowering.codegen.lowered import Lowered
 from torch_autosched.lowering.errors import MachineError
-from torch_autosched.lowering.lowered import Lowered
-from torch_autosched.lowering.target import Target
-from torch_autosched.search.measure import roofline, trials
-from torch_autosched.search.measure.accuracy import STRAY_WRITE
+from torch_autosched.lowering.ir.target import Target
+from torch_autosched.search.measure import runner_process
 from torch_autosched.search.measure.bench import Anchor
-from torch_autosched.search.measure.cards import gpus_for
-from torch_autosched.search.measure.child import WORKING, Placement
+from torch_autosched.search.measure.checking.accuracy import STRAY_WRITE
 from torch_autosched.search.measure.failures import CONTEXT_LOST
-from torch_autosched.search.measure.pool import Station, call
 from torch_autosched.search.measure.results import UNCHECKABLE, Measurement
 from torch_autosched.search.measure.timing import Timing
-from torch_autosched.search.measure.worker import Worker, WorkerError
+from torch_autosched.search.measure.workers.child import WORKING, Placement
+from torch_autosched.search.measure.workers.pool import Station, call
+from torch_autosched.search.measure.workers.worker import Worker, WorkerError
+from torch_autosched.search.targets import roofline
+from torch_autosched.search.targets.gpu.cards import gpus_for
 from torch_autosched.search.task import Task
 
 TIMEOUT_S = 15.0
@@ -89,7 +90,7 @@ class PooledRunner(ABC):
                 return outcomes
             others = [position for position in range(len(kernels)) if position != outcomes.index(STRAY_WRITE)]
         except WorkerError as error:
-            if error.stage == trials.ANCHORING:  # that anchor is now forgotten
+            if error.stage == runner_process.ANCHORING:  # that anchor is now forgotten
                 return self._outcomes(task, kernels)
             if error.stage != WORKING:
                 return [f"{UNCHECKABLE}: {error}"] * len(kernels)
@@ -107,7 +108,7 @@ class PooledRunner(ABC):
         with self._lock:
             anchor = self._anchors.get(key) if len(kernels) == 1 else None
         allowance = self.timeout_s + task.work / task.count / _SLOWEST_OPERATIONS_PER_S[task.target.kind]
-        measure = self._with_binaries(trials.measure, [*kernels, anchor and anchor.kernel])
+        measure = self._with_binaries(runner_process.measure, [*kernels, anchor and anchor.kernel])
         try:
             outcomes = self._call(task, measure, kernels, anchor, allowance * len(kernels))
         except WorkerError:
@@ -143,7 +144,7 @@ class PooledRunner(ABC):
         if task.target.kind == "cuda":
             return roofline.least_gpu_us(task)
         try:
-            return self._call(task, trials.least_us, self.timeout_s)
+            return self._call(task, runner_process.least_us, self.timeout_s)
         except WorkerError:
             return 0.0
 
@@ -179,7 +180,9 @@ class LocalRunner(PooledRunner):
     def _worker(self, gpu: int) -> Worker:
         with self._lock:
             if gpu not in self._workers:
-                self._workers[gpu] = Worker(trials.__name__, placement=Placement(gpu), memory_bytes=self._memory_bytes)
+                self._workers[gpu] = Worker(
+                    runner_process.__name__, placement=Placement(gpu), memory_bytes=self._memory_bytes
+                )
             return self._workers[gpu]
 
 

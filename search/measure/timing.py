@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_autosched.lowering.triton.capture import captured
+from torch_autosched.lowering.backends.triton.capture import captured
 
 RANKING_S, CHOOSING_S = 0.02, 0.1  # for each kernel: as a candidate, and as a finalist
 _FEWEST_RUNS, _MOST_RUNS = 3, 200

@@ -14,9 +14,9 @@ import numpy as np
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.measure.results import Measurement
 from torch_autosched.search.model import prior
-from torch_autosched.search.model.features import COMPILED_WIDTH, compiled_features
-from torch_autosched.search.model.process import Beliefs, GaussianProcess
+from torch_autosched.search.model.gaussian_process import Beliefs, GaussianProcess
 from torch_autosched.search.model.trees import Array, Samples, corrections, train
+from torch_autosched.search.targets.features import COMPILED_WIDTH, compiled_features
 from torch_autosched.search.task import Task
 
 _SETTINGS = {"num_iterations": 50, "learning_rate": 0.08, "num_leaves": 15}

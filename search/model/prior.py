@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from torch_autosched.search.model.features import FEATURE_SET
 from torch_autosched.search.model.trees import Array, Samples, corrections, train
+from torch_autosched.search.targets.features import FEATURE_SET
 
 _SETTINGS = {"num_iterations": 500, "learning_rate": 0.06, "num_leaves": 31, "feature_fraction_bynode": 0.3, "seed": 0}
 _TRUST = 0.5  # in the analytic estimate, where there are measurements to go by

@@ -13,10 +13,10 @@ from torch_autosched.lowering.errors import LoweringError, ScheduleError
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.model import prior
-from torch_autosched.search.model.analytic_gpu import footprints
-from torch_autosched.search.model.features import features
 from torch_autosched.search.space.generator import RuleSpace
 from torch_autosched.search.space.postprocs import FitsRegisters
+from torch_autosched.search.targets.features import features
+from torch_autosched.search.targets.gpu.estimate import footprints
 from torch_autosched.search.task import Task
 
 _FEWEST_CPU_FLOPS = 1 << 22  # less work is not worth the time that predicting takes

@@ -7,14 +7,14 @@ from typing import Protocol
 
 from torch_autosched.lowering.schedule.instruction import BlockRV
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.search.space.analysis import is_untouched
-from torch_autosched.search.space.chain import FuseContractionChain
-from torch_autosched.search.space.contraction import TileContraction
-from torch_autosched.search.space.elementwise import TileElementwise
-from torch_autosched.search.space.inline import InlineElementwise
-from torch_autosched.search.space.reduction import FuseRows, SplitLongReduction
-from torch_autosched.search.space.windows import TileWindows
-from torch_autosched.search.space.winograd import TransformWindows
+from torch_autosched.search.rules.chain import FuseContractionChain
+from torch_autosched.search.rules.contraction import TileContraction
+from torch_autosched.search.rules.elementwise import TileElementwise
+from torch_autosched.search.rules.inlining import InlineElementwise
+from torch_autosched.search.rules.rows import FuseRows, SplitLongReduction
+from torch_autosched.search.rules.traits import is_untouched
+from torch_autosched.search.targets.cpu.windows import TileWindows
+from torch_autosched.search.targets.cpu.winograd import TransformWindows
 from torch_autosched.search.task import Task
 
 MAX_SPACES = 16

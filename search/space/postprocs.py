@@ -9,7 +9,7 @@ from typing import Protocol
 from torch_autosched.lowering.ir.index import ceil_div
 from torch_autosched.lowering.ir.nest import Block, loops_around
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.search.model.analytic_gpu import footprints
+from torch_autosched.search.targets.gpu.estimate import footprints
 
 _REGISTER_SLACK = 1.1
 

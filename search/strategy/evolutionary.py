@@ -10,8 +10,8 @@ from typing import Any
 from torch_autosched.lowering.errors import ScheduleError
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.candidate import Candidate
-from torch_autosched.search.history import GENERATED, History
 from torch_autosched.search.measure.results import Measurement
+from torch_autosched.search.store.trials_in_memory import GENERATED, History
 from torch_autosched.search.strategy.base import Strategy
 
 Scores = dict[Candidate, float]

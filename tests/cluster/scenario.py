@@ -7,7 +7,7 @@ import time
 import warnings
 from pathlib import Path
 
-from benchmarks.local_cluster import enter_own_network, local_cluster
+from benchmarks.scale.local_cluster import enter_own_network, local_cluster
 
 enter_own_network()
 

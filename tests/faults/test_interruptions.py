@@ -11,8 +11,8 @@ from helpers import ROOT
 from sabotage import compiler, inserting, wait_until
 
 import torch_autosched as tas
-from benchmarks.kills import survive_kills
-from benchmarks.local_cluster import marked_processes
+from benchmarks.scale.kills import survive_kills
+from benchmarks.scale.local_cluster import marked_processes
 
 SEARCH = """
 import torch, torch_autosched as tas

@@ -15,13 +15,13 @@ from sabotage import compiler, inserting
 import torch_autosched as tas
 from torch_autosched.lowering.cache import fetch
 from torch_autosched.lowering.errors import MachineError
-from torch_autosched.search.ledger import Ledger
-from torch_autosched.search.measure.turns import timing_turn_within, turn
-from torch_autosched.search.records import Winner
+from torch_autosched.search.measure.workers.turns import timing_turn_within, turn
+from torch_autosched.search.store.records import Winner
+from torch_autosched.search.tuning.trial_log import Ledger
 
 RANKS = """
 import json, os, sys, torch, torch_autosched as tas
-from torch_autosched.search.records import Verdict
+from torch_autosched.search.store.records import Verdict
 
 (task,) = tas.extract_tasks(torch.mm, (torch.randn(48, 80), torch.randn(80, 64)))
 ranks = []

@@ -14,10 +14,10 @@ from helpers import ROOT, assert_matches, matmul_task, run_python
 from sabotage import starting_with
 
 import torch_autosched as tas
-from torch_autosched import session
 from torch_autosched.lowering import cache as caching
 from torch_autosched.lowering.build import compile_to_cache, load, lower
 from torch_autosched.search.space.default import default_schedule
+from torch_autosched.session import session
 
 ON_SMALL_DISKS = """
 import os, subprocess, warnings, torch, torch_autosched as tas

@@ -16,10 +16,10 @@ import torch_autosched as tas
 from torch_autosched.lowering.build import compile_to_cache, lower
 from torch_autosched.lowering.errors import MachineError
 from torch_autosched.search.measure import bench
-from torch_autosched.search.measure.accuracy import STRAY_WRITE
-from torch_autosched.search.measure.pool import call
+from torch_autosched.search.measure.checking.accuracy import STRAY_WRITE
 from torch_autosched.search.measure.runner import shared_runner
-from torch_autosched.search.measure.worker import Worker
+from torch_autosched.search.measure.workers.pool import call
+from torch_autosched.search.measure.workers.worker import Worker
 from torch_autosched.search.space.default import default_schedule
 
 

@@ -15,8 +15,8 @@ import torch_autosched as tas
 from torch_autosched.exports import file
 from torch_autosched.exports.merging import read_either
 from torch_autosched.lowering.build import load, lower
-from torch_autosched.search import schema
-from torch_autosched.search.measure.accuracy import check, make_cases
+from torch_autosched.search.measure.checking.accuracy import check, make_cases
+from torch_autosched.search.store import schema
 
 FIXTURES = Path(__file__).with_name("fixtures")
 DATABASES = [f"database-{version}.sqlite" for version in range(1, schema.FORMAT_VERSION + 1)]

@@ -9,7 +9,7 @@ from fixture_model import build, choices, edit
 from helpers import ROOT, assert_matches, matmul_task, run_python
 
 import torch_autosched as tas
-from torch_autosched.search.records import Verdict
+from torch_autosched.search.store.records import Verdict
 
 UNEDITED_PROGRAM = """
 import sys, torch, fixture_model

@@ -13,9 +13,9 @@ from torch import nn
 import torch_autosched as tas
 from torch_autosched.exports.standalone import write_sources
 from torch_autosched.lowering.build import lower
-from torch_autosched.lowering.launcher import Launcher
-from torch_autosched.lowering.signature import Signature
-from torch_autosched.search.measure.accuracy import compare, make_cases
+from torch_autosched.lowering.ir.signature import Signature
+from torch_autosched.lowering.runtime.launcher import Launcher
+from torch_autosched.search.measure.checking.accuracy import compare, make_cases
 from torch_autosched.search.space.generator import RuleSpace
 
 WITHOUT_THE_PACKAGE = """

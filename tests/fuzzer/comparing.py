@@ -9,8 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import _disable_current_modes
 
 import torch_autosched as tas
+from torch_autosched.comparing.rounding import Yardstick
 from torch_autosched.faults import brief
-from torch_autosched.rounding import Yardstick
 
 _TRACING = "tracing a graph raised"
 

@@ -10,15 +10,21 @@ from random_schedules import can_run, random_schedule
 import torch_autosched as tas
 from fuzzer.comparing import failure_of, is_pytorchs_too
 from fuzzer.shrinking import shrunk
-from torch_autosched import session
-from torch_autosched.graph import extraction, folding, fusion, passes
-from torch_autosched.lowering.launcher import Launcher
-from torch_autosched.search import choice
+from torch_autosched.graph.partition import extraction
+from torch_autosched.graph.partition import grouping as fusion
+from torch_autosched.graph.passes import folding, pipeline
+from torch_autosched.lowering.runtime.launcher import Launcher
 from torch_autosched.search.space.default import default_schedule
+from torch_autosched.search.tuning import choice
+from torch_autosched.session import session
 
 _FOLDS = {"_merged_linears": "fold: merged linears", "_folded_norm": "fold: batch norm"}
 # All that the fuzzer must reach.
-PARTS = [*(f"pass: {name}" for name in passes.PASSES), *_FOLDS.values(), *(f"fusion: {name}" for name in fusion.RULES)]
+PARTS = [
+    *(f"pass: {name}" for name in pipeline.PASSES),
+    *_FOLDS.values(),
+    *(f"fusion: {name}" for name in fusion.RULES),
+]
 
 
 class Fuzzer:

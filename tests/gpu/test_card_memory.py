@@ -34,8 +34,8 @@ def test_a_66_gib_model_is_tuned_and_served_on_an_80_gib_card(tmp_path):
 
 LARGE_TASKS = """
 import json, torch, torch.nn.functional as F, torch_autosched as tas
-from benchmarks.gpu_memory import empty_the_card, peak_of_measuring
-from torch_autosched.search.measure.room import tensor_bytes
+from benchmarks.gpu.memory import empty_the_card, peak_of_measuring
+from torch_autosched.search.measure.checking.room import tensor_bytes
 
 def spelt_out(q, k, v):
     return (q @ k.mT / 8).softmax(-1) @ v

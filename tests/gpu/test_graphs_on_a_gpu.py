@@ -7,7 +7,7 @@ from helpers import ROOT, allow_tf32_convolutions, run_python
 from torch import nn
 
 import torch_autosched as tas
-from torch_autosched.graph import replay
+from torch_autosched.graph.runtime import cuda_graphs
 
 pytestmark = pytest.mark.gpu
 
@@ -101,12 +101,12 @@ def test_what_cannot_be_recorded_runs_without_a_cuda_graph(function, obstacle, d
 
 @torch.no_grad()
 def test_recordings_are_limited_and_none_is_made_inside_the_users_own(database, monkeypatch):
-    monkeypatch.setattr(replay, "_MOST_RECORDINGS", 1)
+    monkeypatch.setattr(cuda_graphs, "_MOST_RECORDINGS", 1)
     x = torch.randn(16, 8, device="cuda")
     fast = tas.optimize(torch.sin, (x,), trials=0, library=False, cuda_graphs=True, dynamic=True, database=database)
     for rows in (16, 16, 15, 15, 16, 16):
         torch.testing.assert_close(fast(x[:rows].clone()), x[:rows].sin())
-    again, result = replay.captured(lambda: fast(x))
+    again, result = cuda_graphs.captured(lambda: fast(x))
     x.normal_()
     again()
     torch.testing.assert_close(result, x.sin())

@@ -13,7 +13,7 @@ TYPES = ("float32", "bfloat16")
 SERVING = """
 import os, sys, torch, torch_autosched as tas
 from transformers import AutoModel
-from torch_autosched.lowering.launcher import Launcher
+from torch_autosched.lowering.runtime.launcher import Launcher
 
 sys.unraisablehook = lambda ignored, exit=os._exit: exit(7)  # such as from a kernel that is dropped at exit
 runs, launch, results = [], Launcher.__call__, {}

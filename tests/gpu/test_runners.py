@@ -14,7 +14,7 @@ from triton.compiler import CompiledKernel
 import torch_autosched as tas
 from torch_autosched.lowering.build import lower, make_ready
 from torch_autosched.lowering.errors import MachineError
-from torch_autosched.search.measure import bench, timing, trials
+from torch_autosched.search.measure import bench, runner_process, timing
 from torch_autosched.search.measure.results import NO_ROOM
 from torch_autosched.search.measure.timing import Timing
 from torch_autosched.search.space.default import default_schedule
@@ -89,22 +89,22 @@ def test_a_library_without_room_does_not_spoil_the_others_comparison(message):
 
 
 def test_a_runner_that_fills_the_card_itself_makes_room_and_tries_again(monkeypatch):
-    monkeypatch.setattr(trials.child, "_parent", Mock())
-    monkeypatch.setattr(trials, "_benches", {})
+    monkeypatch.setattr(runner_process.child, "_parent", Mock())
+    monkeypatch.setattr(runner_process, "_benches", {})
     earlier, task, later = (matmul_task(16, 16, depth, target="cuda") for depth in (16, 32, 48))
 
     def lacking_beside_others(*inputs):
-        if earlier.identity in trials._benches:
+        if earlier.identity in runner_process._benches:
             raise torch.OutOfMemoryError
         return torch.mm(*inputs)
 
     with torch.no_grad():  # the runner turns gradients off, which must not outlast this test
-        trials.measure(earlier, [None], None, 60)
-        (outcome,) = trials.measure(replace(task, library=lacking_beside_others), [None], None, 60)
-        assert outcome.us > 0 and list(trials._benches) == [task.identity]
-        monkeypatch.setattr(trials, "_KEPT_SHARE_OF_A_GPU", 0)
-        trials.measure(later, [None], None, 60)
-        assert list(trials._benches) == [later.identity]
+        runner_process.measure(earlier, [None], None, 60)
+        (outcome,) = runner_process.measure(replace(task, library=lacking_beside_others), [None], None, 60)
+        assert outcome.us > 0 and list(runner_process._benches) == [task.identity]
+        monkeypatch.setattr(runner_process, "_KEPT_SHARE_OF_A_GPU", 0)
+        runner_process.measure(later, [None], None, 60)
+        assert list(runner_process._benches) == [later.identity]
 
 
 def test_a_frozen_kernel_is_timed_without_its_preparation():
@@ -138,8 +138,8 @@ def test_another_gpus_arch_is_refused():
 THREE_CARDS = """
 import json, pickle, subprocess, sys, warnings, torch, torch_autosched as tas
 from simulated_gpu import card
-from torch_autosched import session
-from torch_autosched.search.measure.cards import gpus_for
+from torch_autosched.session import session
+from torch_autosched.search.targets.gpu.cards import gpus_for
 
 holding = "import ctypes; ctypes.CDLL(None).cudaSetDevice(0); print(flush=True); input()"
 neighbour = subprocess.Popen([sys.executable, "-c", holding], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -213,7 +213,7 @@ def test_missing_python_headers_are_no_fault_of_a_kernel(tmp_path):
 def test_a_kernel_is_unloaded_with_its_last_user_where_triton_can():
     from simulated_gpu import card
 
-    from torch_autosched.lowering.triton import launch
+    from torch_autosched.lowering.backends.triton import launch
 
     kernel = tas.build(default_schedule(matmul_task(16, 16, 48, target="cuda")))
     launch._bound.cache_clear()

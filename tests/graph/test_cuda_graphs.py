@@ -7,7 +7,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_autosched as tas
-from torch_autosched.graph import replay
+from torch_autosched.graph.runtime import cuda_graphs
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def recordings(monkeypatch):
         made.append(results := call())
         return lambda: [old.copy_(new) for old, new in zip(results, call())], results
 
-    monkeypatch.setattr(replay, "captured", captured)
+    monkeypatch.setattr(cuda_graphs, "captured", captured)
     monkeypatch.setattr(torch.cuda, "device_of", nullcontext)
     for name, value in {"is_current_stream_capturing": False, "current_stream": 0, "graph_pool_handle": 0}.items():
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
@@ -30,7 +30,7 @@ def test_results_outlive_later_calls_and_weights_are_read_in_place(recordings):
         product = args[0] * args[1]
         return [product, product[1:]]
 
-    replayer, weight = replay.Replayer(forward, in_place={0}), torch.ones(3)
+    replayer, weight = cuda_graphs.Replayer(forward, in_place={0}), torch.ones(3)
     inputs = [torch.randn(6)[::2] for _ in range(4)]
     results = [replayer((), (), [weight.add_(1), x]) for x in inputs]
     assert len(recordings) == 1
@@ -46,7 +46,7 @@ def test_results_outlive_later_calls_and_weights_are_read_in_place(recordings):
     [(torch.sin, None), (lambda x: x[1:], "view of an input"), (lambda x: x.add_(1) * 2, "effects of its own")],
 )
 def test_what_cannot_be_recorded_is_named(function, obstacle):
-    found = replay.replay_obstacle(make_fx(function, tracing_mode="fake")(torch.ones(4)).graph)
+    found = cuda_graphs.replay_obstacle(make_fx(function, tracing_mode="fake")(torch.ones(4)).graph)
     assert found is None if obstacle is None else obstacle in found
 
 
@@ -57,7 +57,7 @@ def test_a_tuned_model_runs_in_a_cuda_graph(by_user, database, launches):
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.LayerNorm(64)).cuda().eval()
     x = torch.randn(32, 64, device="cuda")
     fast = tas.optimize(model, (x,), trials=0, library=False, cuda_graphs=not by_user, database=database)
-    again, result = replay.captured(lambda: fast(x)) if by_user else (None, [fast(x) for _ in range(2)])
+    again, result = cuda_graphs.captured(lambda: fast(x)) if by_user else (None, [fast(x) for _ in range(2)])
     count = len(launches)
     x.normal_()
     torch.testing.assert_close((again() or result) if by_user else fast(x), model(x), rtol=1e-4, atol=1e-4)

@@ -8,7 +8,7 @@ from helpers import on_target
 from torch import nn
 
 import torch_autosched as tas
-from torch_autosched.graph import frozen
+from torch_autosched.graph.runtime import frozen_values
 
 R = torch.randn
 
@@ -48,15 +48,15 @@ def test_instances_keep_their_own_weights_and_notice_a_change(database):
     run = torch.compile(lambda model, x: model(x), backend="autosched", options=options)
     first, second, x = conv_norm(), conv_norm(), R(4, 3, 5, 5)
     gc.collect()
-    before = len(frozen._shared)
+    before = len(frozen_values._shared)
     for model in (first, second, first):
         torch.testing.assert_close(run(model, x), model(x))
-    kept = len(frozen._shared) - before
+    kept = len(frozen_values._shared) - before
     first.load_state_dict(conv_norm().state_dict())
     torch.testing.assert_close(run(first, x), first(x))
     del second
     gc.collect()
-    assert len(frozen._shared) - before == kept // 2 > 0
+    assert len(frozen_values._shared) - before == kept // 2 > 0
 
 
 def test_a_bert_layer_takes_at_most_eight_kernels(database):
@@ -166,8 +166,8 @@ def test_each_step_on_a_weight_is_looked_at_once(database, monkeypatch):
             weight = weight / weight.sum(1, keepdim=True)
         return x @ weight
 
-    looks, original = [], frozen._key
-    monkeypatch.setattr(frozen, "_key", lambda *args: looks.append(1) or original(*args))
+    looks, original = [], frozen_values._key
+    monkeypatch.setattr(frozen_values, "_key", lambda *args: looks.append(1) or original(*args))
     args = R(3, 6), nn.Parameter(torch.rand(6, 6))
     fast = tas.optimize(balanced, args, freeze=True, trials=0, library=False, database=database)
     torch.testing.assert_close(fast(*args), balanced(*args))

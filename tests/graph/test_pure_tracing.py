@@ -7,8 +7,8 @@ from torch import nn
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 
+from torch_autosched.capture.pure_tracing import static_inputs, traced_if_pure
 from torch_autosched.graph.nodes import tensors_of
-from torch_autosched.graph.pure import static_inputs, traced_if_pure
 from torch_autosched.ops.decompositions import decompositions
 
 

@@ -8,8 +8,8 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import torch_autosched as tas
-from torch_autosched import sharing
-from torch_autosched.example import Example
+from torch_autosched.comparing import sharing
+from torch_autosched.comparing.example import Example
 
 ROWS = 5000  # of 64 float32 values: too large to be copied in any case
 

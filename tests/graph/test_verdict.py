@@ -5,15 +5,16 @@ import torch
 from torch import nn
 
 import torch_autosched as tas
-from torch_autosched import race, session
-from torch_autosched.search import optimizer
-from torch_autosched.search.records import Verdict
+from torch_autosched.comparing import race
+from torch_autosched.search.store.records import Verdict
+from torch_autosched.search.tuning import optimizer
+from torch_autosched.session import session
 
 
 @pytest.fixture
 def dictate(monkeypatch):
     """Makes generated kernels win their tasks, and the whole take so long against 100 us. Gives the races run."""
-    monkeypatch.setattr("torch_autosched.search.choice._library_wins", lambda result: False)
+    monkeypatch.setattr("torch_autosched.search.tuning.choice._library_wins", lambda result: False)
     monkeypatch.setattr(optimizer, "library_competes", lambda task, library: False)
 
     def dictate(tuned_us):

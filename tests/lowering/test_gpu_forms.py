@@ -9,7 +9,7 @@ from helpers import assert_matches, only_task
 
 import torch_autosched as tas
 from torch_autosched.lowering.build import load, lower
-from torch_autosched.search.measure.accuracy import check, make_cases
+from torch_autosched.search.measure.checking.accuracy import check, make_cases
 
 
 def spaces(function, *args, multiprocessors):

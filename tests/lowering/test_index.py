@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from torch_autosched.lowering.arena import Lifetime, plan_arena
 from torch_autosched.lowering.ir.index import Var, as_index, less_than
+from torch_autosched.lowering.runtime.arena import Lifetime, plan_arena
 
 VARS = (Var("a", 4), Var("b", 6), Var("c", 7))
 POINTS = [dict(zip("abc", point)) for point in itertools.product(*(range(var.extent) for var in VARS))]

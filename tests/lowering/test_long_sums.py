@@ -7,9 +7,9 @@ import torch
 from helpers import on_target, only_task
 
 import torch_autosched as tas
-from torch_autosched.lowering import sums
 from torch_autosched.lowering.build import load, lower
-from torch_autosched.search.measure.accuracy import check, make_cases
+from torch_autosched.lowering.codegen import sums
+from torch_autosched.search.measure.checking.accuracy import check, make_cases
 
 FEW_ROUNDINGS = 2e-6
 

@@ -11,8 +11,8 @@ from torch._subclasses import FakeTensorMode
 from triton.compiler.compiler import CompiledKernel
 
 import torch_autosched as tas
+from torch_autosched.lowering.backends.triton.interpret import OutOfBounds
 from torch_autosched.lowering.build import load, load_run, lower
-from torch_autosched.lowering.triton.interpret import OutOfBounds
 from torch_autosched.search.space.default import default_schedule
 
 
@@ -110,7 +110,7 @@ def test_launch_arguments_match_the_compiled_signature(monkeypatch):
         fake_cuda_task(lambda x, w: (x * w).sum(), (1 << 20,), (1 << 20,), dtype=torch.half)
     ).lowered
     seen = []
-    monkeypatch.setattr("torch_autosched.lowering.triton.launch.require_launcher", lambda: None)
+    monkeypatch.setattr("torch_autosched.lowering.backends.triton.launch.require_launcher", lambda: None)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=77))
     monkeypatch.setattr(

@@ -10,9 +10,9 @@ from helpers import only_task
 from torch._subclasses import FakeTensorMode
 
 import torch_autosched as tas
+from torch_autosched.lowering.backends.triton.gpus import GPU_PRESETS, gpu_of
 from torch_autosched.lowering.build import compile_to_cache, load, lower
 from torch_autosched.lowering.errors import MachineError
-from torch_autosched.lowering.gpus import GPU_PRESETS, gpu_of
 from torch_autosched.search.space.default import default_schedule
 
 

@@ -9,7 +9,7 @@ from helpers import matmul_task, only_task
 
 import torch_autosched as tas
 from torch_autosched.lowering.build import load, lower
-from torch_autosched.search.measure.accuracy import check, make_cases
+from torch_autosched.search.measure.checking.accuracy import check, make_cases
 from torch_autosched.search.space.default import default_schedule
 
 

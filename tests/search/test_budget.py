@@ -13,16 +13,16 @@ from helpers import NoBuilder, matmul_task
 from torch._subclasses import FakeTensorMode
 
 import torch_autosched as tas
-from torch_autosched.lowering.cpu import peaks
-from torch_autosched.search import scheduler
+from torch_autosched.lowering.backends.cpu import peaks
 from torch_autosched.search.measure import bench
-from torch_autosched.search.measure.pool import call
 from torch_autosched.search.measure.timing import Timing
-from torch_autosched.search.measure.waiting import OutOfTime, giving_up_at
-from torch_autosched.search.measure.worker import Worker
+from torch_autosched.search.measure.workers.pool import call
+from torch_autosched.search.measure.workers.waiting import OutOfTime, giving_up_at
+from torch_autosched.search.measure.workers.worker import Worker
 from torch_autosched.search.model import prior
-from torch_autosched.search.similarity import adapted
 from torch_autosched.search.space.default import default_schedule
+from torch_autosched.search.store.similarity import adapted
+from torch_autosched.search.tuning import scheduler
 
 
 class Scattered:

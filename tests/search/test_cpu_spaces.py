@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import torch_autosched as tas
-from torch_autosched.lowering.target import Cpu, processor
+from torch_autosched.lowering.ir.target import Cpu, processor
 
 AVX2 = Cpu(32, 16, 2, ("-mavx2", "-mfma"))
 

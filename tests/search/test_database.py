@@ -8,7 +8,7 @@ from torch import nn
 
 import torch_autosched as tas
 from torch_autosched.search.measure.runner import LocalRunner
-from torch_autosched.search.schema import FORMAT_VERSION
+from torch_autosched.search.store.schema import FORMAT_VERSION
 
 
 def test_a_second_run_measures_nothing_and_picks_the_same_kernels(database, monkeypatch):

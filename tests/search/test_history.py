@@ -5,8 +5,8 @@ import random
 from helpers import matmul_task
 
 import torch_autosched as tas
-from torch_autosched.search.history import GENERATED, History
 from torch_autosched.search.model import cost_model
+from torch_autosched.search.store.trials_in_memory import GENERATED, History
 
 
 def test_both_histories_agree(database):

@@ -9,11 +9,12 @@ from helpers import only_task
 from torch._subclasses import FakeTensorMode
 
 from torch_autosched.lowering.build import load, lower
-from torch_autosched.search.measure import accuracy, sampling
-from torch_autosched.search.measure.accuracy import check, make_cases
-from torch_autosched.search.measure.reference import Reference
-from torch_autosched.search.measure.room import Room
-from torch_autosched.search.measure.slicing import as_slices, volume, whole
+from torch_autosched.search.measure.checking import accuracy
+from torch_autosched.search.measure.checking import thinning as sampling
+from torch_autosched.search.measure.checking.accuracy import check, make_cases
+from torch_autosched.search.measure.checking.reference import Reference
+from torch_autosched.search.measure.checking.room import Room
+from torch_autosched.search.measure.checking.slicing import as_slices, volume, whole
 from torch_autosched.search.space.default import default_schedule
 
 R = torch.randn

@@ -67,7 +67,7 @@ def _interpreter():
         del sys.modules["torch_autosched"]
     sys.path.append(str(Path(__file__).parents[2]))
     try:
-        return importlib.import_module("torch_autosched.lowering.triton.interpret")
+        return importlib.import_module("torch_autosched.lowering.backends.triton.interpret")
     finally:
         sys.path.pop()
         if is_barred:

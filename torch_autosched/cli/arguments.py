@@ -5,8 +5,8 @@ from __future__ import annotations
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, RawDescriptionHelpFormatter
 
 from torch_autosched import __version__
-from torch_autosched.lowering.gpus import GPU_PRESETS
-from torch_autosched.lowering.target import TARGET_KINDS
+from torch_autosched.lowering.backends.triton.gpus import GPU_PRESETS
+from torch_autosched.lowering.ir.target import TARGET_KINDS
 
 PROGRAM = "torch-autosched"
 STAGES = ("trace", "nest", "source", "triton", "ttir", "ttgir", "llir", "ptx", "amdgcn", "c")

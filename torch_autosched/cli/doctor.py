@@ -12,12 +12,12 @@ import torch
 
 from torch_autosched import __version__
 from torch_autosched.cli.outcome import Outcome
+from torch_autosched.lowering.backends.cpu.compile import compiler_version, loaded_library, require_compiler
 from torch_autosched.lowering.cache import cache_folder, clear_compiled, compiled_bytes
-from torch_autosched.lowering.cpu.compile import compiler_version, loaded_library, require_compiler
 from torch_autosched.lowering.errors import AutoschedError
-from torch_autosched.lowering.target import make_target
+from torch_autosched.lowering.ir.target import make_target
 from torch_autosched.options import Options
-from torch_autosched.search.database import SqliteDatabase, default_database_path
+from torch_autosched.search.store.sqlite import SqliteDatabase, default_database_path
 
 _PACKAGES = ("torch", "triton", "lightgbm", "numpy", "transformers", "ray")
 _PROBE = "void probe(int *n) {\n#pragma omp parallel\n*n = 1;\n}\n"

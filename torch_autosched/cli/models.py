@@ -19,7 +19,7 @@ import torch
 
 from torch_autosched.api import optimize
 from torch_autosched.cli.hub import hub_model
-from torch_autosched.example import Example
+from torch_autosched.comparing.example import Example
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.options import KERNELS_VARIABLE, Options
 

@@ -9,14 +9,14 @@ from statistics import median
 
 import torch
 
+from torch_autosched.capture.wrapper import wrapper_of
 from torch_autosched.cli.agreement import relative_error
 from torch_autosched.cli.models import load_model, users_fault
 from torch_autosched.cli.outcome import Outcome
-from torch_autosched.example import Wrap
+from torch_autosched.comparing.example import Wrap
+from torch_autosched.comparing.race import random_state_kept, seconds_of
 from torch_autosched.lowering.errors import AutoschedError
-from torch_autosched.race import random_state_kept, seconds_of
 from torch_autosched.reporting.tables import table
-from torch_autosched.wrapper import wrapper_of
 
 _WARM_UPS = 3
 

@@ -20,9 +20,9 @@ from torch_autosched.exports.merging import (
 from torch_autosched.exports.standalone import write_sources
 from torch_autosched.lowering.build import lower
 from torch_autosched.lowering.errors import AutoschedError
-from torch_autosched.lowering.kernel import build
+from torch_autosched.lowering.runtime.kernel import build
 from torch_autosched.reporting.report import Report
-from torch_autosched.search.database import SqliteDatabase, default_database_path
+from torch_autosched.search.store.sqlite import SqliteDatabase, default_database_path
 
 
 def tune(settings: Namespace) -> Outcome:

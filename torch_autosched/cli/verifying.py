@@ -9,18 +9,18 @@ from math import isfinite
 
 import torch
 
+from torch_autosched.capture.wrapper import wrapper_of
 from torch_autosched.cli.agreement import relative_error, usual_tolerance
 from torch_autosched.cli.models import load_model
 from torch_autosched.cli.outcome import Outcome
 from torch_autosched.exports.file import Export
 from torch_autosched.exports.serving import MissingKernelWarning
 from torch_autosched.faults import FallbackWarning
-from torch_autosched.search.choice import TuneResult
 from torch_autosched.search.measure.results import UNCHECKABLE
 from torch_autosched.search.measure.runner import shared_runner
 from torch_autosched.search.task import deduplicate
-from torch_autosched.session import Session
-from torch_autosched.wrapper import wrapper_of
+from torch_autosched.search.tuning.choice import TuneResult
+from torch_autosched.session.session import Session
 
 
 def verify(settings: Namespace) -> Outcome:

@@ -10,13 +10,13 @@ from typing import Any
 from torch_autosched.lowering.errors import DefinitionError, ScheduleError
 from torch_autosched.lowering.ir.program import is_usable_name
 from torch_autosched.lowering.ir.serialize import program_from_json, program_to_json
+from torch_autosched.lowering.ir.signature import Signature
+from torch_autosched.lowering.ir.target import is_target_key, target_of_key
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
-from torch_autosched.lowering.signature import Signature
-from torch_autosched.lowering.target import is_target_key, target_of_key
 from torch_autosched.lowering.versions import PACKAGE, own_version
-from torch_autosched.search.choice import TuneResult, replay
 from torch_autosched.search.task import Task
+from torch_autosched.search.tuning.choice import TuneResult, replay
 
 MOST_INSTRUCTIONS = 10_000
 

@@ -14,8 +14,8 @@ from typing import Any
 from torch_autosched.exports.entry import Entry, is_time
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.files import AnyPath, write_atomically
-from torch_autosched.search.records import Verdict
-from torch_autosched.search.schema import is_database
+from torch_autosched.search.store.records import Verdict
+from torch_autosched.search.store.schema import is_database
 
 FORMAT, FORMAT_VERSION = "torch-autosched kernels", 1
 MOST_BYTES, DEEPEST = 64 << 20, 64

@@ -14,12 +14,12 @@ from torch_autosched.exports.entry import Entry
 from torch_autosched.exports.file import Export, ExportError
 from torch_autosched.lowering.files import AnyPath
 from torch_autosched.lowering.ir.serialize import program_to_json
-from torch_autosched.lowering.target import SIMULATED, is_simulated
-from torch_autosched.search.choice import TuneResult, choose, history_of
-from torch_autosched.search.database import SqliteDatabase
+from torch_autosched.lowering.ir.target import SIMULATED, is_simulated
 from torch_autosched.search.measure.results import Measurement
-from torch_autosched.search.records import Record, Winner
-from torch_autosched.search.schema import is_database
+from torch_autosched.search.store.records import Record, Winner
+from torch_autosched.search.store.schema import is_database
+from torch_autosched.search.store.sqlite import SqliteDatabase
+from torch_autosched.search.tuning.choice import TuneResult, choose, history_of
 
 _DATABASE_SUFFIXES = (".sqlite", ".sqlite3", ".db")
 

@@ -14,9 +14,9 @@ from torch_autosched.exports.entry import Entry
 from torch_autosched.exports.file import Export
 from torch_autosched.lowering.errors import AutoschedError, CompileError, LoweringError
 from torch_autosched.lowering.files import AnyPath
-from torch_autosched.search.choice import TuneResult, library_competes, replay, require_fit
 from torch_autosched.search.space.default import default_schedule
 from torch_autosched.search.task import Task
+from torch_autosched.search.tuning.choice import TuneResult, library_competes, replay, require_fit
 
 
 class MissingKernelError(AutoschedError):

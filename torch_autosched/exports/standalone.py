@@ -11,17 +11,17 @@ from typing import Any
 
 from torch_autosched.exports import support
 from torch_autosched.exports.file import Export, ExportError
+from torch_autosched.lowering.backends.cpu.compile import FLAGS
+from torch_autosched.lowering.backends.triton.emit import HEADER
 from torch_autosched.lowering.build import lower
-from torch_autosched.lowering.cpu.compile import FLAGS
+from torch_autosched.lowering.codegen.lowered import Lowered
+from torch_autosched.lowering.codegen.writer import Writer
 from torch_autosched.lowering.files import AnyPath, write_atomically
 from torch_autosched.lowering.ir.expr import Buffer, gathers, loads
 from torch_autosched.lowering.ir.index import Extent, Size
 from torch_autosched.lowering.ir.printer import format_buffer
-from torch_autosched.lowering.lowered import Lowered
 from torch_autosched.lowering.names import Names
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.lowering.triton.emit import HEADER
-from torch_autosched.lowering.writer import Writer
 
 _RESERVED = (
     *keyword.kwlist,

@@ -11,7 +11,7 @@ from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Const, Expr, Number, apply, const
 from torch_autosched.lowering.ir.index import Index, Size, largest
-from torch_autosched.lowering.launcher import torch_dtype
+from torch_autosched.lowering.runtime.launcher import torch_dtype
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
 from torch_autosched.ops.functions import equal, named, not_equal, position, where
 

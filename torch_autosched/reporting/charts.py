@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from math import ceil, floor, inf, log, log10
 
-from torch_autosched.search.choice import Trial
+from torch_autosched.search.tuning.choice import Trial
 
 WIDTH, HEIGHT = 260, 130  # of the plot, without its labels
 _MOST_POINTS = 400

@@ -12,7 +12,7 @@ from torch_autosched.exports.entry import Entry
 from torch_autosched.lowering.build import lower
 from torch_autosched.reporting import charts
 from torch_autosched.reporting.rows import TaskRow
-from torch_autosched.search.choice import Trial
+from torch_autosched.search.tuning.choice import Trial
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, ""),

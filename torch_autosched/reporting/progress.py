@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch_autosched.search.scheduler import Budget
 from torch_autosched.search.task import Task
+from torch_autosched.search.tuning.scheduler import Budget
 
 
 @contextmanager

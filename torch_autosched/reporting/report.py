@@ -17,9 +17,9 @@ from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.files import AnyPath, write_atomically
 from torch_autosched.reporting.rows import TaskRow
 from torch_autosched.reporting.tables import table
-from torch_autosched.search.choice import Trial, TuneResult
-from torch_autosched.search.records import Verdict
-from torch_autosched.search.schema import is_database
+from torch_autosched.search.store.records import Verdict
+from torch_autosched.search.store.schema import is_database
+from torch_autosched.search.tuning.choice import Trial, TuneResult
 
 Identity = tuple[str, str]
 

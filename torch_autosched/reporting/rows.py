@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from torch_autosched.lowering.target import SIMULATED
-from torch_autosched.search.choice import TuneResult
+from torch_autosched.lowering.ir.target import SIMULATED
+from torch_autosched.search.tuning.choice import TuneResult
 
 
 @dataclass(frozen=True)

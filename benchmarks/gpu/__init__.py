@@ -1,0 +1,1 @@
+"""Speed on a GPU, and what can be checked without one."""

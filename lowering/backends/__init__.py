@@ -1,0 +1,1 @@
+"""One folder for each way to turn a nest into running code. They know no operator's name."""

@@ -1,0 +1,268 @@
+"""Loads, stores and arithmetic of one statement, on vectors along one variable.
+
+A load never leaves its buffer, whatever the guards: a scalar index is clamped, and a vector is cut short.
+So a ragged register tile computes all its elements without a branch, and guards only its stores.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
+
+from torch_autosched.lowering.backends.cpu.pairs import Pairs
+from torch_autosched.lowering.backends.cpu.vectors import Library, Vector
+from torch_autosched.lowering.codegen.bounds import as_guards, first_failure
+from torch_autosched.lowering.codegen.writer import Writer, bare
+from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.ir.expr import (
+    Buffer,
+    Const,
+    Expr,
+    Gather,
+    IndexValue,
+    Load,
+    Op,
+    free_vars,
+    nodes,
+    operands,
+)
+from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, as_index, within
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "/", "and": "&", "or": "|", "xor": "^"}
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+_LONGEST_INLINE = 50
+
+
+def identifier(out: Writer, var: Var) -> str:
+    return out.name(var, var.name.replace("#", "_"))
+
+
+def pointer(out: Writer, buffer: Buffer) -> str:
+    if isinstance(buffer, Pairs):
+        return f"(int *){pointer(out, buffer.halves)}"
+    return out.name(buffer, f"{buffer.name}_ptr")
+
+
+def format_index(out: Writer, index: Index) -> str:
+    return index.format(lambda var: identifier(out, var), divide="/")
+
+
+def format_guards(out: Writer, guards: Sequence[Guard]) -> str:
+    return " && ".join(f"{format_index(out, guard.index)} < {guard.bound}" for guard in guards)
+
+
+def format_first_failure(out: Writer, guard: Guard, var: Var) -> str:
+    room, step = first_failure(guard, var)
+    return format_index(out, room) if step == 1 else f"({format_index(out, room)}) / {step}"
+
+
+class VectorWriter:
+    def __init__(self, out: Writer, library: Library, lane: Var, known: Collection[Guard]) -> None:
+        """`known` are the guards that hold wherever the code will run."""
+        self._out = out
+        self._library = library
+        self._lane = lane
+        self._known = known
+
+    def vector(self, dtype: DType) -> Vector:
+        return Vector(dtype, self._lane.extent)
+
+    def type(self, dtype: DType) -> str:
+        return self._library.type(self.vector(dtype))
+
+    def call(self, helper: str, dtype: DType, *arguments: str) -> str:
+        return self._library.call(helper, self.vector(dtype), *map(bare, arguments))
+
+    def assign(self, hint: str, dtype: DType, text: str) -> str:
+        name = self._out.names.fresh(hint)
+        self._out.line(f"{self.type(dtype)} {name} = {bare(text)};")
+        return name
+
+    def values(self, roots: Sequence[Expr], ready: Mapping[Load, str] | None = None) -> list[str]:
+        """The expressions as C, after any declarations that they need. `ready` loads are not repeated."""
+        every = self._vector_nodes(roots)
+        uses = Counter([*roots, *(arg for node in every if isinstance(node, Op) for arg in node.args)])
+        texts: dict[Expr, str] = {}
+        for node in every:
+            if isinstance(node, Load):
+                texts[node] = (ready or {}).get(node) or self.assign(node.buffer.name, node.dtype, self.load(node))
+            elif isinstance(node, IndexValue):
+                texts[node] = self._index_value(node)
+            elif isinstance(node, Gather):
+                texts[node] = self.assign(node.table.buffer.name, node.dtype, self._gather(node, texts))
+            elif isinstance(node, Op):
+                text = self._operation(node, texts)
+                needs_name = uses[node] > 1 or (node not in roots and len(text) > _LONGEST_INLINE)
+                texts[node] = self.assign("t", node.dtype, text) if needs_name else text
+            else:
+                assert isinstance(node, Const)
+                texts[node] = _literal(node)
+        return [self._as_vector(root, texts) for root in roots]
+
+    def _vector_nodes(self, roots: Sequence[Expr]) -> list[Expr]:
+        """The subexpressions, operands first, without the conditions that are tested as scalars."""
+        every, needed = dict.fromkeys(node for root in roots for node in nodes(root)), set(roots)
+        for node in reversed(every):
+            if node in needed:
+                needed.update(operands(node)[self._shared_condition(node) is not None :])
+        return [node for node in every if node in needed]
+
+    def _shared_condition(self, node: Expr) -> tuple[Guard, ...] | None:
+        """For a `where` whose condition is on indices, and is the same in all lanes, its guards."""
+        guards = as_guards(node.args[0]) if isinstance(node, Op) and node.name == "where" else None
+        return None if guards is None or any(self._lane in guard.index.vars for guard in guards) else guards
+
+    def _index_value(self, node: IndexValue) -> str:
+        stride = node.index.stride(self._lane)
+        if stride is None:
+            return self._each_lane(node.dtype, format_index(self._out, node.index))
+        first = self.call("splat", node.dtype, format_index(self._out, node.index.substitute({self._lane: ZERO})))
+        return f"({first} + {self.call('lane_numbers', node.dtype)} * {stride})" if stride else first
+
+    def _gather(self, node: Gather, texts: Mapping[Expr, str]) -> str:
+        varies = any(self._lane in free_vars(position) for position in node.args)
+        lane = identifier(self._out, self._lane) if varies else "0"
+        shift = ""
+        for position, *extents in node.lookups:
+            size, step = (format_index(self._out, as_index(extent)) for extent in extents)
+            shift += f" + inside({texts[position]}[{lane}], {size}) * {step}"
+        return self.load(node.table, shift, varies)
+
+    def _as_vector(self, node: Expr, texts: Mapping[Expr, str]) -> str:
+        return self.call("splat", node.dtype, texts[node]) if isinstance(node, Const) else texts[node]
+
+    def _operation(self, node: Op, texts: Mapping[Expr, str]) -> str:
+        dtype = node.args[-1].dtype
+        if node.name in _INFIX and dtype.is_float and not all(isinstance(arg, Const) for arg in node.args):
+            return self.operation(node.name, dtype, *(texts[arg] for arg in node.args))
+        if (guards := self._shared_condition(node)) is not None:
+            chosen, otherwise = (self._as_vector(arg, texts) for arg in node.args[1:])
+            return f"({format_guards(self._out, guards)} ? {chosen} : {otherwise})" if guards else chosen
+        values = [self._as_vector(arg, texts) for arg in node.args]
+        if node.name == "cast":
+            return self.convert(values[0], dtype, node.dtype)
+        if node.name in ("max", "min") and isinstance(limit := node.args[1], Const) and not math.isnan(limit.value):
+            return self.call(f"{node.name}num", dtype, values[1], values[0])  # a NaN passes as the second operand
+        return self.operation(node.name, dtype, *values)
+
+    def operation(self, name: str, dtype: DType, *values: str) -> str:
+        if name in _INFIX:
+            return f"({values[0]} {_INFIX[name]} {values[1]})"
+        if name in _COMPARISONS:
+            test = f"{values[0]} {_COMPARISONS[name]} {values[1]}"
+            return f"({test})" if dtype.bits == 32 else f"__builtin_convertvector({test}, {self.type(DType.bool)})"
+        if name in ("neg", "not"):
+            return f"({'-' if name == 'neg' else '~'}{values[0]})"
+        return self.call("select" if name == "where" else name, dtype, *values)
+
+    def convert(self, text: str, source: DType, target: DType, then_stored: bool = False) -> str:
+        if source is target:
+            return text
+        if target.is_half:
+            wide = self.convert(text, source, DType.float32)
+            return wide if then_stored else self.call("widen", target, self.call("narrow", target, wide))
+        source = source.arithmetic
+        if source is target:
+            return text
+        if target is DType.bool:
+            return self.operation("ne", source, text, "0")
+        if source is DType.bool:
+            return self.convert(f"(-{text})", DType.int32, target)
+        if source.is_float and not target.is_float and target.bits < 32:
+            text = self.convert(text, source, DType.int32)  # PyTorch wraps
+        return f"__builtin_convertvector({bare(text)}, {self.type(target)})"
+
+    def lane_count(self, guards: Sequence[Guard]) -> str:
+        """How many of the first lanes pass the guards. It may be negative, or more than there are."""
+        counts = [
+            format_first_failure(self._out, guard, self._lane)
+            if self._lane in guard.index.vars
+            else f"({format_guards(self._out, [guard])} ? {self._lane.extent} : 0)"
+            for guard in guards
+        ]
+        return reduce("at_most({}, {})".format, counts)
+
+    def lane_mask(self, guards: Sequence[Guard]) -> str:
+        count = f"at_least(at_most({self.lane_count(guards)}, {self._lane.extent}), 0)"
+        return f"({self.call('lane_numbers', DType.int32)} < (int){count})"
+
+    def load(self, load: Load, shift: str = "", shift_varies: bool = False) -> str:
+        """`shift` is added to the address."""
+        dims = zip(load.indices, load.buffer.extents, load.buffer.strides)
+        unsafe = {
+            dim: guards
+            for dim, (index, size, stride) in enumerate(dims)
+            if stride and (guards := [guard for guard in within(index, size) if guard not in self._known])
+        }
+        along = [dim for dim in unsafe if self._lane in load.indices[dim].vars]
+        cuts = [guard for dim in along for guard in unsafe[dim]]
+        stride = None if shift_varies else load.offset.stride(self._lane)
+        if stride == 0 and not along:
+            return self.call("broadcast", load.dtype, self._address(load, unsafe) + shift)
+        if stride == 1 and all(guard.index.stride(self._lane) in (-1, 0, 1) for guard in cuts):
+            first = load.substitute({self._lane: ZERO})
+            address = self._address(first, [dim for dim in unsafe if dim not in along]) + shift
+            if starts := [guard for guard in cuts if guard.index.stride(self._lane) == -1]:
+                skipped = (
+                    format_index(self._out, g.index.substitute({self._lane: ZERO}) - g.bound + 1) for g in starts
+                )
+                ends = [guard for guard in cuts if guard not in starts]
+                end = self.lane_count(ends) if ends else str(self._lane.extent)
+                start = reduce("at_least({}, {})".format, skipped)
+                return self.call("load_between", load.dtype, address, start, end)
+            if cuts:
+                return self.call("load_first", load.dtype, address, self.lane_count(cuts))
+            return self.call("load", load.dtype, address)
+        gathered = self._each_lane(load.dtype, f"*({self._address(load, unsafe)}{shift})")
+        return self.call("widen", load.dtype, gathered)
+
+    def store(self, store: Load, value: str, guards: Sequence[Guard]) -> None:
+        """Store the lanes that pass `guards`."""
+        count = [self.lane_count(guards)] if guards else []
+        if store.offset.stride(self._lane) == 1 or self._lane.extent == 1:
+            address = self._address(store.substitute({self._lane: ZERO}), ())
+            self._out.line(self.call("store_first" if count else "store", store.dtype, address, value, *count) + ";")
+            return
+        name, lane = self._out.names.fresh("scattered"), identifier(self._out, self._lane)
+        memory_type = self._library.memory_type(self.vector(store.dtype))
+        end = f"at_most({count[0]}, {self._lane.extent})" if count else self._lane.extent
+        self._out.line(f"{memory_type} {name} = {self.call('narrow', store.dtype, value)};")
+        self._out.line(
+            f"for (long {lane} = 0; {lane} < {end}; {lane}++) *({self._address(store, ())}) = {name}[{lane}];"
+        )
+
+    def _each_lane(self, dtype: DType, scalar: str) -> str:
+        name, lane = self._out.names.fresh("gathered"), identifier(self._out, self._lane)
+        self._out.line(f"{self._library.memory_type(self.vector(dtype))} {name};")
+        self._out.line(f"#pragma GCC unroll {self._lane.extent}")
+        self._out.line(f"for (long {lane} = 0; {lane} < {self._lane.extent}; {lane}++) {name}[{lane}] = {scalar};")
+        return name
+
+    def _address(self, access: Load, clamped: Collection[int]) -> str:
+        buffer = access.buffer
+        rest = Load(buffer, tuple(ZERO if dim in clamped else index for dim, index in enumerate(access.indices)))
+        parts = [pointer(self._out, buffer)]
+        for dim in clamped:
+            index = format_index(self._out, access.indices[dim])
+            index = f"at_least({index}, 0)" if access.indices[dim].lo < 0 else index
+            last, step = as_index(buffer.extents[dim]) - 1, as_index(buffer.steps[dim])
+            parts.append(f"at_most({index}, {format_index(self._out, last)}) * {format_index(self._out, step)}")
+        if rest.offset is not ZERO:
+            parts.append(f"({format_index(self._out, rest.offset)})")
+        return " + ".join(parts)
+
+
+def _literal(constant: Const) -> str:
+    value, dtype = constant.value, constant.dtype
+    if dtype is DType.bool:
+        return "-1" if value else "0"
+    if not dtype.is_float:
+        return f"({value + 1}LL - 1)" if value == -(1 << 63) else str(value)
+    suffix = "f" if dtype is DType.float32 else ""
+    if math.isnan(value):
+        return f'__builtin_nan{suffix}("")'
+    if math.isinf(value):
+        return f"{'-' if value < 0 else ''}__builtin_inf{suffix}()"
+    return constant.text + suffix

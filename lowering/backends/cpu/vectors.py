@@ -1,0 +1,283 @@
+"""The C types and helper functions that a kernel uses, written with GCC's and Clang's vector extensions.
+
+A scalar is a vector of one lane. In registers a half type is an already rounded float32, and a bool is an
+int32 of all zeros or all ones.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from textwrap import dedent
+
+from torch_autosched.lowering.backends.cpu.vector_math import FLOAT32_FUNCTIONS
+from torch_autosched.lowering.ir.dtype import DType
+
+C_TYPES = {
+    DType.bool: "unsigned char", DType.uint8: "unsigned char", DType.int8: "signed char", DType.int16: "short",
+    DType.int32: "int", DType.int64: "long long", DType.float16: "unsigned short",
+    DType.bfloat16: "unsigned short", DType.float32: "float", DType.float64: "double",
+}  # fmt: skip
+_SHORT_NAMES = {
+    DType.bool: "b8", DType.uint8: "u8", DType.int8: "i8", DType.int16: "i16", DType.int32: "i32",
+    DType.int64: "i64", DType.float16: "f16", DType.bfloat16: "bf16", DType.float32: "f32", DType.float64: "f64",
+}  # fmt: skip
+_BY_SHORT_NAME = {name: dtype for dtype, name in _SHORT_NAMES.items()}
+_INTEGER_OF_BITS = {8: DType.int8, 16: DType.int16, 32: DType.int32, 64: DType.int64}
+
+PRELUDE = """\
+#define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define SHUFFLE(type, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(type, a, b, ...) __builtin_shuffle(a, b, (type){__VA_ARGS__})
+#endif
+INLINE long at_most(long x, long limit) { return x < limit ? x : limit; }
+INLINE long at_least(long x, long limit) { return x > limit ? x : limit; }
+INLINE long inside(long x, long size) { return at_most(at_least(x < 0 ? x + size : x, 0), size - 1); }
+"""
+
+# In these, $V is the register type, $B the integers of its width, $M a bool, $R the type in memory, $S one
+# element of that, $E one lane and $N the lane count. `@name` is a helper, `@name:f32` one of another type.
+_HELPERS = {
+    "splat": "$V $F($E x) { return x - ($V){0}; }",
+    "lane_numbers": "$V $F(void) { return ($V){$LANES}; }",
+    "select": """
+        $V $F($M test, $V a, $V b) {
+            $B bits = __builtin_convertvector(test, $B);
+            return ($V)((bits & ($B)a) | (~bits & ($B)b));
+        }""",
+    "max": "$V $F($V a, $V b) { return @select(__builtin_convertvector((a > b) | (a != a), $M), a, b); }",
+    "min": "$V $F($V a, $V b) { return @select(__builtin_convertvector((a < b) | (a != a), $M), a, b); }",
+    "maxnum": "$V $F($V a, $V b) { return @select(__builtin_convertvector(a > b, $M), a, b); }",
+    "minnum": "$V $F($V a, $V b) { return @select(__builtin_convertvector(a < b, $M), a, b); }",
+    "pair_products": """
+        $V $F($B a, $B b, $V c) {  // c, plus the products of the two bfloat16 halves of each lane
+            return @fma(($V)(a << 16), ($V)(b << 16), @fma(($V)(a & ~0xffff), ($V)(b & ~0xffff), c));
+        }""",
+    "add_block": """
+        $V $F($V *total, $V block) {  // adds a block of a long sum to its total, and returns what that rounds off
+            $V before = *total, lost = block - ((*total = before + block) - before);
+            return @select(__builtin_convertvector(lost - lost == 0, $M), lost, ($V){0});  // an infinity loses nothing
+        }""",
+    "broadcast": "$V $F(const $S *p) { return @widen(*p - ($R){0}); }",
+    "load": "$V $F(const $S *p) { $R x; __builtin_memcpy(&x, p, sizeof x); return @widen(x); }",
+    "store": "void $F($S *p, $V value) { $R x = @narrow(value); __builtin_memcpy(p, &x, sizeof x); }",
+    "load_first": """
+        $V $F(const $S *p, long count) {
+            if (count >= $N) return @load(p);
+            $R x = {0};
+            for (long lane = 0; lane < count; lane++) x[lane] = p[lane];
+            return @widen(x);
+        }""",
+    "load_between": """
+        $V $F(const $S *p, long start, long end) {
+            if (start <= 0 && end >= $N) return @load(p);
+            $R x = {0};
+            for (long lane = at_least(start, 0); lane < at_most(end, $N); lane++) x[lane] = p[lane];
+            return @widen(x);
+        }""",
+    "store_first": """
+        void $F($S *p, $V value, long count) {
+            $R x = @narrow(value);
+            if (count >= $N) __builtin_memcpy(p, &x, sizeof x);
+            else for (long lane = 0; lane < count; lane++) p[lane] = x[lane];
+        }""",
+    "widen": "$V $F($R x) { return x; }",
+    "narrow": "$R $F($V x) { return x; }",
+    "transpose": """
+        void $F($V rows[$N]) {  // interleaving the two halves, log2(N) times over, transposes
+            _Pragma("GCC unroll 4") for (int step = 1; step < $N; step *= 2) {
+                $V next[$N];
+                _Pragma("GCC unroll 8") for (int i = 0; i < $N / 2; i++) {
+                    next[2 * i] = SHUFFLE($B, rows[i], rows[i + $N / 2], $LOW_HALVES);
+                    next[2 * i + 1] = SHUFFLE($B, rows[i], rows[i + $N / 2], $HIGH_HALVES);
+                }
+                _Pragma("GCC unroll 16") for (int i = 0; i < $N; i++) rows[i] = next[i];
+            }
+        }""",
+}
+_TYPED_HELPERS = {
+    ("widen", DType.bool): "$V $F($R x) { return __builtin_convertvector(x != 0, $V); }",
+    ("narrow", DType.bool): "$R $F($V x) { return __builtin_convertvector(x & 1, $R); }",
+    ("widen", DType.bfloat16): "$V $F($R x) { return ($V)(__builtin_convertvector(x, $B) << 16); }",
+    ("narrow", DType.bfloat16): """
+        $R $F($V x) {  // to nearest, ties to even
+            $B bits = ($B)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+            return __builtin_convertvector(@select:i32(x != x, @splat:i32(0x7fc0), rounded), $R);
+        }""",
+    ("widen", DType.float16): """
+        $V $F($R x) {
+            $B bits = __builtin_convertvector(x, $B), magnitude = bits & 0x7fff;
+            $B rebias = @select:i32(magnitude >= 0x7c00, @splat:i32(224 << 23), @splat:i32(112 << 23));
+            $V subnormal = __builtin_convertvector(magnitude, $V) * 0x1p-24f;
+            $B wide = @select:i32(magnitude < 0x400, ($B)subnormal, (magnitude << 13) + rebias);
+            return ($V)(wide | (bits & 0x8000) << 16);
+        }""",
+    ("narrow", DType.float16): """
+        $R $F($V x) {  // to nearest, ties to even
+            $B bits = ($B)x & 0x7fffffff;
+            $B half = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+            // Adding 0.5 leaves the multiple of 2^-24 in the low bits, correctly rounded.
+            half = @select:i32(bits < 113 << 23, ($B)(($V)bits + 0.5f) - (126 << 23), half);
+            half = @select:i32(bits >= 143 << 23, @splat:i32(0x7c00), half);
+            half = @select:i32(x != x, @splat:i32(0x7e00), half);
+            return __builtin_convertvector(half | (($B)x >> 16 & 0x8000), $R);
+        }""",
+}
+# (helper, type, lanes): (the macro that promises the instruction, the function that uses it)
+_X86_HELPERS = {
+    ("fma", DType.float32, 16): ("__AVX512F__", "return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);"),
+    ("fma", DType.float64, 8): ("__AVX512F__", "return __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4);"),
+    ("fma", DType.float32, 8): ("__FMA__", "return __builtin_ia32_vfmaddps256(a, b, c);"),
+    ("fma", DType.float64, 4): ("__FMA__", "return __builtin_ia32_vfmaddpd256(a, b, c);"),
+    ("fma", DType.float32, 4): ("__FMA__", "return __builtin_ia32_vfmaddps(a, b, c);"),
+    ("pair_products", DType.float32, 16): (  # the builtin's types differ between versions of GCC
+        "__AVX512BF16__",
+        '__asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));\n    return c;',
+    ),
+    ("maxnum", DType.float32, 16): ("__AVX512F__", "return __builtin_ia32_maxps512_mask(a, b, a, -1, 4);"),
+    ("minnum", DType.float32, 16): ("__AVX512F__", "return __builtin_ia32_minps512_mask(a, b, a, -1, 4);"),
+    ("maxnum", DType.float32, 8): ("__AVX__", "return __builtin_ia32_maxps256(a, b);"),
+    ("minnum", DType.float32, 8): ("__AVX__", "return __builtin_ia32_minps256(a, b);"),
+    ("scale_unless_below", DType.float32, 16): (
+        "__AVX512F__",
+        "unsigned short kept = __builtin_ia32_cmpps512_mask(x, least, 5, -1, 4);"
+        "\n    return __builtin_ia32_scalefps512_mask(y, shifted - 0x1.8p23f, ($V){0}, kept, 4);",
+    ),
+    ("load_first", DType.float32, 16): (
+        "__AVX512F__",
+        "return __builtin_ia32_loadups512_mask(p, ($V){0}, (1 << at_least(at_most(count, 16), 0)) - 1);",
+    ),
+    ("load_between", DType.float32, 16): (
+        "__AVX512F__",
+        "int before = (1 << at_least(at_most(start, 16), 0)) - 1, within = (1 << at_least(at_most(end, 16), 0)) - 1;"
+        "\n    return __builtin_ia32_loadups512_mask(p, ($V){0}, within & ~before);",
+    ),
+    ("store_first", DType.float32, 16): (
+        "__AVX512F__",
+        "__builtin_ia32_storeups512_mask(p, value, (1 << at_least(at_most(count, 16), 0)) - 1);",
+    ),
+    ("load_first", DType.float32, 8): (
+        "__AVX__",
+        "return __builtin_ia32_maskloadps256((const $V *)p, @lane_numbers:i32() < (int)at_most(count, 8));",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Vector:
+    dtype: DType
+    lanes: int
+
+    @property
+    def register(self) -> DType:
+        return DType.int32 if self.dtype is DType.bool else self.dtype.arithmetic
+
+    @property
+    def name(self) -> str:
+        return f"{_SHORT_NAMES[self.dtype]}x{self.lanes}"
+
+    def of(self, dtype: DType) -> Vector:
+        return Vector(dtype, self.lanes)
+
+
+class Library:
+    """Collects the definition of each type and helper that is asked for, after those that it needs."""
+
+    def __init__(self) -> None:
+        self._types: dict[str, str] = {}
+        self._helpers: dict[str, str] = {}
+
+    def text(self) -> str:
+        return "\n".join([PRELUDE, *self._types.values(), "", *self._helpers.values(), ""])
+
+    def type(self, vector: Vector) -> str:
+        """The type that holds `vector` in registers."""
+        return self.memory_type(vector.of(vector.register))
+
+    def memory_type(self, vector: Vector) -> str:
+        size = vector.dtype.bytes * vector.lanes
+        definition = f"typedef {C_TYPES[vector.dtype]} {vector.name} __attribute__((vector_size({size})));"
+        self._types.setdefault(vector.name, definition)
+        return vector.name
+
+    def call(self, helper: str, vector: Vector, *arguments: str) -> str:
+        return f"{self._function(helper, vector)}({', '.join(arguments)})"
+
+    def _function(self, helper: str, vector: Vector) -> str:
+        name = f"{helper}_{vector.name}"
+        if name not in self._helpers:
+            template = dedent(_template(helper, vector)).strip()
+            text = self._expand(template, name, vector)
+            if special := _X86_HELPERS.get((helper, vector.dtype, vector.lanes)):
+                header, _, rest = text.partition("{")
+                body = self._expand(special[1], name, vector)
+                condition = f"#if defined({special[0]}) && !defined(__clang__)"
+                text = f"{header}{{\n{condition}\n    {body}\n#else\n    {rest[:-1].strip()}\n#endif\n}}"
+            self._helpers[name] = f"INLINE {text}"
+        return name
+
+    def _expand(self, template: str, name: str, vector: Vector) -> str:
+        count, half = vector.lanes, vector.lanes // 2
+        fields = {
+            "F": lambda: name,
+            "V": lambda: self.type(vector),
+            "B": lambda: self.type(vector.of(_INTEGER_OF_BITS[vector.register.bits])),
+            "M": lambda: self.type(vector.of(DType.bool)),
+            "R": lambda: self.memory_type(vector),
+            "S": lambda: C_TYPES[vector.dtype],
+            "E": lambda: C_TYPES[vector.register],
+            "N": lambda: str(count),
+            "LANES": lambda: ", ".join(map(str, range(count))),
+            "LOW_HALVES": lambda: ", ".join(f"{i}, {i + count}" for i in range(half)),
+            "HIGH_HALVES": lambda: ", ".join(f"{i}, {i + count}" for i in range(half, count)),
+        }
+        text = re.sub(r"\$([A-Z_]+)", lambda match: fields[match[1]](), template)
+        return re.sub(
+            r"@(\w+)(?::(\w+))?",
+            lambda match: self._function(match[1], vector.of(_BY_SHORT_NAME.get(match[2], vector.dtype))),
+            text,
+        )
+
+
+def _template(helper: str, vector: Vector) -> str:
+    dtype = vector.dtype
+    if template := _TYPED_HELPERS.get((helper, dtype)) or _HELPERS.get(helper):
+        return template
+    if dtype is DType.float32 and helper in FLOAT32_FUNCTIONS:  # for one lane too: a value must not depend on its tile
+        return FLOAT32_FUNCTIONS[helper]
+    if helper.startswith("fold_"):
+        return _fold(helper.removeprefix("fold_"), vector.lanes)
+    if helper == "abs":
+        negated = "@select(__builtin_convertvector(x < 0, $M), -x, x)"
+        without_sign = "($V)(($B)x & ~($B)@splat(-0.0))"
+        return f"$V $F($V x) {{ return {without_sign if dtype.is_float else negated}; }}"
+    suffix = "f" if dtype is DType.float32 else ""
+    if helper == "fma":
+        return f"""
+            $V $F($V a, $V b, $V c) {{
+            #ifdef __FP_FAST_FMA
+                _Pragma("omp simd")
+                for (int lane = 0; lane < $N; lane++) c[lane] = __builtin_fma{suffix}(a[lane], b[lane], c[lane]);
+                return c;
+            #else
+                return a * b + c;
+            #endif
+            }}"""
+    parameters, operands = ("$V x, $V y", "x[lane], y[lane]") if helper == "pow" else ("$V x", "x[lane]")
+    return f"""
+        $V $F({parameters}) {{
+            _Pragma("omp simd")
+            for (int lane = 0; lane < $N; lane++) x[lane] = __builtin_{helper}{suffix}({operands});
+            return x;
+        }}"""
+
+
+def _fold(reducer: str, lanes: int) -> str:
+    """Combine all lanes into one, by halves."""
+    lines = ["$E $F($V x) {"]
+    for distance in (lanes >> shift for shift in range(1, lanes.bit_length())):
+        other = f"SHUFFLE($B, x, x, {', '.join(str(lane ^ distance) for lane in range(lanes))})"
+        lines.append(f"    x = x + {other};" if reducer == "add" else f"    x = @{reducer}(x, {other});")
+    return "\n".join([*lines, "    return x[0];", "}"])

@@ -1,0 +1,66 @@
+"""Kernels that read only frozen inputs are set apart, to run once for each set of weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch_autosched.lowering.codegen.plan import KernelPlan, plan
+from torch_autosched.lowering.ir.expr import Buffer, free_vars, gathers, loads
+from torch_autosched.lowering.ir.index import Size
+from torch_autosched.lowering.ir.nest import Nest
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Kernels that are launched together."""
+
+    name: str
+    kernels: list[KernelPlan]
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    sizes: tuple[Size, ...]
+
+    def workspaces(self, stored: Iterable[Buffer]) -> tuple[Buffer, ...]:
+        return tuple(buffer for buffer in dict.fromkeys(stored) if buffer not in self.outputs)
+
+
+def stages(nest: Nest) -> tuple[Stage | None, Stage]:
+    """The preparation, if there is any, and the rest."""
+    program, kernels = nest.program, plan(nest)
+    constant = {buffer for buffer in program.inputs if buffer.name in program.frozen}
+    early = []
+    for kernel in kernels if constant else ():
+        written = _written([kernel])
+        if _read([kernel]) <= constant.union(written) and _is_self_contained(kernel, program.outputs):
+            constant.update(written)
+            early.append(kernel)
+    late = [kernel for kernel in kernels if kernel not in early]
+    prepared = tuple(buffer for buffer in _written(early) if buffer in _read(late)) if early else ()
+    if not prepared or _read(early).isdisjoint(program.inputs):
+        return None, Stage(program.name, kernels, program.inputs, program.outputs, program.sizes)
+    sources, rest = (tuple(b for b in program.inputs if b in _read(group)) for group in (early, late))
+    return (
+        Stage("preparation", early, sources, prepared, ()),
+        Stage(program.name, late, rest + prepared, program.outputs, program.sizes),
+    )
+
+
+def _is_self_contained(kernel: KernelPlan, outputs: tuple[Buffer, ...]) -> bool:
+    """Whether it finishes what it starts, gives the caller nothing, and needs no run-time size."""
+    return not any(buffer.run_time for buffer in _read([kernel]).union(_written([kernel]))) and all(
+        statement.block.role == "whole"
+        and statement.store.buffer not in outputs
+        and not any(isinstance(var, Size) for var in free_vars(statement.value))
+        and not any(isinstance(var, Size) for guard in statement.term_guards for var in guard.index.vars)
+        for statement in kernel.statements
+    )
+
+
+def _read(kernels: Iterable[KernelPlan]) -> set[Buffer]:
+    values = [statement.value for kernel in kernels for statement in kernel.statements]
+    return {load.buffer for value in values for load in (*loads(value), *(g.table for g in gathers(value)))}
+
+
+def _written(kernels: Iterable[KernelPlan]) -> list[Buffer]:
+    return list(dict.fromkeys(statement.store.buffer for kernel in kernels for statement in kernel.statements))

@@ -1,0 +1,1 @@
+"""Calling generated code on tensors."""

@@ -1,0 +1,1 @@
+"""Whether a kernel's results are right."""

@@ -1,0 +1,1 @@
+"""The parts of schedule rules that several targets share."""

@@ -1,0 +1,99 @@
+"""What a database holds, and what any database must do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Protocol
+
+from torch_autosched.lowering.ir.target import Target
+from torch_autosched.lowering.schedule.trace import Trace
+from torch_autosched.lowering.versions import toolchain, versions_for
+from torch_autosched.search.measure.results import Measurement
+from torch_autosched.search.task import Task
+
+
+@dataclass(frozen=True)
+class Record:
+    """One trial. `source` is "default", "search" or "library"; a library call has no trace."""
+
+    source: str
+    trace_json: str | None
+    fingerprint: str | None
+    measurement: Measurement
+    features: Sequence[float] | None = field(default=None, compare=False, repr=False)  # for later runs to learn from
+    predicted_us: float | None = field(default=None, compare=False)  # by the cost model, before the trial
+    versions: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def trace(self) -> Trace | None:
+        return None if self.trace_json is None else Trace.from_json(self.trace_json)
+
+
+def failure_versions(target: Target) -> dict[str, str]:
+    """A failure is stored with these, and stands only for as long as they do."""
+    return versions_for(target) | {"toolchain": toolchain(target)}
+
+
+def settled_fingerprints(records: Iterable[Record], target: Target) -> Iterator[str | None]:
+    """Of the kernels that need no further trial: they were timed, or failed with today's toolchain."""
+    today = cache(partial(failure_versions, target))
+    return (r.fingerprint for r in records if r.measurement.time_us is not None or r.versions == today())
+
+
+@dataclass(frozen=True)
+class Winner:
+    """The best generated kernel of a task, with its rivals' times from the same comparison.
+
+    `noise` is the relative standard error of its ratio to the library. `records` counts the task's trials until then.
+    """
+
+    source: str
+    trace: Trace
+    time_us: float
+    default_us: float | None
+    library_us: float | None
+    noise: float = 0.0
+    records: int | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A whole model's times, from one comparison."""
+
+    original_us: float
+    tuned_us: float
+
+    @property
+    def keeps_original(self) -> bool:
+        return self.original_us <= self.tuned_us
+
+
+class Database(Protocol):
+    def add(self, task: Task, record: Record) -> None: ...
+
+    def records(self, task: Task) -> list[Record]:
+        """All trials of the task on its target, oldest first."""
+
+    def set_winner(self, task: Task, winner: Winner) -> None: ...
+
+    def winner(self, task: Task) -> Winner | None: ...
+
+
+class MemoryDatabase:
+    def __init__(self) -> None:
+        self._records: dict[tuple[str, str], list[Record]] = {}
+        self._winners: dict[tuple[str, str], Winner] = {}
+
+    def add(self, task: Task, record: Record) -> None:
+        self.records(task).append(record)
+
+    def records(self, task: Task) -> list[Record]:
+        return self._records.setdefault(task.identity, [])
+
+    def set_winner(self, task: Task, winner: Winner) -> None:
+        self._winners[task.identity] = winner
+
+    def winner(self, task: Task) -> Winner | None:
+        return self._winners.get(task.identity)

@@ -1,0 +1,1 @@
+"""Schedules, estimates and timing for a processor."""

@@ -1,0 +1,228 @@
+"""A contraction on the CPU: blocks for the threads and caches, around a tile of accumulators in registers.
+
+One spatial loop gives the tile its SIMD `lanes`, and the other its unrolled `rows`. The factor along the
+lanes is read from a packed panel, and the other is broadcast straight from memory. Either loop can take
+either part: with the lanes along M, a linear layer streams its weights untouched, and transposes only its
+much smaller input and output.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Literal
+
+from torch_autosched.lowering.backends.cpu.pairs import bfloat16_factors
+from torch_autosched.lowering.ir.index import ceil_div
+from torch_autosched.lowering.ir.nest import Block
+from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
+from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.search.rules.steps import (
+    THREADED_WORK,
+    MatmulLoops,
+    attach_epilogue,
+    choose,
+    extent,
+    loops_below,
+    merge_trailing,
+    parallelize,
+)
+from torch_autosched.search.rules.traits import by_stride, is_frozen, is_untouched, largest_load
+from torch_autosched.search.targets.cpu.register_tiles import BLOCK_ELEMENTS, register_tile, split_in_three
+
+
+@dataclass(frozen=True)
+class _Form:
+    lanes: LoopRV
+    rows: LoopRV
+    rows_outer: bool  # a block's rows are the outer loop, and its whole lane factor is packed at once
+    packing: Literal["panel", "once", "none"]  # of the factor along the lanes; once is for frozen weights
+    epilogue_per_tile: bool  # needs the whole of K in one pass
+
+
+def cpu_spaces(sch: Schedule, loops: MatmulLoops) -> list[Schedule]:
+    forms = []
+    for lanes, rows in sorted([(loops.n, loops.m), (loops.m, loops.n)], key=lambda pair: _cost(sch, loops, *pair)):
+        # The factor that is larger goes in the outer loop, so that it is read from memory once.
+        form = _Form(lanes, rows, extent(sch, rows) > extent(sch, lanes), "panel", epilogue_per_tile=False)
+        if _can_pack_once(sch, loops.block, lanes):
+            form = replace(form, packing="once", rows_outer=False)
+        forms += [form, replace(form, rows_outer=not form.rows_outer)]
+        if _stores_along(sch, loops.block, lanes) and not loops.outer_depth:
+            forms.append(replace(form, epilogue_per_tile=True))
+        if not any(_is_scattered(sch, loops.block, lanes)):
+            forms.append(replace(form, packing="none"))
+    return [_build(sch.copy(), loops, form) for form in forms]
+
+
+def _steps(sch: Schedule, block: BlockRV, loop: LoopRV) -> list[int | None]:
+    node, var = sch.get(block), sch.get(loop).var
+    return [load.substitute(node.bindings).offset.stride(var) for load in node.compute.loads]
+
+
+def _is_scattered(sch: Schedule, block: BlockRV, loop: LoopRV) -> list[bool]:
+    return [step not in (0, 1) for step in _steps(sch, block, loop)]
+
+
+def _along(sch: Schedule, block: BlockRV, loop: LoopRV) -> list[int]:
+    """The positions of the block's loads that move with the loop."""
+    node, var = sch.get(block), sch.get(loop).var
+    return [n for n, load in enumerate(node.compute.loads) if var in load.substitute(node.bindings).vars]
+
+
+def _can_pack_once(sch: Schedule, block: BlockRV, lanes: LoopRV) -> bool:
+    node, var = sch.get(block), sch.get(lanes).var
+    reads = [node.compute.loads[position].buffer for position in _along(sch, block, lanes)]
+    is_one_axis = any(index.as_var is var for index in node.bindings.values())
+    return is_one_axis and all(buffer.name in sch.state.program.frozen for buffer in reads)
+
+
+def _can_pair(sch: Schedule, loops: MatmulLoops, form: _Form) -> bool:
+    """Whether a dot instruction can take two steps along K at once: both factors must hold them side by side."""
+    compute = sch.get(loops.block).compute
+    if not sch.state.target.cpu.multiplies_pairs or not bfloat16_factors(compute.body):
+        return False
+    innermost = by_stride(compute.reduce_axes, largest_load(compute))[-1]
+    repacked = _along(sch, loops.block, form.lanes) if form.packing == "once" else []
+    as_stored = [load for position, load in enumerate(compute.loads) if position not in repacked]
+    return (
+        form.packing != "none"
+        and not (loops.inner_depth or compute.domain or innermost.extent % 2)
+        and sch.get(loops.k).var in sch.get(loops.block).bindings[innermost].vars
+        and all(load.offset.stride(innermost) == 1 for load in as_stored)
+        and all(
+            isinstance(step, int) and (step == 1 or step % 2 == 0) for load in as_stored for step in load.buffer.steps
+        )
+    )
+
+
+def _stores_along(sch: Schedule, block: BlockRV, loop: LoopRV) -> bool:
+    return sch.get(block).store.offset.stride(sch.get(loop).var) == 1
+
+
+def _cost(sch: Schedule, loops: MatmulLoops, lanes: LoopRV, rows: LoopRV) -> float:
+    """Multiply-adds, idle lanes included, plus the elements to transpose, each worth some of those."""
+    length, height = extent(sch, lanes), extent(sch, rows)
+    depth, width = prod(extent(sch, loop) for loop in (loops.k, *loops.inner_depth)), sch.state.target.cpu.lanes
+    # An element that is fetched on its own costs several that are transposed in registers.
+    transposed = length * depth * max({0: 0, 1: 0, None: 8}.get(step, 1) for step in _steps(sch, loops.block, lanes))
+    transposed *= not _can_pack_once(sch, loops.block, lanes)
+    transposed += length * height * (not _stores_along(sch, loops.block, lanes))
+    return ceil_div(length, width) * width * height * depth + 16 * transposed
+
+
+def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
+    block, cpu = loops.block, sch.state.target.cpu
+    compute = sch.get(block).compute
+    length, height, depth = (extent(sch, loop) for loop in (form.lanes, form.rows, loops.k))
+    scattered, direct = _is_scattered(sch, block, form.lanes), _stores_along(sch, block, form.lanes)
+    along_lanes = _along(sch, block, form.lanes)
+    widths, heights, width, rows = register_tile(sch, block, length, height)
+    is_paired = _can_pair(sch, loops, form)
+    depth //= 1 + is_paired
+
+    taps = prod(extent(sch, loop) for loop in loops.inner_depth)
+    depth_block = depth if form.epilogue_per_tile else ceil_div(depth, ceil_div(depth * taps, 576))
+    panel_length = BLOCK_ELEMENTS // (depth_block * taps) if form.rows_outer else 512
+    lane_parts = ceil_div(length, max(width, panel_length))
+    row_parts = ceil_div(height * ceil_div(length, lane_parts), BLOCK_ELEMENTS)
+    is_threaded = compute.points >= 4 * THREADED_WORK
+    batch = prod(extent(sch, loop) for loop in loops.batch)
+    while is_threaded and (blocks := batch * lane_parts * row_parts) < 8 * cpu.threads and blocks % cpu.threads:
+        if lane_parts < ceil_div(length, width):  # every block of rows packs the same lanes again
+            lane_parts += 1
+        else:
+            row_parts += 1
+
+    lane_count = choose(sch, widths, width)
+    for position in along_lanes if form.packing == "once" else ():
+        _pack_once(sch, loops, position, form.lanes, lane_count, is_paired)
+    k, *pair = sch.split(loops.k, [None, 2]) if is_paired else [loops.k]
+    lane_block, lane_tiles, lanes = split_in_three(sch, form.lanes, lane_count, width, lane_parts)
+    row_block, row_tiles, unrolled = split_in_three(sch, form.rows, choose(sch, heights, rows), rows, row_parts)
+    grid, tiles = [*loops.batch, lane_block, row_block], [lane_tiles, row_tiles][:: -1 if form.rows_outer else 1]
+    if form.epilogue_per_tile:
+        pack_at, epilogue_at = row_block if form.rows_outer else lane_tiles, tiles[-1]
+        sch.reorder(*grid, *tiles, *loops.outer_depth, k, *loops.inner_depth, unrolled, lanes, *pair)
+    else:
+        sizes = [n for size in (64, 128, 192, 256, 384, 512, 768, 1024, 2048) if 0 < (n := size // taps) < depth]
+        k_block, k = sch.split(k, [None, choose(sch, sorted({*sizes, depth_block, min(depth, 4096)}), depth_block)])
+        pack_at, epilogue_at = k_block if form.rows_outer else lane_tiles, row_block
+        sch.reorder(*grid, *loops.outer_depth, k_block, *tiles, k, *loops.inner_depth, unrolled, lanes, *pair)
+
+    if compute.output in sch.state.program.outputs and (not direct or compute.output.dtype.is_half):
+        sch.cache_write(block, 0, "local")
+    for epilogue in attach_epilogue(sch, block, epilogue_at):
+        _vectorize_epilogue(sch, loops_below(sch, epilogue, epilogue_at), form, direct)
+    for position in along_lanes if form.packing == "panel" else ():
+        panel = _panel(sch, block, position, pack_at, with_prologue=not is_paired)
+        outer = loops_below(sch, panel, pack_at)
+        for _ in (lanes, *pair):
+            sch.vectorize(outer.pop())
+        if scattered[position] and outer:
+            sch.vectorize(merge_trailing(sch, panel, outer[-1 - len(loops.inner_depth) :])[1])
+
+    for loop in (lanes, *pair):
+        sch.vectorize(loop)
+    sch.unroll(unrolled)
+    sch.annotate([k, *loops.inner_depth][-1], "unroll_factor", choose(sch, [1, 2, 4], 4 if taps > 1 else 2))
+    sch.annotate(tiles[0], "prefetch", choose(sch, [0, 1], 1))
+    if is_threaded:
+        parallelize(sch, grid)
+        for loop in (lane_block, row_block):
+            sch.annotate(loop, "thread_schedule", "dynamic")
+    return sch
+
+
+def _pack_once(sch: Schedule, loops: MatmulLoops, position: int, lanes: LoopRV, width: object, is_paired: bool) -> None:
+    """Copy a frozen factor into strips as wide as the register tile, in the order in which they are read."""
+    node = sch.get(loops.block)
+    axes = [axis for axis in node.compute.all_axes if axis in node.compute.loads[position].vars]
+    around = [sch.get(loop).var for loop in sch.get_loops(loops.block)]
+    as_fused = by_stride(axes, largest_load(node.compute))
+
+    def place(dim: int) -> tuple[int, int]:
+        return max((around.index(var) for var in node.bindings[axes[dim]].vars), default=-1), as_fused.index(axes[dim])
+
+    copy = sch.cache_read(loops.block, position, "global", sorted(range(len(axes)), key=place))
+    sch.pack_layout(copy, [node.bindings[axis].as_var for axis in axes].index(sch.get(lanes).var), width)
+    if is_paired:
+        sch.pack_layout(copy, max((dim for dim, a in enumerate(axes) if a in node.compute.reduce_axes), key=place), 2)
+
+
+def _prologue(sch: Schedule, block: BlockRV, position: int) -> Block | None:
+    """The elementwise block behind a load, unless the load's windows overlap, which would repeat its work."""
+    node, nest = sch.get(block), sch.state
+    load = node.compute.loads[position]
+    for producer in nest.producers(node):
+        is_private = nest.consumers(producer) == [node] and producer.output not in nest.program.outputs
+        is_plain = is_untouched(producer) and not producer.compute.reducer and not is_frozen(nest, producer)
+        reads = prod(axis.extent for axis in node.compute.all_axes if axis in load.vars)
+        if producer.output == load.buffer and is_private and is_plain and reads <= producer.compute.points:
+            return producer
+    return None
+
+
+def _panel(sch: Schedule, block: BlockRV, position: int, loop: LoopRV, with_prologue: bool) -> BlockRV:
+    """A local copy of one factor under `loop`, which may compute the factor's prologue on the way."""
+    prologue = _prologue(sch, block, position) if with_prologue else None
+    panel = sch.cache_read(block, position, "local")
+    if prologue:
+        sch.compute_inline(sch.get_block(prologue.name))
+    sch.compute_at(panel, loop)
+    return panel
+
+
+def _vectorize_epilogue(sch: Schedule, loops: list[LoopRV], form: _Form, direct: bool) -> None:
+    """Sweep the block in the order of the output, transposing if that crosses the accumulators' lanes."""
+    if form.epilogue_per_tile:
+        sch.vectorize(loops[1])
+        return
+    lane_tiles, row_tiles = loops[:2][:: -1 if form.rows_outer else 1]
+    lanes, rows = [lane_tiles, loops[3]], [row_tiles, loops[2]]
+    outer, inner = (rows, lanes) if direct else (lanes, rows)
+    sch.reorder(*outer, *inner)
+    outer_loop = sch.fuse(*outer)
+    sch.vectorize(sch.fuse(*inner))
+    if not direct:
+        sch.vectorize(outer_loop)

@@ -1,0 +1,118 @@
+"""A contraction in Triton: a program keeps one tile of the result, and steps along K with `tl.dot`.
+
+There is a program for each tile; or a persistent one for each multiprocessor, which works through many tiles;
+or, where tiles are few and K is long, several for each tile, whose parts a second kernel adds up.
+"""
+
+from math import prod
+
+from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.ir.index import ceil_div
+from torch_autosched.lowering.schedule.instruction import LoopRV
+from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.search.rules.steps import (
+    TMA_POINTS,
+    MatmulLoops,
+    attach_epilogue,
+    can_store_by_tma,
+    choose,
+    extent,
+    offer_tma_loads,
+    parallelize,
+    powers_of_two,
+    warp_counts,
+)
+from torch_autosched.search.targets.gpu.estimate import WARP_GROUP_ROWS
+
+_SMALLEST = 16
+_FEWEST_STEPS = 4  # along K, for one part of a split
+
+
+def triton_spaces(sch: Schedule, loops: MatmulLoops) -> list[Schedule]:
+    height, width, step = _first_tile(sch, loops)
+    tiles = _tile_count(sch, loops, height, width)
+    steps = prod(extent(sch, loop) for loop in loops.outer_depth) * ceil_div(extent(sch, loops.k), step)
+    units = sch.state.target.gpu.multiprocessors
+    forms = [
+        "plain",
+        *["persistent"] * (tiles > 2 * units),
+        *["split"] * (tiles < units and steps >= 2 * _FEWEST_STEPS),
+    ]
+    return [_build(sch.copy(), loops, form) for form in forms]
+
+
+def _tile_count(sch: Schedule, loops: MatmulLoops, height: int, width: int) -> int:
+    batch = prod(extent(sch, loop) for loop in loops.batch)
+    return batch * ceil_div(extent(sch, loops.m), height) * ceil_div(extent(sch, loops.n), width)
+
+
+def _sides(sch: Schedule, loops: MatmulLoops) -> list[list[int]]:
+    """The candidates along M, N and K. Without a dot, a program holds all of a step's products at once."""
+    has_dot = sch.get(loops.block).compute.body.dtype is DType.float32
+    sides = [powers_of_two(_SMALLEST, 256 if has_dot else 32, extent(sch, loop)) for loop in (loops.m, loops.n)]
+    return [*sides, powers_of_two(_SMALLEST, 256, extent(sch, loops.k)) if has_dot else [4, 8]]
+
+
+def _first_tile(sch: Schedule, loops: MatmulLoops) -> tuple[int, int, int]:
+    """The largest tile that pays, halved while some multiprocessors would have no program."""
+    gpu, (heights, widths, _) = sch.state.target.gpu, _sides(sch, loops)
+    is_half = any(buffer.dtype.is_half for buffer in sch.get(loops.block).compute.reads)
+    most = (
+        (128, 256 if gpu.has_warp_groups and is_half else 128)
+        if is_half or sch.state.program.precision == "tf32"
+        else (64, 64)
+    )
+    height, width = min(heights[-1], most[0]), min(widths[-1], most[1])
+    while _tile_count(sch, loops, height, width) < 0.8 * gpu.multiprocessors and max(height, width) > WARP_GROUP_ROWS:
+        height, width = (height, width // 2) if width >= height else (height // 2, width)
+    return height, width, 64 if is_half or height * width <= 1024 else 32
+
+
+def _build(sch: Schedule, loops: MatmulLoops, form: str) -> Schedule:
+    block, gpu, guess = loops.block, sch.state.target.gpu, _first_tile(sch, loops)
+    compute, tiles = sch.get(block).compute, _tile_count(sch, loops, *guess[:2])
+    (m, m_tile), (n, n_tile), (k, k_tile) = (
+        sch.split(loop, [None, choose(sch, sides, side)])
+        for loop, sides, side in zip((loops.m, loops.n, loops.k), _sides(sch, loops), guess)
+    )
+    sch.reorder(m, n, *loops.outer_depth, k, m_tile, n_tile, k_tile)
+    k = sch.fuse(*loops.outer_depth, k) if loops.outer_depth else k  # only the innermost loop is pipelined
+    for loop in (m_tile, n_tile, k_tile):
+        sch.vectorize(loop)
+    grid = [*loops.batch, *_grouped(sch, m, n, tiles)]
+
+    if form == "split":
+        wanted = min(ceil_div(gpu.multiprocessors, tiles), extent(sch, k) // _FEWEST_STEPS)
+        part, k = sch.split(k, [choose(sch, [2, 3, 4, 6, 8, 12, 16, 24, 32, 64], wanted), None])
+        block = sch.rfactor(part, 0)
+        grid.append(part)
+    elif form == "persistent":
+        programs = choose(sch, [gpu.multiprocessors * count for count in (1, 2, 4)], gpu.multiprocessors)
+        turn, program = sch.split(sch.fuse(*grid), [None, programs])
+        sch.reorder(program, turn)
+        grid = [program]
+    parallelize(sch, grid)
+    writers = [block, *attach_epilogue(sch, block, turn if form == "persistent" else grid[-1])]
+
+    is_large = compute.points >= TMA_POINTS
+    offer_tma_loads(sch, block, is_large)
+    if form != "split" and can_store_by_tma(sch, writers[-1]):
+        sch.annotate(writers[-1], "tma_store", choose(sch, [0, 1], int(is_large)))
+    if form == "persistent":
+        sch.annotate(turn, "flatten", choose(sch, [0, 1], 1))
+    else:
+        sch.annotate(k, "peel", 1)
+    sch.annotate(block, "num_warps", choose(sch, warp_counts(sch, 2, 8), 8 if guess[0] * guess[1] >= 128 * 128 else 4))
+    sch.annotate(block, "num_stages", choose(sch, [1, 2, 3, 4, 5, 6], 2 if gpu.is_amd else 3))
+    return sch
+
+
+def _grouped(sch: Schedule, m: LoopRV, n: LoopRV, tiles: int) -> list[LoopRV]:
+    """Programs that run together take a few rows of tiles column by column, and so share more in the L2 cache."""
+    rows = extent(sch, m)
+    if tiles <= sch.state.target.gpu.multiprocessors or extent(sch, n) == 1 or rows == 1:
+        return [m, n]
+    sizes = sorted({*powers_of_two(1, 16, rows), even := max(size for size in range(1, 13) if rows % size == 0)})
+    group, row = sch.split(m, [None, choose(sch, sizes, even)])
+    sch.reorder(group, n, row)
+    return [group, n, row]

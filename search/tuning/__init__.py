@@ -1,0 +1,1 @@
+"""Spending a budget on tasks, and choosing what runs for each."""

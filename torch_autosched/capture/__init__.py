@@ -1,0 +1,1 @@
+"""From a user's model to ATen graphs, through Dynamo."""

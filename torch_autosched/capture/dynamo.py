@@ -1,0 +1,224 @@
+"""Get ATen graphs from Dynamo and AOTAutograd, and run each through a session.
+
+Dynamo shares compiled code among the instances of a class, and stops compiling a function once it has seen
+a few different backends. So every `optimize` uses one backend, whose graphs hold no weights and no kernels:
+at each call they look up the session of the wrapper that is running.
+"""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+from weakref import WeakValueDictionary, ref
+
+import torch
+from torch._dynamo.utils import flatten_graph_inputs
+from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd import graph_compile
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import TracingContext
+from torch.autograd import forward_ad
+from torch.fx import GraphModule
+from torch.utils._python_dispatch import _disable_current_modes
+
+from torch_autosched.capture.pure_tracing import static_inputs, traced_if_pure
+from torch_autosched.exports.serving import MissingKernelError
+from torch_autosched.faults import Faults
+from torch_autosched.graph.broadcasting import Broadcasts
+from torch_autosched.graph.nodes import is_convolution, tensors_of
+from torch_autosched.graph.partition.extraction import Weights, convolution_precision
+from torch_autosched.graph.sizes import Sizes, Symbols, Values
+from torch_autosched.lowering.collector import collector_paused
+from torch_autosched.ops.decompositions import decompositions
+from torch_autosched.search.tuning.scheduler import Budget
+from torch_autosched.session.session import Compiled, GraphKey, Session
+
+ACTIVE_SESSION: ContextVar[Session | None] = ContextVar("autosched_session", default=None)
+SESSIONS_BY_PLACE: WeakValueDictionary[str, Session] = WeakValueDictionary()  # "file:line" of what the backend traced
+
+_SETTING_DATA = ("set_", "shallow_copy_data_", "resize_storage_bytes_")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What tracing found out about a graph's inputs, by position."""
+
+    static: frozenset[int] = frozenset()  # parameters and buffers
+    mutated: frozenset[int] = frozenset()
+    are_reshaped: bool = False
+
+    @property
+    def change(self) -> bool:
+        return bool(self.mutated) or self.are_reshaped
+
+
+class Frame:
+    """The forward graph, and perhaps a backward one, of one piece of Python that Dynamo traced.
+
+    `allowance` is asked once, at the first call, for what a search may spend.
+    """
+
+    def __init__(self, session: Session | None = None, allowance: Callable[[], Budget] | None = None) -> None:
+        self.owner = session
+        self.latest_session: ref[Session] | None = None  # Dynamo keeps this frame long after the model is gone
+        self.awaiting_backward: Session | None = None  # which may come after the model is gone
+        self.allowance = allowance
+        self.graphs: list[CapturedGraph] = []
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a call leaves no trace but in the random state."""
+        return len(self.graphs) == 1 and not self.graphs[0].inputs.change
+
+    def settled(self, session: Session) -> list[Compiled]:
+        return [compiled for (graph, *_), compiled in session.graphs.items() if graph in self.graphs]
+
+    def compile(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        if any(isinstance(value, (list, tuple, dict)) for value in example_inputs):
+            return flatten_graph_inputs(module, example_inputs, self.compile)
+        session, compiled = self.owner or ACTIVE_SESSION.get(), None
+        with (session.faults if session else Faults()).contained("tracing a graph", "it stays with PyTorch"):
+            compiled = self._traced(module, example_inputs)
+        if compiled is None:
+            self.graphs.clear()
+            return module.forward
+
+        def call(*args: Any) -> Any:
+            # Dynamo may reuse this for a call under forward-mode autograd or a functorch transform, which kernels skip.
+            is_transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+            return module.forward(*args) if is_transformed else compiled(*args)
+
+        return call
+
+    @collector_paused()
+    def _traced(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        if (pure := traced_if_pure(module, example_inputs)) is None:
+            return self._through_autograd(module, example_inputs)
+        graph = self._capture(pure, Inputs(static_inputs(module)))
+        return lambda *args: graph(list(args))
+
+    def _through_autograd(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        def forward(graph: GraphModule, _: object) -> CapturedGraph:
+            traced: Any = TracingContext.get().fw_metadata
+            mutated = frozenset(n for n, info in enumerate(traced.input_info) if info.mutates_data)
+            are_reshaped = any(info.mutates_metadata for info in traced.input_info)
+            return self._capture(graph, Inputs(frozenset(traced.static_input_indices), mutated, are_reshaped))
+
+        def backward(graph: GraphModule, _: object) -> Callable[..., Any]:
+            return torch.compiler.disable(self._capture(graph, Inputs()))
+
+        # Dynamo's own `aot_autograd` would import much of Inductor, only to set up its logging.
+        compilers: dict[str, Any] = {"fw_compiler": forward, "inference_compiler": forward, "bw_compiler": backward}
+        # An assignment to `.data` can be done only inside the graph. Other writes stay outside, so that it is pure.
+        sets_data = any(_name_of(node.target) in _SETTING_DATA for node in module.graph.nodes)
+        # By default the backward graph appears at the first backward pass, too late to share the search. Compiled so
+        # early, it would be promised what the forward saves, and a backward pass that retains the graph be refused.
+        with (
+            functorch_config.patch(force_non_lazy_backward_lowering=True),
+            patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *graphs: []),
+        ):
+            return aot_module_simplified(
+                module,
+                example_inputs,
+                decompositions=decompositions(),
+                keep_inference_input_mutations=sets_data,
+                **compilers,
+            )
+
+    def _capture(self, module: GraphModule, inputs: Inputs) -> CapturedGraph:
+        self.graphs.append(CapturedGraph(module, inputs, self))
+        return self.graphs[-1]
+
+
+class CapturedGraph:
+    def __init__(self, module: GraphModule, inputs: Inputs, frame: Frame) -> None:
+        self._boxed_call = True  # on the instance, so that the wrappers around a backward graph copy it
+        self.inputs = inputs
+        self._module = module
+        self._frame = frame
+        self._is_forward = not frame.graphs
+        self._symbols = Symbols(module.graph)
+        self._broadcasts = Broadcasts(module.graph) if self._symbols.all else None
+        convolutions = filter(is_convolution, module.graph.nodes)
+        self._has_gpu_convolution = any(tensor.is_cuda for node in convolutions for tensor in tensors_of(node))
+
+    def __call__(self, args: list[Any]) -> Any:
+        if torch._C._is_any_autocast_enabled():  # the graph holds the casts that were asked for when it was traced
+            with torch._C._DisableAutocast():
+                return self._run(args)
+        return self._run(args)
+
+    def _run(self, args: list[Any]) -> Any:
+        frame = self._frame
+        if self._is_forward:  # backward runs outside the wrapper's call, perhaps on another thread
+            active = frame.owner or ACTIVE_SESSION.get()
+            frame.latest_session = ref(active) if active else None
+        session = frame.latest_session() if frame.latest_session else None
+        frame.awaiting_backward = session if self is not frame.graphs[-1] else None
+        if session is None:
+            return self._module.forward(*args)
+        values = self._symbols.read(args)
+        compiled = session.routes.get(self._key(values)) or self._add(session, values, args)
+        if session.is_capturing:
+            for graph in self._with_backward(values):
+                session.routes[graph._key(values)].calls += 1
+        return compiled.run(args)
+
+    def _key(self, values: Values) -> GraphKey:
+        # Dynamo traces again when matmul's precision is changed, but not when cuDNN's is.
+        precision = convolution_precision() if self._has_gpu_convolution else None
+        return self, tuple(values[symbol] for symbol in self._symbols.all), precision
+
+    def _with_backward(self, values: Values) -> list[CapturedGraph]:
+        graphs = self._frame.graphs if self._is_forward else [self]
+        return [graph for graph in graphs if values.keys() >= set(graph._symbols.all)]
+
+    def _add(self, session: Session, values: Values, args: Sequence[Any]) -> Compiled:
+        # Compiling is no part of the call, so a mode that watches the call must not see it.
+        with session.lock, _disable_current_modes():
+            parameters = frozenset(n for n, arg in enumerate(args) if isinstance(arg, torch.nn.Parameter))
+            fixed = parameters | self.inputs.static
+            is_inference = len(self._frame.graphs) == 1
+            freezes = session.options.freeze and is_inference
+            weights = Weights(parameters, fixed - self.inputs.mutated if freezes else frozenset(), fixed)
+            for graph in self._with_backward(values):
+                if (key := graph._key(values)) not in session.routes:
+                    own = {symbol: values[symbol] for symbol in graph._symbols.all}
+                    sizes = Sizes(own, graph._broadcasts.symbols_to_fix(own) if graph._broadcasts else ())
+                    its_weights = weights if graph is self else Weights()
+                    session.add(key, graph._module, graph._symbols, sizes, its_weights, is_inference)
+            if not session.is_capturing:
+                allowance, self._frame.allowance = self._frame.allowance, None
+                session.settle(allowance() if allowance else None)
+            return session.routes[self._key(values)]
+
+
+def _name_of(target: Any) -> str:
+    """Of a method, a function or an operator, without the overload's."""
+    return str(getattr(target, "__name__", target)).partition(".")[0]
+
+
+def shared_backend(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    return Frame().compile(module, example_inputs)
+
+
+def _report_recompile_limit(record: logging.LogRecord) -> bool:
+    """Past its limit Dynamo runs a function uncompiled, and says so only in this log."""
+    if record.levelno < logging.WARNING or "recompile_limit" not in (message := record.getMessage()):
+        return True
+    named = (owner for place, owner in list(SESSIONS_BY_PLACE.items()) if f"({place})" in message)
+    if session := ACTIVE_SESSION.get() or next(named, None):
+        reason = "Dynamo reached its recompile limit, so some calls run uncompiled"
+        if session.options.strict:
+            raise MissingKernelError(f"{reason}; run with TORCH_LOGS=recompiles to see why")
+        session.note_fallback("a whole function", reason)
+        warnings.warn(f"{reason}; run with TORCH_LOGS=recompiles to see why", stacklevel=1)
+    return True
+
+
+logging.getLogger("torch._dynamo.convert_frame").addFilter(_report_recompile_limit)

@@ -1,0 +1,177 @@
+"""The tasks of one graph, and the places where each is used."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from torch_autosched.faults import Faults
+from torch_autosched.graph.nodes import flops, is_convolution, operator_name, tensors_of, value_of
+from torch_autosched.graph.partition.group import Group
+from torch_autosched.graph.partition.grouping import Partition, partition
+from torch_autosched.graph.partition.library_call import LibraryCall
+from torch_autosched.graph.sizes import Sizes
+from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.ir.expr import Buffer
+from torch_autosched.lowering.ir.index import Size
+from torch_autosched.lowering.ir.target import Target
+from torch_autosched.search.rules.traits import is_product
+from torch_autosched.search.task import Task
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Positions among a graph's inputs."""
+
+    parameters: frozenset[int] = frozenset()
+    frozen: frozenset[int] = frozenset()
+    in_place: frozenset[int] = frozenset()  # at the same address from call to call
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """One use of a task. `outputs` gives, for each node that others read, its position among the results."""
+
+    task: Task
+    nodes: list[Node]
+    arguments: list[Node]
+    outputs: dict[Node, int]
+    layouts: dict[Node, Buffer]  # of those nodes, with the strides that even their axes of size 1 were traced with
+    checked: dict[Node, Buffer]  # the inputs whose values must be checked before the kernel runs
+    sizes: dict[Size, Any]  # the expression of each run-time size
+    flops: int
+    remainders: list[Site]  # the prologue and the epilogue of a product, for when the library does that better
+
+
+@dataclass(frozen=True)
+class Fallback:
+    op: str
+    reason: str
+    flops: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Extraction:
+    module: GraphModule
+    sites: list[Site]
+    base_of: Mapping[Node, Node]  # for each view, the node that owns the memory
+    constants: Collection[Node]
+    frozen: Collection[Node]
+    weights: Weights
+    fallbacks: list[Fallback]
+
+    def is_read_outside(self, node: Node, members: Collection[Node]) -> bool:
+        return _is_read_outside(node, members, self.base_of)
+
+
+def _is_read_outside(node: Node, members: Collection[Node], views: Collection[Node]) -> bool:
+    return any(_is_read_outside(user, members, views) if user in views else user not in members for user in node.users)
+
+
+def extract(
+    module: GraphModule,
+    target: Target,
+    device: torch.device,
+    weights: Weights | None = None,
+    sizes: Sizes | None = None,
+    faults: Faults | None = None,
+) -> Extraction:
+    """`device` holds the tensors that `target` is to compute."""
+    weights, faults = weights or Weights(), faults or Faults()
+    extracted = partial(_extracted, module, target, device, weights, sizes or Sizes(), faults)
+    with faults.contained("fusing a graph", "each of its operators is a task of its own"):
+        return extracted(fuses=True)
+    with faults.contained("finding a graph's tasks", "it stays with PyTorch"):
+        return extracted(fuses=False)
+    return Extraction(module, [], {}, (), (), weights, [Fallback("a whole graph", "finding its tasks failed")])
+
+
+def _extracted(
+    module: GraphModule,
+    target: Target,
+    device: torch.device,
+    weights: Weights,
+    sizes: Sizes,
+    faults: Faults,
+    fuses: bool,
+) -> Extraction:
+    inputs = module.graph.find_nodes(op="placeholder")
+    parts = partition(module.graph, device, sizes, [inputs[n] for n in weights.frozen], faults, fuses)
+    cold = {inputs[n] for n in weights.parameters} | parts.frozen
+
+    def sites_of(nodes: list[Node]) -> list[Site]:
+        names, is_fused = ", ".join(map(operator_name, nodes)), len(nodes) > 1
+        remedy = "each is a task of its own" if is_fused else "it stays with PyTorch"
+        with faults.contained(f"making a task of {names}", remedy):
+            return list(filter(None, [_site(Group(nodes, parts.base_of, sizes), parts, target, cold)]))
+        if is_fused:
+            return [site for node in nodes for site in sites_of([node])]
+        parts.reasons[nodes[0]] = "making its task failed"
+        return []
+
+    sites = [site for nodes in parts.groups for site in sites_of(nodes)]
+    fallbacks = [
+        Fallback(str(n.target), reason, flops(n, parts.sizes)) for n, reason in parts.reasons.items() if tensors_of(n)
+    ]
+    return Extraction(module, sites, parts.base_of, parts.constants, parts.frozen, weights, fallbacks)
+
+
+def _site(group: Group, parts: Partition, target: Target, weights: Collection[Node]) -> Site | None:
+    outputs = [node for node in group.results if _is_read_outside(node, group.nodes, parts.base_of)]
+    if not outputs:
+        return None
+    program = group.program(outputs, _precision(group, target), parts.frozen)
+    signature, arguments = group.signature()
+    inputs = {node: program.inputs.index(buffer) for node, buffer in group.inputs.items()}
+    layouts = {node: group.parameters.buffer("result", value_of(node), keep_strides=True) for node in outputs}
+    sizes = {size: found for found, size in group.parameters.by_expression.items()}
+    task = Task(
+        program,
+        target,
+        signature,
+        ops=tuple(map(operator_name, group.nodes)),
+        library=LibraryCall.record(inputs, outputs, parts.sizes),
+        example_sizes=tuple(parts.sizes.example(sizes[size]) for size in program.sizes),
+        weights=tuple(n for n, (argument, _) in enumerate(signature.views) if arguments[argument] in weights),
+    )
+    positions = {node: program.outputs.index(group.results[node]) for node in outputs}
+    checked = {node: buffer for node, buffer in group.inputs.items() if buffer in program.allowed_values()}
+    rest = [_site(Group(nodes, parts.base_of, parts.sizes), parts, target, weights) for nodes in _around(group, parts)]
+    work = sum(flops(node, parts.sizes) for node in group.nodes)
+    return Site(task, group.nodes, arguments, positions, layouts, checked, sizes, work, list(filter(None, rest)))
+
+
+def _around(group: Group, parts: Partition) -> list[list[Node]]:
+    """The operators that a lone product needs, and the others."""
+    if len(group.products) != 1:
+        return []
+    needed = set(group.products)
+    for node in reversed(group.nodes):
+        if any(reader in needed for reader, _ in parts.readers(node)):
+            needed.add(node)
+    before = [node for node in group.nodes if node in needed and node not in group.products]
+    return list(filter(None, [before, [node for node in group.nodes if node not in needed]]))
+
+
+def convolution_precision() -> str:
+    """On a GPU. cuDNN has a setting of its own, which allows TF32 by default; without cuDNN they are matmuls."""
+    cudnn: Any = torch.backends.cudnn
+    return (cudnn.conv if cudnn.enabled else torch.backends.cuda.matmul).fp32_precision
+
+
+def _precision(group: Group, target: Target) -> str:
+    """TF32 only if PyTorch would use it for each of the group's products."""
+
+    def setting(product: Node) -> str:
+        is_cudnns = target.kind == "cuda" and is_convolution(product)
+        return convolution_precision() if is_cudnns else torch.backends.cuda.matmul.fp32_precision
+
+    products = filter(is_product, group.computes)
+    has_float32_product = any(buffer.dtype is DType.float32 for compute in products for buffer in compute.reads)
+    allowed = target.is_triton and all(setting(product) == "tf32" for product in group.products)
+    return "tf32" if allowed and has_float32_product else "ieee"

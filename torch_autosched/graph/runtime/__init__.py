@@ -1,0 +1,1 @@
+"""Running a graph with its kernels in place."""

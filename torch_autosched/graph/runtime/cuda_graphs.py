@@ -1,0 +1,119 @@
+"""The `cuda_graphs` option: run a whole inference graph as one CUDA graph."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph
+
+from torch_autosched.graph.nodes import is_mutation, returns_a_view_of_an_input, tensors_of
+from torch_autosched.lowering.backends.triton.capture import captured
+
+_MOST_RECORDINGS = 32  # of one graph, for different sizes, streams or instances
+_WAITING_TAGS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe)
+
+
+def replay_obstacle(graph: Graph) -> str | None:
+    """Why recording the graph's launches would not record all that it does."""
+    tensors = [tensor for node in graph.nodes for tensor in tensors_of(node)]
+    if len({tensor.device for tensor in tensors}) > 1 or any(tensor.layout != torch.strided for tensor in tensors):
+        return "its tensors are sparse, or on several devices"
+    for node in graph.nodes:
+        operator: Any = node.target
+        if not isinstance(operator, torch._ops.OpOverload):
+            if isinstance(operator, torch._ops.OperatorBase):
+                return f"{operator} runs Python"
+        elif operator.namespace not in ("aten", "prims") or is_mutation(node):
+            return f"{operator} may have effects of its own"
+        elif operator is not torch.ops.aten.index.Tensor and any(tag in operator.tags for tag in _WAITING_TAGS):
+            return f"{operator} waits for the GPU"
+    if returns_a_view_of_an_input(graph):
+        return "it returns a view of an input"
+    return None
+
+
+@dataclass(frozen=True)
+class _Recording:
+    replay: Callable[[], None]
+    inputs: dict[int, Tensor]  # by position, the memory that the recording reads in the place of the caller's
+    results: Sequence[Any]
+
+
+class Replayer:
+    """Inputs are copied in and results out, so callers may keep them. Those `in_place` are read where they lie."""
+
+    def __init__(self, forward: Callable[..., Any], in_place: Collection[int]) -> None:
+        self._forward, self._in_place = forward, in_place
+        self._recordings: OrderedDict[Hashable, _Recording | None] = OrderedDict()
+        self._pools: dict[Hashable, Any] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, sizes: tuple[int, ...], frozen: Sequence[Tensor], args: list[Any]) -> Any:
+        tensors = {n: arg for n, arg in enumerate(args) if isinstance(arg, Tensor) and n not in self._in_place}
+        if not tensors or torch.cuda.is_current_stream_capturing():
+            return self._forward(sizes, frozen, args)
+        with (
+            self._lock,
+            torch.cuda.device_of(next(iter(tensors.values()))),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
+            stream = torch.cuda.current_stream()
+            key = (
+                stream,
+                *(arg for arg in args if not isinstance(arg, Tensor)),
+                *(tensor.data_ptr() for tensor in (*frozen, *(args[n] for n in self._in_place))),
+                *((tensor.shape, tensor.stride()) for tensor in tensors.values()),
+            )
+            if key not in self._recordings:  # sizes that come only once, as in decoding, are not worth recording
+                self._recordings[key] = None
+                self._forget_oldest()
+                return self._forward(sizes, frozen, args)
+            self._recordings.move_to_end(key)
+            if (recording := self._recordings[key]) is None:
+                recording = self._recordings[key] = self._record(sizes, frozen, args, tensors, stream)
+            for position, tensor in tensors.items():
+                _span(recording.inputs[position]).copy_(_span(tensor))
+            recording.replay()
+            return _copied(recording.results)
+
+    def _forget_oldest(self) -> None:
+        while len(self._recordings) > _MOST_RECORDINGS:
+            self._recordings.popitem(last=False)
+        if not any(self._recordings.values()):  # a pool ends with its last graph
+            self._pools.clear()
+
+    def _record(
+        self, sizes: tuple[int, ...], frozen: Sequence[Tensor], args: list[Any], tensors: dict[int, Tensor], stream: Any
+    ) -> _Recording:
+        inputs = {n: _span(tensor).clone().as_strided(tensor.shape, tensor.stride()) for n, tensor in tensors.items()}
+        # Results are copied out at once, so the recordings for one stream can share their intermediates' memory.
+        pool = self._pools.setdefault(stream, torch.cuda.graph_pool_handle())
+        replay, results = captured(
+            lambda: self._forward(sizes, frozen, [inputs.get(n, a) for n, a in enumerate(args)]), pool
+        )
+        return _Recording(replay, inputs, results)
+
+
+def _span(tensor: Tensor) -> Tensor:
+    """All the memory from its first element to its last, so that a copy keeps gaps and repeats."""
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.detach().as_strided((reach + 1 if tensor.numel() else 0,), (1,))
+
+
+def _copied(results: Sequence[Any]) -> list[Any]:
+    """Copies that share memory with each other just as the results do."""
+    storages = {r.untyped_storage()._cdata: r.untyped_storage() for r in results if isinstance(r, Tensor)}
+    copies = {identity: storage.clone() for identity, storage in storages.items()}
+    return [
+        r.new_empty(0).set_(copies[r.untyped_storage()._cdata], r.storage_offset(), r.shape, r.stride())
+        if isinstance(r, Tensor)
+        else r
+        for r in results
+    ]

@@ -1,0 +1,197 @@
+"""Rebuild a graph with generated kernels in the place of the operators that they compute."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from operator import getitem
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node, map_arg
+
+from torch_autosched.graph.nodes import first_argument, is_item, is_mutation
+from torch_autosched.graph.partition.extraction import Extraction, Site
+from torch_autosched.graph.runtime.cuda_graphs import Replayer
+from torch_autosched.graph.runtime.frozen_values import FrozenValues, Recipe, Weight
+from torch_autosched.graph.sizes import Symbols, evaluator
+from torch_autosched.lowering.ir.expr import Buffer
+from torch_autosched.lowering.ir.index import Size
+from torch_autosched.lowering.ir.signature import Signature
+from torch_autosched.lowering.runtime.kernel import Kernel
+from torch_autosched.lowering.runtime.launcher import Call, Launcher
+from torch_autosched.lowering.runtime.preconditions import ValueCheck
+
+_LONGEST_RUN = 256
+_MOST_HELD_BYTES = 64 << 20  # a run holds on to all its arguments until it ends, such as a backward's activations
+
+
+def substitute(
+    extraction: Extraction, kernels: Mapping[Site, Kernel], symbols: Symbols, replays: bool
+) -> Callable[[list[Any]], Any]:
+    """A function of the list of the graph's inputs, which it empties. Sites with no kernel keep their operators."""
+    builder = _GraphBuilder(extraction, kernels)
+    replaced = {node: site for site in kernels for node in site.nodes}
+    for node in extraction.module.graph.nodes:
+        if node.op == "placeholder" or node in extraction.constants or node in extraction.frozen:
+            continue
+        if site := replaced.get(node):
+            if node is site.nodes[-1]:
+                builder.add_site(site)
+        elif node not in extraction.base_of and not (is_item(node) and first_argument(node) in replaced):
+            builder.add_node(node)
+    forward: Callable[..., Any] = partial(GraphModule(torch.nn.Module(), builder.graph).forward, builder.held)
+    forward = Replayer(forward, extraction.weights.in_place) if replays else forward
+    evaluate, limits, frozen = (
+        evaluator(symbols.all, list(builder.limits)),
+        list(builder.limits.values()),
+        builder.frozen,
+    )
+
+    def run(args: list[Any]) -> Any:
+        sizes = evaluate(*symbols.read(args).values()) if limits else ()
+        if limits and not all(0 < size <= limit for size, limit in zip(sizes, limits)):
+            return extraction.module.forward(*args)  # a tensor is empty, or shrinks as a symbol grows
+        return forward(sizes, frozen(args) if frozen.recipes else (), args)
+
+    return run
+
+
+class _GraphBuilder:
+    """Kernels wait until PyTorch needs a result of theirs, and then go as one run, with one launcher."""
+
+    def __init__(self, extraction: Extraction, kernels: Mapping[Site, Kernel]) -> None:
+        self.graph = Graph()
+        self.held: list[Any] = []  # launchers and constants, which the graph takes as its first argument
+        self.limits: dict[Any, int] = {}  # of each run-time size, in the order of the graph's second argument
+        self._held, self._sizes = self.graph.placeholder("held"), self.graph.placeholder("run_time_sizes")
+        self.frozen, self._frozen_values = FrozenValues(), self.graph.placeholder("frozen_values")
+        self._recipes: dict[Node, Recipe | Weight] = {}
+        self._extraction = extraction
+        self._kernels = kernels
+        self._generated = {node for site in kernels for node in site.outputs}
+        self._input_positions = {node: n for n, node in enumerate(extraction.module.graph.find_nodes(op="placeholder"))}
+        inputs = self.graph.placeholder("inputs")
+        self._copies = {
+            node: self.graph.call_function(getitem, (inputs, n)) for node, n in self._input_positions.items()
+        }
+        self.graph.call_method("clear", (inputs,))
+        self._waiting_bytes = 0
+        self._waiting: list[Site] = []
+        self._unwritten: set[Node] = set()
+        self._constants: dict[Node, Any] = {}
+
+    def add_site(self, site: Site) -> None:
+        self.limits |= {found: size.hi for size, found in site.sizes.items()}
+        for node, buffer in site.checked.items():
+            self._wait_for([node])
+            check = self._hold(ValueCheck(site.task.program, buffer, self._size_positions(site)))
+            self.graph.call_method("__call__", (check, self._copy(node), self._sizes))
+        self._waiting.append(site)
+        self._unwritten.update(site.outputs)
+        read = zip(site.arguments, site.task.signature.arguments)
+        cold = {site.task.signature.views[position][0] for position in site.task.weights}
+        held = [buffer for n, (node, buffer) in enumerate(read) if n not in cold and node not in self._unwritten]
+        self._waiting_bytes += sum(buffer.span * buffer.dtype.bytes for buffer in held)
+        if len(self._waiting) == _LONGEST_RUN or self._waiting_bytes > _MOST_HELD_BYTES:
+            self._launch_waiting()
+
+    def add_node(self, node: Node) -> None:
+        if self._waiting and is_mutation(node):
+            self._launch_waiting()
+        self._wait_for(node.all_input_nodes)
+        if node.op == "get_attr":
+            self._copies[node] = self._hold(torch.fx.graph_module._get_attr(self._extraction.module, str(node.target)))
+        else:
+            self._copy(node)
+
+    def _wait_for(self, nodes: Iterable[Node]) -> None:
+        if any(self._extraction.base_of.get(node, node) in self._unwritten for node in nodes):
+            self._launch_waiting()
+
+    def _copy(self, node: Node) -> Node:
+        """Views are copied only on demand, since kernels read through them."""
+        if node not in self._copies and node in self._extraction.constants:
+            # If PyTorch rejects it, each call is to raise as it does in eager.
+            with suppress(RuntimeError, IndexError), torch.inference_mode(False), torch._C._DisableAutocast():
+                self._copies[node] = self._hold(self._evaluate(node))
+        if node not in self._copies and node in self._extraction.frozen:
+            self._copies[node] = self._once(self._recipe(node))
+        elif node not in self._copies:
+            self._copies[node] = self.graph.node_copy(node, self._copy)
+        return self._copies[node]
+
+    def _evaluate(self, node: Node) -> Any:
+        if node not in self._constants:
+            args, kwargs = map_arg((node.args, node.kwargs), self._evaluate)
+            assert callable(node.target)
+            self._constants[node] = node.target(*args, **kwargs)
+        return self._constants[node]
+
+    def _recipe(self, node: Node) -> Any:
+        if node.op == "placeholder" and node not in self._recipes:
+            self.frozen.positions.append(self._input_positions[node])
+            self._recipes[node] = Weight(self.frozen.positions[-1])
+        elif node not in self._recipes:
+            assert callable(node.target)
+            self._recipes[node] = Recipe(node.target, node.target, *map_arg((node.args, node.kwargs), self._recipe))
+        return self._recipes[node]
+
+    def _once(self, recipe: Recipe) -> Node:
+        self.frozen.recipes.append(recipe)
+        return self.graph.call_function(getitem, (self._frozen_values, len(self.frozen.recipes) - 1))
+
+    def _size_positions(self, site: Site) -> dict[Size, int]:
+        return {size: list(self.limits).index(found) for size, found in site.sizes.items()}
+
+    def _inputs(self, site: Site) -> list[tuple[Node | Recipe, Buffer, int]]:
+        """Each input of the site's kernel: the tensor that holds it, that tensor's layout, and an offset."""
+        lowered, signature = self._kernels[site].lowered, site.task.signature
+        inputs: list[Any] = [(site.arguments[n], signature.arguments[n], start) for n, start in signature.views]
+        if early := lowered.preparation:
+            nodes, layouts, starts = zip(*early.select(inputs))
+            views = Signature(layouts, tuple(enumerate(starts)))
+            launcher = Launcher.of_kernel(replace(early, positions=tuple(range(len(nodes)))), views)
+            prepared = Recipe((early.source, views), launcher, tuple(map(self._recipe, nodes)))
+            inputs += [(Recipe(getitem, getitem, (prepared, n)), buffer, 0) for n, buffer in enumerate(early.outputs)]
+        return lowered.select(inputs)
+
+    def _hold(self, value: object) -> Node:
+        self.held.append(value)
+        return self.graph.call_function(getitem, (self._held, len(self.held) - 1))
+
+    def _comes_from_pytorch(self, source: Node | Recipe) -> bool:
+        """Whether nothing but an operator's fake version vouches for its shape and type."""
+        return isinstance(source, Node) and source.op != "placeholder" and source not in self._generated
+
+    def _launch_waiting(self) -> None:
+        sites, produced, self._waiting, self._unwritten = self._waiting, self._unwritten, [], set()
+        self._waiting_bytes = 0
+        members = {node for site in sites for node in site.nodes}
+        where, inputs = (
+            {site: self._size_positions(site) for site in sites},
+            {site: self._inputs(site) for site in sites},
+        )
+        read = ((site, source, buffer) for site in sites for source, buffer, _ in inputs[site])
+        arguments = {source: (buffer, where[site]) for site, source, buffer in read if source not in produced}
+
+        values, count, calls = {source: number for number, source in enumerate(arguments)}, len(arguments), []
+        for site in sites:
+            kernel = self._kernels[site]
+            calls.append(
+                Call(kernel.lowered, [(values[source], start) for source, _, start in inputs[site]], where[site])
+            )
+            values |= {node: count + position for node, position in site.outputs.items()}
+            count += len(kernel.lowered.outputs)
+        results = [node for node in values if node in produced and self._extraction.is_read_outside(node, members)]
+
+        layouts = {values[node]: layout for site in sites for node, layout in site.layouts.items()}
+        unguarded = [n for n, source in enumerate(arguments) if self._comes_from_pytorch(source)]
+        returned_values = [values[node] for node in results]
+        launcher = self._hold(Launcher(list(arguments.values()), calls, returned_values, layouts, unguarded))
+        tensors = [self._once(source) if isinstance(source, Recipe) else self._copy(source) for source in arguments]
+        returned = self.graph.call_method("__call__", (launcher, *tensors), {"sizes": self._sizes})
+        for position, node in enumerate(results):
+            self._copies[node] = self.graph.call_function(getitem, (returned, position))
