@@ -19,7 +19,7 @@ from platformdirs import user_cache_path
 
 from torch_autosched.lowering.errors import AutoschedError, CacheError
 
-_SUFFIXES = {"cpu": ".so", "triton": ".zip"}
+_SUFFIXES = {"cpu": ".so", "triton": ".zip"}  # of the kernels in each folder
 _SEAL_BYTES = 32
 _CAP_VARIABLE, _USUAL_CAP_MIB = "TORCH_AUTOSCHED_CACHE_MIB", 2048
 _TRIMMED_TO = 0.8  # of the cap, so that the folder is seldom scanned

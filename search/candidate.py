@@ -11,7 +11,7 @@ from torch_autosched.lowering.codegen.lowered import Lowered, Resources
 from torch_autosched.lowering.errors import LoweringError, ScheduleError
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
-from torch_autosched.search.targets.features import features
+from torch_autosched.search.targets.registry import tuner_for
 
 
 def trace_of(schedule: Schedule) -> Trace:
@@ -28,7 +28,7 @@ class Candidate:
 
     @cached_property
     def features(self) -> list[float]:
-        return features(self.schedule.mod)
+        return tuner_for(self.schedule.task.target).features(self.schedule.mod)
 
     @cached_property
     def lowering(self) -> Lowered | LoweringError:
@@ -43,3 +43,9 @@ class Candidate:
         """Equal for candidates whose generated code is."""
         text = self.lowering.whole_source if isinstance(self.lowering, Lowered) else self.trace.as_python()
         return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    @property
+    def flaw(self) -> str | None:
+        """Once it has been built, a reason not to spend time on running it."""
+        lowered = self.lowering
+        return tuner_for(lowered.target).flaw(lowered, self.resources) if isinstance(lowered, Lowered) else None

@@ -16,11 +16,12 @@ from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.measure.results import Builder, Measurement, Runner
 from torch_autosched.search.model.cost_model import CostModel
+from torch_autosched.search.rules.protocols import Postproc
 from torch_autosched.search.space.generator import RuleSpace, ScheduleFn, SpaceGenerator
 from torch_autosched.search.space.mutators import Mutator, default_mutators
-from torch_autosched.search.space.postprocs import Postproc, default_postprocs
+from torch_autosched.search.space.postprocs import default_postprocs
 from torch_autosched.search.store.records import Database
-from torch_autosched.search.targets.gpu.estimate import estimate_us
+from torch_autosched.search.targets.registry import tuner_for
 from torch_autosched.search.task import Task
 
 Callback = Callable[[Task, Sequence[Candidate], Sequence[Measurement]], None]
@@ -92,7 +93,8 @@ class TuneContext:
             given = getattr(self, name)
             if name.endswith("s") and not isinstance(given, (list, tuple)):
                 raise AutoschedError(f"{name} must be a list, not {given!r}")
-            for part in given if name.endswith("s") else () if given is None else [given]:
+            parts = given if name.endswith("s") else [given]
+            for part in (part for part in parts if part is not None or name.endswith("s")):
                 if isinstance(part, type) or not hasattr(part, method):
                     raise AutoschedError(f"{name} needs an instance with the method {method}, not {part!r}")
         self.rng = random.Random(self.seed)
@@ -100,14 +102,17 @@ class TuneContext:
 
     def generate_design_spaces(self) -> list[Schedule]:
         spaces = self.space_generator.generate(self.task, self.rng.getrandbits(31))
-        if self.task.target.kind == "cuda":
-            self._hopeless_us = min([self._hopeless_us, *(_HOPELESS * estimate_us(space.mod) for space in spaces)])
+        estimates = filter(None, map(self._estimate_us, spaces))
+        self._hopeless_us = min([self._hopeless_us, *(_HOPELESS * estimate for estimate in estimates)])
         return spaces
 
     def is_worth_measuring(self, candidate: Candidate) -> bool:
-        """Whether the target can run it, and on a GPU, whether it is not hopeless."""
-        is_hopeless = self._hopeless_us < inf and self._hopeless_us < estimate_us(candidate.schedule.mod)
+        """Whether the target can run it, and as far as an estimate can tell, whether it is not hopeless."""
+        is_hopeless = self._hopeless_us < (self._estimate_us(candidate.schedule) or 0)
         return not is_hopeless and isinstance(candidate.lowering, Lowered)
+
+    def _estimate_us(self, schedule: Schedule) -> float | None:
+        return tuner_for(self.task.target).estimate_us(schedule.mod)
 
     def replay(self, trace: Trace, resample: bool = False) -> Candidate | None:
         """The candidate that a trace gives, with its decisions or with new ones; None if it is rejected."""

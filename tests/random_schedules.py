@@ -8,8 +8,7 @@ import torch.nn.functional as F
 
 import torch_autosched as tas
 from torch_autosched.lowering.build import lower
-from torch_autosched.lowering.ir.nest import loops_around
-from torch_autosched.lowering.schedule.annotations import CPU_KEYS, TRITON_KEYS
+from torch_autosched.lowering.ir.tree import loops_around
 from torch_autosched.lowering.schedule.winograd import sliding_windows
 
 SIZES = (1, 2, 3, 5, 7, 8, 13, 16, 17, 19, 33)
@@ -122,7 +121,7 @@ def _random_step(rng, sch):
         primitive(block, rng.choice(sch.get_loops(other) or [None]))
 
     def annotate():
-        name, key = rng.choice([*(TRITON_KEYS if sch.task.target.is_triton else CPU_KEYS).items()])
+        name, key = rng.choice([*sch.task.target.backend.annotation_keys.items()])
         place = rng.choice([block, loop])
         sch.annotate(place, name, rng.choice(list(key.values)[:4]))
 

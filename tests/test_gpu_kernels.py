@@ -8,7 +8,6 @@ import torch_autosched as tas
 from benchmarks.gpu.kernels import ARCHS, on, shortcomings, tasks_of
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.space.default import default_schedule
-from torch_autosched.search.targets.gpu.screening import flaw
 
 tasks_of = functools.cache(tasks_of)
 
@@ -44,4 +43,4 @@ def test_a_kernel_that_spills_is_not_timed():
     sizes = {n: 0 if step.outputs is warps else 2 for n, step in enumerate(trace) if step.kind.sampled}
     candidate = Candidate(trace.with_decisions(sizes).apply(sch))
     candidate.resources = tas.build(sch).resources
-    assert "spills" in flaw(candidate) and not all(postproc.apply(sch) for postproc in tas.default_postprocs())
+    assert "spills" in candidate.flaw and not all(postproc.apply(sch) for postproc in tas.default_postprocs())

@@ -14,6 +14,7 @@ from torch_autosched.comparing.example import Example
 from torch_autosched.exports.file import Export
 from torch_autosched.exports.standalone import write_export
 from torch_autosched.graph.sizes import Parameters, Sizes
+from torch_autosched.lowering.backends.interface import backend_of
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.files import AnyPath
 from torch_autosched.lowering.ir.program import Program
@@ -116,9 +117,9 @@ def tune(tasks: Task | TuneContext | Iterable[Task | TuneContext], **options: An
 def _searched(contexts: list[TuneContext], database: Database, settings: Options) -> list[TuneResult]:
     if (budget := settings.budget()).is_spent:
         return [choose(context.task, context.database or database, settings.library) for context in contexts]
-    kinds = {context.task.target.kind for context in contexts if context.runner is None}
-    for kind in kinds - {"cuda"} if settings.ray_address else kinds:
-        replace(settings, target=kind).require_runnable()
+    for target in {context.task.target for context in contexts if context.runner is None}:
+        if target.is_on_host or not settings.ray_address:  # a cluster's GPUs need none here
+            backend_of(target).require_runnable()
     torch.cuda.empty_cache()  # what PyTorch keeps there for later, a runner may need now
     with settings.workers(contexts) as workers, progress_bar(budget, settings.verbose) as advance:
         if placed := getattr(workers.runner, "on_its_hardware", None):

@@ -16,11 +16,17 @@ import torch
 
 from torch_autosched.exports.merging import add_to_database
 from torch_autosched.exports.serving import Server
-from torch_autosched.lowering.backends.cpu.compile import require_compiler
-from torch_autosched.lowering.backends.triton.gpus import GPU_PRESETS
-from torch_autosched.lowering.errors import AutoschedError, CompileError
+from torch_autosched.lowering.backends.registry import (
+    BACKENDS,
+    architectures,
+    best_kind,
+    is_this_machines_arch,
+    make_target,
+    native_kind,
+)
+from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.files import AnyPath
-from torch_autosched.lowering.ir.target import TARGET_KINDS, Target, make_target
+from torch_autosched.lowering.ir.target import Target
 from torch_autosched.search.context import TuneContext
 from torch_autosched.search.measure.builder import shared_builder
 from torch_autosched.search.measure.results import Workers
@@ -39,10 +45,10 @@ def _is_number(value: Any, kind: type) -> bool:
 _FLAG: tuple[Callable[[Any], bool], str] = (lambda value: isinstance(value, bool), "True or False")
 _PATH: tuple[Callable[[Any], bool], str] = (lambda value: isinstance(value, str | os.PathLike | None), "a path")
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "target": (lambda value: value in ("auto", *TARGET_KINDS), f"one of auto, {', '.join(TARGET_KINDS)}"),
+    "target": (lambda value: value in ("auto", *BACKENDS), f"one of auto, {', '.join(BACKENDS)}"),
     "arch": (
-        lambda value: value in (None, *GPU_PRESETS) or value == make_target("cuda").gpu.arch,
-        f"None or one of {', '.join(GPU_PRESETS)}",
+        lambda value: value in (None, *architectures()) or is_this_machines_arch(value),
+        f"None or one of {', '.join(architectures())}",
     ),
     "budget_s": (lambda value: value is None or (_is_number(value, Real) and value >= 0), "0 or more seconds"),
     "trials": (lambda value: value is None or (_is_number(value, Integral) and value >= 0), "an integer, 0 or more"),
@@ -134,25 +140,9 @@ class Options:
 
     def target_for(self, device: torch.device) -> Target:
         """The target for a graph whose work is on `device`."""
-        if device.type == "cuda":
-            return make_target("cuda" if self.target == "auto" else self.target, self.arch, device.index or 0)
-        return make_target(_best_without_gpu() if self.target == "auto" else self.target, self.arch)
+        kind = best_kind(device.type) if self.target == "auto" else self.target
+        return make_target(kind, self.arch, (device.index or 0) if native_kind(device.type) else 0)
 
     def require_runnable(self) -> None:
-        if self.target == "cpu":
-            require_compiler()
-        if self.target == "cuda":
-            from torch_autosched.lowering.backends.triton.launch import require_launcher
-
-            if not torch.cuda.is_available():
-                raise AutoschedError("target='cuda' needs a GPU; without one, use 'cpu' or 'interpreter'")
-            require_launcher()
-
-
-def _best_without_gpu() -> str:
-    try:
-        require_compiler()
-    except CompileError as error:
-        warnings.warn(f"{error}. Using Triton's interpreter, which is very slow.", stacklevel=1)
-        return "interpreter"
-    return "cpu"
+        if self.target != "auto":
+            BACKENDS[self.target].require_runnable()

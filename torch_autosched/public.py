@@ -15,7 +15,7 @@ from torch_autosched.lowering.errors import (
     PositionError,
     ScheduleError,
 )
-from torch_autosched.lowering.ir.nest import Block, Loop
+from torch_autosched.lowering.ir.tree import Block, Loop
 from torch_autosched.lowering.runtime.kernel import Kernel, build
 from torch_autosched.lowering.schedule.instruction import BlockRV, ExprRV, LoopRV, Refusal, primitive
 from torch_autosched.lowering.schedule.schedule import Schedule
@@ -30,9 +30,10 @@ from torch_autosched.search.measure.builder import LocalBuilder
 from torch_autosched.search.measure.results import Builder, BuildResult, Measurement, Runner
 from torch_autosched.search.measure.runner import LocalRunner
 from torch_autosched.search.model.cost_model import CostModel, LightGbmModel
-from torch_autosched.search.space.generator import Rule, RuleSpace, ScheduleFn, SpaceGenerator, default_rules
+from torch_autosched.search.rules.protocols import Postproc, Rule
+from torch_autosched.search.space.generator import RuleSpace, ScheduleFn, SpaceGenerator, default_rules
 from torch_autosched.search.space.mutators import Mutator, default_mutators
-from torch_autosched.search.space.postprocs import Postproc, default_postprocs
+from torch_autosched.search.space.postprocs import default_postprocs
 from torch_autosched.search.store.records import Database, Record, Winner
 from torch_autosched.search.store.schema import DatabaseError
 from torch_autosched.search.store.sqlite import SqliteDatabase

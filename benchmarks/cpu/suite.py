@@ -19,7 +19,7 @@ from benchmarks.cpu.rivals import OURS, SPIN_S, Rival
 from benchmarks.cpu.workloads import GROUPS
 from torch_autosched.comparing.race import seconds_of
 from torch_autosched.lowering.backends.cpu.peaks import peak_flops, reader
-from torch_autosched.lowering.ir.target import make_target
+from torch_autosched.lowering.backends.registry import make_target
 from torch_autosched.lowering.runtime.launcher import Call, Launcher
 
 _MOST_ERROR = 1e-4  # the norm of a result's difference from eager's, over the norm of eager's

@@ -13,6 +13,7 @@ from transformers.initialization import no_init_weights
 
 import torch_autosched as tas
 from benchmarks.gpu.workloads import WORKLOADS
+from torch_autosched.lowering.backends.triton.backend import CudaBackend
 from torch_autosched.lowering.backends.triton.descriptors import has_aligned_rows
 from torch_autosched.lowering.backends.triton.gpus import GPU_PRESETS
 from torch_autosched.lowering.ir.target import Target
@@ -20,7 +21,6 @@ from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.rules.traits import as_contraction
 from torch_autosched.search.space.default import default_schedule
 from torch_autosched.search.targets.gpu.estimate import footprints
-from torch_autosched.search.targets.gpu.screening import flaw
 
 ARCHS = ("sm_80", "sm_89", "sm_90", "sm_100", "gfx942")
 _WORTH_VECTORS = 1 << 20  # bytes
@@ -35,7 +35,7 @@ def tasks_of(name):
 
 
 def on(arch, task):
-    return replace(task, target=Target("cuda", "no device", GPU_PRESETS[arch]))
+    return replace(task, target=Target(CudaBackend(), "no device", GPU_PRESETS[arch]))
 
 
 def shortcomings(task, kernel):
@@ -92,7 +92,7 @@ def audit_candidates(task, count):
             fitting.append(candidate)
         except tas.CompileError as error:
             print(f"  {error}"[:200], flush=True)
-    return len(candidates), len(fitting), sum(not flaw(candidate) for candidate in fitting)
+    return len(candidates), len(fitting), sum(not candidate.flaw for candidate in fitting)
 
 
 def main():

@@ -12,14 +12,14 @@ import torch
 import torch_autosched as tas
 from benchmarks.gpu.workloads import WORKLOADS
 from torch_autosched.lowering.build import lower
-from torch_autosched.search.measure import timing
 from torch_autosched.search.measure.bench import Bench
 from torch_autosched.search.measure.checking.room import tensor_bytes
 from torch_autosched.search.space.default import default_schedule
+from torch_autosched.search.targets.gpu import timer
 
 
 def empty_the_card():
-    timing._eviction_buffer.cache_clear()
+    timer._eviction_buffer.cache_clear()
     gc.collect()
     torch.cuda.empty_cache()
 

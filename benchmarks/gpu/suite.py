@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from uuid import uuid4
@@ -24,7 +25,9 @@ import torch_autosched as tas
 from benchmarks.gpu import machine
 from benchmarks.gpu.workloads import WORKLOADS
 from benchmarks.side_by_side import median_ms
-from torch_autosched.search.measure.timing import stopwatch, time_calls
+from torch_autosched.search.measure.timing import time_calls
+from torch_autosched.search.targets.gpu.timer import graph_stopwatch
+from torch_autosched.search.targets.timer import seconds_of_second_run
 
 RIVALS = ("inductor", "max-autotune")
 # One of each kind meets the rivals at once. The others are all tuned first, which is what a prior learns from.
@@ -84,10 +87,15 @@ class Contest:
             turns = 1 if machine.is_simulated(self.settings.device) else 15
             times = {name: ms * 1e3 for name, ms in median_ms(calls, turns).items()}
         else:
-            timings = time_calls([stopwatch(call, self.settings.device, _REPEATS) for call in calls.values()], 0.2)
+            timings = time_calls([self.stopwatch(call) for call in calls.values()], 0.2)
             times = {name: timing.us for name, timing in zip(calls, timings)}
         report = functions["autosched"].report.to_dict()
         return {"us": times, "relative_error": dict.fromkeys(errors) if is_dry else errors, "report": report}
+
+    def stopwatch(self, call):
+        if self.settings.device == "cuda":
+            return graph_stopwatch(call, _REPEATS)
+        return partial(seconds_of_second_run, call)
 
     def limits(self):
         """Seconds mean nothing on the simulated GPU, so there each task gets its first trial, and a few get more."""

@@ -25,12 +25,12 @@ from scipy.stats import spearmanr
 
 import torch_autosched as tas
 from benchmarks.cpu.tasks import drawn
+from torch_autosched.lowering.backends.registry import target_of_key
 from torch_autosched.lowering.ir.serialize import program_from_json
 from torch_autosched.lowering.ir.signature import Signature
-from torch_autosched.lowering.ir.target import is_simulated, target_of_key
+from torch_autosched.lowering.ir.target import is_simulated
 from torch_autosched.search.model.prior import predicted, prior_name, prior_path, train_prior
 from torch_autosched.search.model.trees import Samples
-from torch_autosched.search.targets.features import features
 
 _GUIDED, _RANDOM = 32, 16  # trials for each task: near its best, and anywhere
 _FOLDS = 4
@@ -61,7 +61,7 @@ def samples(database):
     for (target, text), timed in trials.items():
         program = program_from_json(json.loads(text))
         task = tas.Task(program, target_of_key(target), Signature.of(program.inputs))
-        rows = [features(trace.apply(tas.Schedule(task)).mod) for trace, _ in timed]
+        rows = [tas.Candidate(trace.apply(tas.Schedule(task))).features for trace, _ in timed]
         if sum(time_us < inf for _, time_us in timed) > 1:
             found[prior_name(target)].append(Samples(np.array(rows), np.array([time_us for _, time_us in timed])))
     return found

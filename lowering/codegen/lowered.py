@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from torch_autosched.lowering.backends.triton.gpus import Gpu
 from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.ir.target import Target
 
 # Each of a kernel's buffers and then sizes, as the position of a number in a list, and what to add to it.
 Places = Sequence[tuple[int, int]]
+# Runs kernels on a list of addresses and sizes. The addresses are on the given torch device.
+Entry = Callable[[Sequence[int], Any], None]
 Value = TypeVar("Value")
 
 
@@ -49,13 +50,6 @@ class Launch:
     num_warps: int
     num_stages: int
     descriptors: tuple[tuple[int, Descriptor], ...] = ()
-
-    def options(self, gpu: Gpu) -> dict[str, int]:
-        """For Triton's compiler."""
-        # Contracting a * b + c would round a recomputed value differently from its first computation.
-        options = {"num_warps": self.num_warps, "num_stages": self.num_stages, "enable_fp_fusion": False}
-        # NVIDIA's math library would take denormals for zero, unlike in PyTorch. AMD's has no such option.
-        return options if gpu.is_amd else options | {"enable_reflect_ftz": False}
 
 
 @dataclass(frozen=True)

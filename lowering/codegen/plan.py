@@ -13,7 +13,8 @@ from typing import Any
 from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.expr import Buffer, Expr, Load, loads, rewrite, substitute
 from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, substitute_guards
-from torch_autosched.lowering.ir.nest import Block, LoopKind, Nest, Node, kernel_of, loops_around
+from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.tree import Block, LoopKind, Node, kernel_of, loops_around
 
 
 @dataclass(eq=False)
@@ -109,9 +110,9 @@ def plan(nest: Nest) -> list[KernelPlan]:
                 f"{block.output.name} is local but used by two kernels; fuse them with compute_at or "
                 "reverse_compute_at, or set_scope it to 'global'"
             )
-        if is_private and block.scope != "global" and block.alignment and nest.target.is_triton:
+        if is_private and block.scope != "global" and block.alignment and nest.target.backend.lays_out_tiles:
             raise LoweringError(
-                f"{block.output.name} is a tile, which Triton lays out; set_scope it to 'global' to pad it"
+                f"{block.output.name} is a tile, which the compiler lays out; set_scope it to 'global' to pad it"
             )
         if is_private and block.scope != "global":
             kernels[nest.root.children.index(home)].private.append(block.output)

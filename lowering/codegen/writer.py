@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 
+from torch_autosched.lowering.ir.expr import Buffer
+from torch_autosched.lowering.ir.index import Extent
 from torch_autosched.lowering.names import Names
 
 
@@ -47,3 +49,14 @@ def bare(text: str) -> str:
         if depth == 0:
             return text[1:-1] if 0 < position == len(text) - 1 else text
     return text
+
+
+class PythonWriter(Writer):
+    """For a launcher, whose variables are buffers and run-time sizes."""
+
+    def listed(self, things: Iterable[Buffer | Extent]) -> str:
+        return ", ".join(str(thing) if isinstance(thing, int) else self.name(thing, thing.name) for thing in things)
+
+    def layout(self, buffer: Buffer) -> str:
+        """Its shape and its strides, as two arguments."""
+        return f"[{self.listed(buffer.extents)}], [{self.listed(buffer.steps)}]"

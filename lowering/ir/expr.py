@@ -26,6 +26,8 @@ from torch_autosched.lowering.ir.index import (
 )
 from torch_autosched.lowering.ir.interning import Symbolic
 
+ALIGNMENT = 16  # bytes
+
 Number = bool | int | float
 
 TRANSCENDENTAL = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "erf", "sin", "cos", "pow")
@@ -43,7 +45,7 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Buffer:
-    """A strided array. `aligned` promises that it starts at a multiple of 16 bytes.
+    """A strided array. `aligned` promises that it starts at a multiple of `ALIGNMENT`.
 
     Where `extents` or `steps` hold a run-time size, `shape` and `strides` hold its largest value.
     """

@@ -1,23 +1,22 @@
 """Loop nests as indented, Python-like text."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Gather, IndexValue, Load, Op, nodes, substitute
 from torch_autosched.lowering.ir.index import substitute_guards
-from torch_autosched.lowering.ir.nest import Block, Loop, Nest, Node
+from torch_autosched.lowering.ir.program import Program
+from torch_autosched.lowering.ir.tree import Block, Loop, Node
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _LOOP_WORDS = {"serial": "range", "unrolled": "unrolled", "parallel": "parallel", "vector": "vectorized"}
 
 
-def format_nest(nest: Nest, marked: Collection[Node] = ()) -> str:
-    """The nest, with each of the `marked` nodes underlined."""
-    program = nest.program
+def format_kernels(program: Program, kernels: Sequence[Node], marked: Collection[Node]) -> str:
     inputs = ", ".join(f"{buffer.name}: {format_buffer(buffer)}" for buffer in program.inputs)
     outputs = ", ".join(f"{buffer.name}: {format_buffer(buffer)}" for buffer in program.outputs)
     lines = [f"def {program.name}({inputs}) -> ({outputs}):"]
-    for kernel in nest.root.children:
+    for kernel in kernels:
         lines += _lines(kernel, 1, marked)
     return "\n".join(lines)
 

@@ -4,14 +4,14 @@ from typing import get_args
 
 from torch_autosched.lowering.errors import ScheduleError
 from torch_autosched.lowering.ir.index import variables
-from torch_autosched.lowering.ir.nest import Block, Loop, LoopKind, Nest, Node, kernel_of, loops_around, walk
-from torch_autosched.lowering.ir.printer import format_nest
+from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.tree import Block, Loop, LoopKind, Node, kernel_of, loops_around, walk
 
 
 def verify(nest: Nest) -> None:
     def require(condition: object, problem: str, node: Node) -> None:
         if not condition:
-            raise ScheduleError(f"the nest is broken: {node} {problem}\n\n{format_nest(nest, [node])}")
+            raise ScheduleError(f"the nest is broken: {node} {problem}\n\n{nest.format([node])}")
 
     loop_names: set[str] = set()
     written = set(nest.program.inputs)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torch_autosched.lowering.backends.interface import backend_of
 from torch_autosched.lowering.build import compile_to_cache, lower
 from torch_autosched.lowering.codegen.lowered import Resources
 from torch_autosched.lowering.errors import AutoschedError
@@ -51,29 +52,19 @@ class Kernel:
 
     def stage(self, name: str) -> str:
         """The text at one stage: "nest", "source", and for Triton "ttir", "ttgir", "llir" or "ptx" ("amdgcn")."""
-        is_triton = self.target.is_triton
-        compiled = ("ttir", "ttgir", "llir", "amdgcn" if self.target.gpu.is_amd else "ptx") if is_triton else ()
-        stages = ("nest", "source", "triton" if is_triton else "c", *compiled)
+        backend = backend_of(self.target)
+        compiled = backend.compiled_stages(self.target)
+        stages = ("nest", "source", backend.language, *compiled)
         if name not in stages:
             raise AutoschedError(f"a {self.target.kind} kernel has no stage {name!r}; use one of {', '.join(stages)}")
         if name in compiled:
-            return "\n".join(kernel.asm[name] for kernel in self._compiled)
+            return backend.compiled_text(self.lowered, name)
         return str(self._nest) if name == "nest" else self.source
 
-    @property
+    @cached_property
     def resources(self) -> list[Resources]:
         """Registers, spills and shared memory of each Triton kernel, compiled for the target's `arch`."""
-        from torch_autosched.lowering.backends.triton.compile import resources
-
-        if not self.target.is_triton:
-            raise AutoschedError("only Triton kernels report resources; a cpu kernel has its C source")
-        return [resources(kernel) for kernel in self._compiled]
-
-    @cached_property
-    def _compiled(self) -> list[Any]:
-        from torch_autosched.lowering.backends.triton.compile import compile_launch
-
-        return [compile_launch(part, launch) for part in self.lowered.parts for launch in part.launches]
+        return backend_of(self.target).resources(self.lowered)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name} for {self.target.kind}>"

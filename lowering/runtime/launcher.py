@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from torch_autosched.lowering.backends.cpu.memory import prefer_huge_pages, scratch
-from torch_autosched.lowering.build import load_run
+from torch_autosched.lowering.backends.interface import backend_of
 from torch_autosched.lowering.codegen.lowered import Lowered
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.ir.dtype import DType
@@ -19,7 +18,6 @@ from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.ir.signature import Signature
 from torch_autosched.lowering.runtime.arena import Lifetime, plan_arena
 
-ALIGNMENT = 16
 _REMEMBERED_SIZES = 64
 
 
@@ -111,11 +109,9 @@ class Launcher:
             + [(arena + 1 + call.sizes[size], 0) for size in call.lowered.sizes]
             for call, used in zip(calls, operands)
         )
-        self._run = load_run([(call.lowered, where) for call, where in zip(calls, placed)])
-
-        # Triton's vector loads rely on alignment; the C ones do not.
-        self._is_cpu = not calls[0].lowered.target.is_triton
-        alignment = 1 if self._is_cpu else ALIGNMENT
+        self._backend = backend_of(calls[0].lowered.target)
+        self._run = self._backend.load([(call.lowered, where) for call, where in zip(calls, placed)])
+        alignment = self._backend.alignment
 
         @lru_cache(maxsize=_REMEMBERED_SIZES)
         def at_sizes(sizes: tuple[int, ...]) -> tuple[list[tuple[Buffer, int]], list[tuple[Any, ...]]]:
@@ -164,10 +160,8 @@ class Launcher:
         results = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in created]
         starts += [tensor.data_ptr() for tensor in results]
         if self._arena_bytes:
-            size = self._arena_bytes
-            alive.append(scratch(size) if self._is_cpu else torch.empty(size, dtype=torch.uint8, device=device))
-        for tensor in results if self._is_cpu else ():
-            prefer_huge_pages(tensor)
+            alive.append(self._backend.scratch(self._arena_bytes, device))
+        self._backend.prepare_results(results)
         self._run([*starts, alive[-1].data_ptr() if self._arena_bytes else 0, *sizes], device)
         return results
 

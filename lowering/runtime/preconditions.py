@@ -32,7 +32,7 @@ def check_values(tensor: torch.Tensor, start: int, stop: int, zero: bool) -> Non
     lowest, highest = torch.aminmax(tensor)
     if tensor.is_cuda:
         inside = (lowest >= start) & (highest <= stop - 1)
-        torch._assert_async(inside if zero else inside & tensor.all())
+        torch.ops.aten._assert_async.default(inside if zero else inside & tensor.all())
     elif int(lowest) < start or int(highest) >= stop:
         raise PositionError(
             f"index out of range: found {int(lowest)} to {int(highest)}, expected {start} to {stop - 1}"

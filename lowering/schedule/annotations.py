@@ -1,39 +1,14 @@
 """Primitives that attach settings to blocks and loops. The set of keys is closed, so none is ignored."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any
-
-from torch_autosched.lowering.ir.nest import Block, Loop, Nest
+from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.tree import Block, Loop
 from torch_autosched.lowering.schedule.instruction import Refusal, primitive
-
-
-@dataclass(frozen=True)
-class Key:
-    values: Collection[Any]
-    on: tuple[type, ...]
-
-
-TRITON_KEYS = {
-    "num_warps": Key((1, 2, 4, 8, 16, 32), (Block, Loop)),
-    "num_stages": Key(range(1, 9), (Block, Loop)),
-    "eviction_policy": Key(("evict_first", "evict_last", "default"), (Block,)),
-    "tma_loads": Key((0, 1), (Block,)),
-    "tma_store": Key((0, 1), (Block,)),
-    "peel": Key((0, 1), (Loop,)),
-    "flatten": Key((0, 1), (Loop,)),
-}
-CPU_KEYS = {
-    "thread_schedule": Key(("static", "dynamic"), (Loop,)),
-    "unroll_factor": Key(range(1, 17), (Loop,)),
-    "prefetch": Key((0, 1), (Loop,)),
-}
 
 
 @primitive(inputs={"block_or_loop": Block | Loop, "ann_key": str, "ann_val": int | str})
 def annotate(nest: Nest, block_or_loop: Block | Loop, ann_key: str, ann_val: int | str) -> None:
     """Set one of the target's keys on a block or a loop."""
-    keys = TRITON_KEYS if nest.target.is_triton else CPU_KEYS
+    keys = nest.target.backend.annotation_keys
     if ann_key not in keys:
         raise Refusal(f"{nest.target.kind} has no key {ann_key!r}; use one of {', '.join(keys)}", block_or_loop)
     key = keys[ann_key]

@@ -6,8 +6,9 @@ from functools import lru_cache
 
 from torch_autosched.lowering.ir.expr import Buffer, Expr, Load, contiguous_strides, rewrite, substitute
 from torch_autosched.lowering.ir.index import Var, ceil_div
-from torch_autosched.lowering.ir.nest import Block, Nest, blocks_under, detach, kernel_of, place_of
+from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import Compute
+from torch_autosched.lowering.ir.tree import Block, blocks_under, detach, kernel_of, place_of
 from torch_autosched.lowering.names import Names
 from torch_autosched.lowering.schedule.instruction import Refusal, primitive
 from torch_autosched.lowering.schedule.placement import require_movable, require_whole
@@ -78,8 +79,8 @@ def storage_align(nest: Nest, block: Block, buffer_index: int, axis: int, factor
     """Pad the result of `block`, so that its stride along `axis` is `offset` modulo `factor`."""
     _require_workspace(nest, block, buffer_index)
     rank = len(block.output.shape)
-    if nest.target.is_triton and block.scope == "local":
-        raise Refusal("Triton lays out tiles itself; set_scope the buffer to 'global' first", block)
+    if nest.target.backend.lays_out_tiles and block.scope == "local":
+        raise Refusal("the compiler lays out tiles itself; set_scope the buffer to 'global' first", block)
     if not all(isinstance(number, int) for number in (axis, factor, offset)) or not 0 <= offset < factor:
         raise Refusal("give integers, with 0 <= offset < factor", block)
     _limit_padding(block, factor)

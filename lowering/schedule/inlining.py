@@ -4,9 +4,10 @@ from dataclasses import replace
 from functools import lru_cache
 
 from torch_autosched.lowering.ir.expr import Expr, Load, rewrite, substitute
-from torch_autosched.lowering.ir.nest import Block, Nest, detach, kernel_of
+from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.ir.region import invert
+from torch_autosched.lowering.ir.tree import Block, detach, kernel_of
 from torch_autosched.lowering.schedule.instruction import Refusal, primitive
 from torch_autosched.lowering.schedule.placement import require_movable, require_whole
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from torch_autosched.lowering.errors import ScheduleError
-from torch_autosched.lowering.ir.nest import Node
+from torch_autosched.lowering.ir.tree import Node
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Attrs = dict[str, Any]

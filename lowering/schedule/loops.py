@@ -6,11 +6,11 @@ from math import prod
 
 from torch_autosched.lowering.ir.expr import contiguous_strides
 from torch_autosched.lowering.ir.index import ceil_div, less_than, weighted_sum
-from torch_autosched.lowering.ir.nest import (
+from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.tree import (
     Block,
     Loop,
     LoopKind,
-    Nest,
     attach,
     blocks_under,
     chain,
@@ -128,8 +128,8 @@ def parallel(nest: Nest, loop: Loop) -> None:
 @primitive(inputs={"loop": Loop})
 def bind(nest: Nest, loop: Loop, thread_axis: str) -> None:
     """Make `loop` one axis of a Triton grid: "blockIdx.x", "blockIdx.y" or "blockIdx.z"."""
-    if not nest.target.is_triton:
-        raise Refusal("the CPU has no grid; use parallel", loop)
+    if not nest.target.backend.has_grid:
+        raise Refusal(f"{nest.target.kind} has no grid; use parallel", loop)
     if str(thread_axis).startswith(("threadIdx", "vthread")):
         raise Refusal("Triton assigns threads itself; vectorize the loop and annotate num_warps", loop)
     if thread_axis not in GRID_AXES:

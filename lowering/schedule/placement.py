@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 
 from torch_autosched.lowering.ir.expr import Load
 from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, substitute_guards, variables, within
-from torch_autosched.lowering.ir.nest import (
+from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.region import Access, cover, invert
+from torch_autosched.lowering.ir.tree import (
     Block,
     Loop,
-    Nest,
     Node,
     attach,
     blocks_under,
@@ -21,7 +22,6 @@ from torch_autosched.lowering.ir.nest import (
     loops_around,
     walk,
 )
-from torch_autosched.lowering.ir.region import Access, cover, invert
 from torch_autosched.lowering.schedule.instruction import Refusal, primitive
 
 

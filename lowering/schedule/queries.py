@@ -1,6 +1,7 @@
 """Primitives that find blocks and loops."""
 
-from torch_autosched.lowering.ir.nest import Block, Loop, Nest, blocks_under, loops_around
+from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.tree import Block, Loop, blocks_under, loops_around
 from torch_autosched.lowering.schedule.instruction import Refusal, primitive
 
 

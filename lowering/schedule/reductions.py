@@ -2,18 +2,9 @@
 
 from torch_autosched.lowering.ir.expr import Buffer, substitute
 from torch_autosched.lowering.ir.index import Var, substitute_guards
-from torch_autosched.lowering.ir.nest import (
-    Block,
-    Loop,
-    Nest,
-    attach,
-    blocks_under,
-    chain,
-    kernel_of,
-    loops_around,
-    place_of,
-)
+from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import Compute, identity
+from torch_autosched.lowering.ir.tree import Block, Loop, attach, blocks_under, chain, kernel_of, loops_around, place_of
 from torch_autosched.lowering.names import Names
 from torch_autosched.lowering.schedule.caches import require_unfused
 from torch_autosched.lowering.schedule.instruction import Refusal, primitive
@@ -39,7 +30,7 @@ def decompose_reduction(nest: Nest, block: Block, loop: Loop) -> Block:
     depth = around.index(loop)
     if above := [outer for outer in around[:depth] if outer.var in block.reduce_vars]:
         raise Refusal(f"{above[0]} already reduces {block}; choose that loop or an outer one", above[0])
-    if loop.parent is nest.root and (nest.target.is_triton or len(blocks_under(loop)) > 1):
+    if loop.parent is nest.root and (nest.target.backend.has_grid or len(blocks_under(loop)) > 1):
         raise Refusal(f"the accumulator would leave its kernel; first reorder a spatial loop outside {loop}", loop)
 
     loops, renamed = clone_loops(nest, [inner for inner in around[depth:] if inner.var in block.spatial_vars])

@@ -12,10 +12,12 @@ from itertools import product
 
 from torch_autosched.lowering.ir.expr import Buffer, Expr, Load, Op, apply, factors, loads, nodes, rewrite, substitute
 from torch_autosched.lowering.ir.index import ZERO, Index, Var, substitute_guards
-from torch_autosched.lowering.ir.nest import (
+from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.program import Compute, identity
+from torch_autosched.lowering.ir.region import invert
+from torch_autosched.lowering.ir.tree import (
     Block,
     Loop,
-    Nest,
     Role,
     attach,
     blocks_under,
@@ -25,8 +27,6 @@ from torch_autosched.lowering.ir.nest import (
     loops_around,
     place_of,
 )
-from torch_autosched.lowering.ir.program import Compute, identity
-from torch_autosched.lowering.ir.region import invert
 from torch_autosched.lowering.names import Names
 from torch_autosched.lowering.schedule.instruction import Refusal, primitive
 from torch_autosched.lowering.schedule.placement import clone_loops, require_movable

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from math import isqrt, prod
 from typing import Any
 
-from torch_autosched.lowering.ir.nest import Loop, Nest
+from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.tree import Loop
 from torch_autosched.lowering.schedule.instruction import Refusal, primitive
 
 

@@ -12,11 +12,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from torch_autosched.lowering.errors import ScheduleError
-from torch_autosched.lowering.ir.nest import Block, Loop, Nest
-from torch_autosched.lowering.ir.printer import format_nest
+from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import Program
 from torch_autosched.lowering.ir.signature import Signature
 from torch_autosched.lowering.ir.target import Target
+from torch_autosched.lowering.ir.tree import Block, Loop
 from torch_autosched.lowering.ir.verify import verify
 from torch_autosched.lowering.schedule.instruction import (
     KINDS,
@@ -227,7 +227,7 @@ class Schedule:
         reason = f"{kind.name}: {refusal}"
         if self._error_level == "fast" or not refusal.nodes:
             return reason
-        return f"{reason}\n\n{format_nest(self._nest, refusal.nodes)}"
+        return f"{reason}\n\n{self._nest.format(refusal.nodes)}"
 
 
 def _plain(leaf: Any) -> Any:

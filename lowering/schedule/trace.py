@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, TypeVar
 
 from torch_autosched.lowering.errors import ScheduleError
 from torch_autosched.lowering.schedule.instruction import (
@@ -20,10 +20,19 @@ from torch_autosched.lowering.schedule.instruction import (
     map_leaves,
 )
 
-if TYPE_CHECKING:
-    from torch_autosched.lowering.schedule.schedule import Schedule
-
 _HANDLE_TYPES = {kind.prefix: kind for kind in (BlockRV, LoopRV, ExprRV)}
+
+
+class _Replays(Protocol):
+    """What a trace needs of a `Schedule`."""
+
+    @property
+    def is_blank(self) -> bool: ...
+
+    def repeat(self, trace: Trace) -> None: ...
+
+
+AnySchedule = TypeVar("AnySchedule", bound=_Replays)
 
 
 class Trace:
@@ -92,7 +101,7 @@ class Trace:
                 kept.append(step)
         return Trace(reversed(kept))
 
-    def apply(self, schedule: Schedule) -> Schedule:
+    def apply(self, schedule: AnySchedule) -> AnySchedule:
         """Replay onto `schedule`, and return it. If a step is refused, the ones before it stay applied."""
         if not hasattr(schedule, "repeat"):
             raise ScheduleError(f"a trace applies to a schedule, such as tas.Schedule(task), not {schedule!r}")

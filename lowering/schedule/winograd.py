@@ -26,8 +26,9 @@ from torch_autosched.lowering.ir.expr import (
     substitute,
 )
 from torch_autosched.lowering.ir.index import ZERO, Index, Var, as_index, ceil_div, weighted_sum
-from torch_autosched.lowering.ir.nest import Block, Nest, blocks_under, detach, kernel_of, place_of
+from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import Compute
+from torch_autosched.lowering.ir.tree import Block, blocks_under, detach, kernel_of, place_of
 from torch_autosched.lowering.names import Names
 from torch_autosched.lowering.schedule.instruction import Refusal, primitive
 from torch_autosched.lowering.schedule.placement import require_whole

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import pickle
 
+from torch_autosched.lowering.backends.registry import make_target
 from torch_autosched.lowering.errors import AutoschedError
-from torch_autosched.lowering.ir.target import Target, make_target
+from torch_autosched.lowering.ir.target import Target
 from torch_autosched.search.cluster.plan import Seat
 from torch_autosched.search.measure import builder
 from torch_autosched.search.measure.workers.child import Placement
@@ -24,7 +25,7 @@ class Host:
     def greet(self) -> Target | None:
         """What its runner measures for, if it has one."""
         if self._seat.has_gpu:
-            return pickle.loads(self._workers[RUNNER].exchange(pickle.dumps((make_target, ("cuda",)))))
+            return pickle.loads(self._workers[RUNNER].exchange(pickle.dumps((make_target, (self._seat.gpu_kind,)))))
         if self._seat.runs:
             self._workers[RUNNER].start()
         return self._seat.runs

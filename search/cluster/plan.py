@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import os
-import platform
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module, metadata
 from pathlib import Path
 
-from torch_autosched.lowering.backends.cpu.compile import compiler_version, spelt_out
-from torch_autosched.lowering.errors import AutoschedError
-from torch_autosched.lowering.ir.target import NO_DEVICE, Target, processor
+from torch_autosched.lowering.backends.host import processor
+from torch_autosched.lowering.backends.interface import backend_of
+from torch_autosched.lowering.ir.target import NO_DEVICE, Target
 
 Cores = tuple[int, ...]
 _BUILDERS_FOR_EACH_RUNNER = 16
@@ -32,11 +30,10 @@ class Machine:
         """As far as these targets depend on it."""
         ours, instructions = import_module(__name__.partition(".")[0]).__version__, list[str]()
         software = {"torch-autosched": ours} | {name: metadata.version(name) for name in ("torch", "triton")}
-        for target in (target for target in targets if target.kind == "cpu"):
-            software |= {"architecture": platform.machine(), "compiler": "none"}
-            with suppress(AutoschedError):
-                software["compiler"] = compiler_version()
-                instructions += [flag for flag in spelt_out(target.cpu.compiler_flags) if "--param" not in flag]
+        for target in targets:
+            toolchain = backend_of(target).toolchain(target)
+            software |= toolchain.software
+            instructions += toolchain.instructions
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         return Machine(boot, _cores(), processor().name, tuple(instructions), software)
 
@@ -62,7 +59,11 @@ class Seat:
     cpus: int
     runs: Target | None = None  # on the processor
     cores: Cores = ()
-    has_gpu: bool = False
+    gpu_kind: str | None = None  # of the target that its GPU is, if it has one
+
+    @property
+    def has_gpu(self) -> bool:
+        return self.gpu_kind is not None
 
 
 class Planner:
@@ -76,8 +77,8 @@ class Planner:
 
     def seats(self, machine: Machine, cpus: int, gpus: int) -> list[Seat]:
         """The runners come first. Builders get the CPUs that are left, as far as there is work for them."""
-        wants_gpus = any(target.kind == "cuda" for target in self._targets)
-        seats = [Seat(int(gpu < cpus), has_gpu=True) for gpu in range(gpus * wants_gpus)]
+        kind = next((target.kind for target in self._targets if not target.is_on_host), None)
+        seats = [Seat(int(gpu < cpus), gpu_kind=kind) for gpu in range(gpus)] if kind else []
         seats += self._on_the_processor(machine, cpus - sum(seat.cpus for seat in seats))
         self._runners += len(seats)
         wanted = _BUILDERS_FOR_EACH_RUNNER * max(1, self._runners) - self._builders
@@ -88,10 +89,10 @@ class Planner:
     def _on_the_processor(self, machine: Machine, cpus: int) -> Iterator[Seat]:
         """Each runner gets whole cores. The targets take turns to get one."""
         is_alike = (machine.processor, machine.instructions) == (self._driver.processor, self._driver.instructions)
-        waiting, free = [t for t in self._targets if t.kind != "cuda" and is_alike], len(machine.cores)
+        waiting, free = [t for t in self._targets if t.is_on_host and is_alike], len(machine.cores)
         while waiting:
             target = waiting.pop(0)
-            threads = target.cpu.threads if target.kind == "cpu" else 1
+            threads = backend_of(target).host_threads(target)
             count = min(threads, len(machine.cores))
             if threads <= min(cpus, sum(map(len, machine.cores))) and count <= free:
                 first = self._cores_given[machine.boot]
@@ -103,6 +104,6 @@ class Planner:
 
 def suits(offered: Target, wanted: Target) -> bool:
     """A driver without a GPU asks for any of an architecture."""
-    if wanted.hardware == NO_DEVICE and offered.kind == "cuda":
-        return offered.hardware != NO_DEVICE and (offered.gpu.arch, offered.triton) == (wanted.gpu.arch, wanted.triton)
+    if wanted.hardware == NO_DEVICE:
+        return offered.hardware != NO_DEVICE and replace(offered, hardware=NO_DEVICE).key == wanted.key
     return offered.key == wanted.key

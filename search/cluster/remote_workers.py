@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torch_autosched.lowering.backends.interface import backend_of
 from torch_autosched.lowering.build import binaries, compile_to_cache, for_any_builder, install, is_cached
 from torch_autosched.lowering.codegen.lowered import Lowered, Resources
 from torch_autosched.lowering.errors import CompileError, MachineError
@@ -54,9 +55,8 @@ class Cluster:
         return self._stations(member for member, _ in self.offers(target))
 
     def offers(self, target: Target) -> list[tuple[Member, Target]]:
-        cores = (
-            f", which needs a node with that processor and {target.cpu.threads} CPUs" if target.kind == "cpu" else ""
-        )
+        threads = backend_of(target).host_threads(target)
+        cores = f", which needs a node with that processor and {threads} CPUs" if target.is_on_host else ""
         return self._waiting_for(
             f"runner for {target.key}{cores}", lambda roster: [o for o in roster.runners.items() if suits(o[1], target)]
         )

@@ -11,28 +11,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_autosched.lowering.build import Entry, load
-from torch_autosched.lowering.codegen.lowered import Lowered
+from torch_autosched.lowering.build import load
+from torch_autosched.lowering.codegen.lowered import Entry, Lowered
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.runtime.launcher import Launcher, allocate
 from torch_autosched.search.measure.checking.accuracy import check, make_cases
 from torch_autosched.search.measure.checking.room import free_bytes, tensor_bytes
 from torch_autosched.search.measure.failures import as_outcome
-from torch_autosched.search.measure.timing import (
-    CHOOSING_S,
-    RANKING_S,
-    Stopwatch,
-    Timing,
-    repeats_for,
-    stopwatch,
-    time_calls,
-    wall_seconds,
-)
-from torch_autosched.search.targets import roofline
+from torch_autosched.search.measure.timing import CHOOSING_S, RANKING_S, Timing, time_calls
+from torch_autosched.search.targets.registry import tuner_for
+from torch_autosched.search.targets.timer import Stopwatch
 from torch_autosched.search.task import Task
 
-_COLD_BYTES = 64 << 20  # more than a processor's caches keep of one model
-_MOST_COPIES = 128
 _CLEARLY_SLOW = 1.5  # times the best so far: one run is enough to tell
 _HICCUP_S = 0.008  # unless it is so short that one pause of a thread could explain it
 # Pauses that fall on the yardstick would set a false record, so a gain of so much is timed again for so long.
@@ -51,16 +41,16 @@ class Bench:
         self.task, start = task, time.perf_counter()
         self._yardstick: tuple[Stopwatch, float] | None = None
         self._best_us = inf
-        self._repeats = repeats_for(roofline.least_gpu_us(task)) if task.target.kind == "cuda" else 1
+        self.timer = tuner_for(task.target).timer(task)
         self.cases = make_cases(task.program, task.target.device, task.example_inputs, task.example_sizes)
         expected = [expectation for case in self.cases for expectation in case.expected]
         # What was too large to keep is worked out again for each kernel, which must not count as its hanging.
         self.recomputing_seconds = 0 if all(e.is_kept_whole for e in expected) else time.perf_counter() - start
 
         inputs = self.cases[0].inputs
-        weights = {n: task.program.inputs[n] for n in task.weights if task.target.kind != "interpreter"}
+        weights = {n: task.program.inputs[n] for n in task.weights}
         size = sum(buffer.span * buffer.dtype.bytes for buffer in weights.values())
-        copies = self._copies_to_stay_cold(size) if size else 0
+        copies = self.timer.copies_to_stay_cold(size, free_bytes(task.target.device)) if size else 0
         self.bytes = size * copies + sum(expectation.bytes for expectation in expected)
         self.bytes += len({case.memory for case in self.cases}) * tensor_bytes(task.program)
 
@@ -74,17 +64,11 @@ class Bench:
         self.copies = [inputs, *others]
         self._turns = cycle(range(len(self.copies)))
 
-    def _copies_to_stay_cold(self, size: int) -> int:
-        if self.task.target.kind != "cuda":
-            return min(_COLD_BYTES // size, _MOST_COPIES)
-        cold_bytes = min(3 * self.task.target.gpu.l2_bytes, free_bytes("cuda") // 4)
-        return min(cold_bytes // size, self._repeats - 1)  # the stopwatch empties the cache between graphs
-
     def measure(self, kernels: Sequence[Lowered | None]) -> list[Timing | str]:
         watches = [self._checked(kernel) for kernel in kernels]
         passed = [watch for watch in watches if not isinstance(watch, str)]
         self.cases[0].place()  # a check that failed may have left another case's values
-        if self.task.target.kind == "interpreter":  # too slow to repeat, and the check has warmed it up
+        if self.task.target.is_emulated:  # too slow to repeat, and the check has warmed it up
             times = iter([Timing(watch() * 1e6, 0) for watch in passed])
         elif len(kernels) == 1 or not passed:
             times = map(self._time_alone, passed)
@@ -93,7 +77,7 @@ class Bench:
         return [watch if isinstance(watch, str) else next(times) for watch in watches]
 
     def adopt(self, anchor: Anchor) -> None:
-        if self._yardstick is None and self.task.target.kind != "interpreter":
+        if self._yardstick is None and not self.task.target.is_emulated:
             if isinstance(watch := self._checked(anchor.kernel), str):
                 raise AutoschedError(watch)
             self._yardstick = watch, anchor.us
@@ -145,9 +129,7 @@ class Bench:
         def call() -> object:
             return function(*copies[next(self._turns)])
 
-        if self.task.target.kind == "interpreter":
-            return partial(wall_seconds, call)
-        return stopwatch(call, self.task.target.device, self._repeats)
+        return self.timer.stopwatch(call)
 
     def _callable(self, kernel: Lowered, entry: Entry) -> tuple[Callable[..., Any], list[list[torch.Tensor]]]:
         """The kernel as a function, and the sets of inputs for it."""
@@ -156,10 +138,9 @@ class Bench:
         if early := kernel.preparation:  # a model runs it once, so it is not timed
             prepare = Launcher.of_part(early)
             copies = [inputs + prepare(*early.select(inputs)) for inputs in copies]
-        if device.type != "cuda":
+        if not self.timer.reuses_outputs:
             return partial(Launcher.of_part(kernel), sizes=sizes), list(map(kernel.select, copies))
 
-        # All write to the same outputs, as each CUDA graph would otherwise hold on to a set of its own.
         written = [fenced.tensor for fenced in case.poisoned_outputs()]
         written += [allocate(buffer.at(case.sizes), device) for buffer in kernel.workspaces]
 

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cache
 
+from torch_autosched.lowering.backends.interface import backend_of
 from torch_autosched.lowering.build import compile_to_cache
 from torch_autosched.lowering.codegen.lowered import Lowered, Resources
 from torch_autosched.search.measure.results import BuildResult
@@ -38,7 +39,7 @@ class PooledBuilder(ABC):
         return map_concurrently(self._build, kernels, self._width())
 
     def _build(self, kernel: Lowered) -> BuildResult:
-        if kernel.target.kind == "interpreter":
+        if not backend_of(kernel.target).has_compiler:
             return BuildResult(0.0)
         start = time.perf_counter()
         try:

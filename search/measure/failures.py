@@ -42,7 +42,7 @@ def require_sound_context(error: Exception, target: Target) -> None:
     A capture that failed leaves torch's allocator and current stream as they were during it.
     """
     message = str(error)
-    if target.kind != "cuda" or not torch.cuda.is_initialized() or CONTEXT_LOST in message:
+    if target.is_on_host or not torch.cuda.is_initialized() or CONTEXT_LOST in message:
         return
     with suppress(RuntimeError):
         torch.cuda.synchronize()

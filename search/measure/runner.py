@@ -24,13 +24,10 @@ from torch_autosched.search.measure.timing import Timing
 from torch_autosched.search.measure.workers.child import WORKING, Placement
 from torch_autosched.search.measure.workers.pool import Station, call
 from torch_autosched.search.measure.workers.worker import Worker, WorkerError
-from torch_autosched.search.targets import roofline
-from torch_autosched.search.targets.gpu.cards import gpus_for
+from torch_autosched.search.targets.registry import tuner_for
 from torch_autosched.search.task import Task
 
 TIMEOUT_S = 15.0
-# A run is given up on once it is slower than this, on top of the runner's fixed allowance.
-_SLOWEST_OPERATIONS_PER_S = {"cuda": 1e11, "cpu": 1e9, "interpreter": 2e6}
 _MOST_ANCHORS = 1024
 
 Kernels = Sequence[Lowered | None]
@@ -107,7 +104,7 @@ class PooledRunner(ABC):
         key = task.identity, task.inputs_token
         with self._lock:
             anchor = self._anchors.get(key) if len(kernels) == 1 else None
-        allowance = self.timeout_s + task.work / task.count / _SLOWEST_OPERATIONS_PER_S[task.target.kind]
+        allowance = self.timeout_s + task.work / task.count / tuner_for(task.target).timer.slowest_operations_per_s
         measure = self._with_binaries(runner_process.measure, [*kernels, anchor and anchor.kernel])
         try:
             outcomes = self._call(task, measure, kernels, anchor, allowance * len(kernels))
@@ -128,7 +125,7 @@ class PooledRunner(ABC):
         def stations() -> Sequence[Station]:
             found = self._stations(task.target)
             with self._lock:
-                self._on_gpus.update(found if task.target.kind == "cuda" else ())
+                self._on_gpus.update(() if task.target.is_on_host else found)
             return found
 
         return call(stations, function, task, *args, spoils=spoils)
@@ -141,8 +138,8 @@ class PooledRunner(ABC):
 
     def least_us(self, task: Task) -> float:
         """The task's roofline on this hardware, or 0 if there is none."""
-        if task.target.kind == "cuda":
-            return roofline.least_gpu_us(task)
+        if (worked_out := tuner_for(task.target).least_us(task)) is not None:
+            return worked_out
         try:
             return self._call(task, runner_process.least_us, self.timeout_s)
         except WorkerError:
@@ -167,14 +164,14 @@ class LocalRunner(PooledRunner):
         if not self._searches:
             self._gpus.clear()
         with super().searching(targets):
-            for target in (target for target in targets if target.kind == "cuda"):
+            for target in (target for target in targets if not target.is_on_host):
                 self._worker(target.device_index).start()
             yield
 
     def _stations(self, target: Target) -> Sequence[Station]:
-        if target.kind != "cuda":
+        if target.is_on_host:
             return [self._worker(0)]
-        gpus = self._gpus.get(target) or self._gpus.setdefault(target, gpus_for(target))
+        gpus = self._gpus.get(target) or self._gpus.setdefault(target, tuner_for(target).cards(target))
         return [self._worker(gpu) for gpu in gpus]
 
     def _worker(self, gpu: int) -> Worker:

@@ -13,7 +13,7 @@ from torch_autosched.search.measure.failures import is_out_of_memory, no_room, r
 from torch_autosched.search.measure.results import NO_ROOM
 from torch_autosched.search.measure.timing import Timing
 from torch_autosched.search.measure.workers import child
-from torch_autosched.search.targets import roofline
+from torch_autosched.search.targets.registry import tuner_for
 from torch_autosched.search.task import Task
 
 ANCHORING = "anchoring"
@@ -63,21 +63,16 @@ def least_us(task: Task, seconds: float) -> float:
     bench = _prepared(task)
     with child.working(seconds, is_timing=True, gpus=_gpus(task)):
         bench.cases[0].place()
-        return roofline.least_us(task, bench.copies)
+        return bench.timer.measured_least_us(bench.copies)
 
 
 def _gpus(task: Task) -> list[int]:
-    return [child.placement.gpu] if task.target.kind == "cuda" else []
+    return [] if task.target.is_on_host else [child.placement.gpu]
 
 
 def _prepared(task: Task) -> Bench:
     torch.set_grad_enabled(False)
-    if task.target.kind == "cpu":
-        torch.set_num_threads(task.target.cpu.threads)
-    elif task.target.kind == "cuda":
-        torch.cuda.set_device(child.placement.gpu)
-        torch.backends.cuda.matmul.fp32_precision = task.program.precision
-        torch.backends.cudnn.conv.fp32_precision = task.program.precision  # type: ignore[attr-defined]
+    tuner_for(task.target).timer.set_up(task, child.placement.gpu)
     bench = _benches.pop(task.identity, None)
     if bench is None or bench.task.inputs_token != task.inputs_token:
         del bench
@@ -91,8 +86,8 @@ def _prepared(task: Task) -> Bench:
 def _make_room_for(task: Task) -> None:
     """Forget the tasks that were used longest ago."""
     allowed = float(_KEPT_BYTES)
-    if task.target.kind == "cuda":
-        usable = free_bytes("cuda") + _kept_bytes()
+    if not task.target.is_on_host:
+        usable = free_bytes(task.target.device) + _kept_bytes()
         allowed = min(_KEPT_SHARE_OF_A_GPU * usable, usable - 2 * most_bytes(task.program))
     while _benches and (len(_benches) >= _KEPT_TASKS or _kept_bytes() > allowed):
         del _benches[next(iter(_benches))]

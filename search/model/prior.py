@@ -8,17 +8,22 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from torch_autosched.lowering.backends.registry import BACKENDS
+from torch_autosched.lowering.ir.target import kind_of
 from torch_autosched.search.model.trees import Array, Samples, corrections, train
 from torch_autosched.search.targets.features import FEATURE_SET
+from torch_autosched.search.targets.registry import TUNERS
 
 _SETTINGS = {"num_iterations": 500, "learning_rate": 0.06, "num_leaves": 31, "feature_fraction_bynode": 0.3, "seed": 0}
 _TRUST = 0.5  # in the analytic estimate, where there are measurements to go by
 
 
-def prior_name(target_key: str) -> str:
-    """CPUs share a prior, and so do the GPUs of one architecture."""
-    kind, _, rest = target_key.partition("/")
-    return rest.partition("/")[0] if kind == "cuda" else kind
+def prior_name(target_key: str) -> str | None:
+    """The prior that predicts the times measured on a target. None does an emulator's, or those of `tune_knobs`."""
+    kind = kind_of(target_key)
+    return TUNERS[kind].prior_name(target_key) if kind in TUNERS and not BACKENDS[kind].emulator else None
 
 
 def prior_path(name: str) -> Path:
@@ -26,18 +31,19 @@ def prior_path(name: str) -> Path:
 
 
 @cache
-def packaged_trees(name: str) -> Any:
-    if not prior_path(name).exists():
+def packaged_trees(name: str | None) -> Any:
+    if name is None or not prior_path(name).exists():
         return None
     import lightgbm
 
     return lightgbm.Booster(model_str=gzip.decompress(prior_path(name).read_bytes()).decode())
 
 
-def log_speeds(name: str, rows: Array) -> Array:
-    """Comparable among the candidates of one task. Nothing is known of the interpreter's."""
-    trees = packaged_trees(name)
-    return predicted(trees, rows) if trees else rows[:, 0] * (name != "interpreter")
+def log_speeds(name: str | None, rows: Array) -> Array:
+    """Comparable among the candidates of one task."""
+    if trees := packaged_trees(name):
+        return predicted(trees, rows)
+    return rows[:, 0] if name else np.zeros(len(rows))
 
 
 def predicted(trees: Any, rows: Array) -> Array:

@@ -4,36 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from math import log
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch_autosched.lowering.backends.triton.descriptors import as_box
 from torch_autosched.lowering.errors import ScheduleError
 from torch_autosched.lowering.ir.expr import IndexValue, nodes
 from torch_autosched.lowering.ir.index import Var, next_power_of_two, substitute_guards
-from torch_autosched.lowering.ir.nest import Block, blocks_under, kernel_of, loops_around
+from torch_autosched.lowering.ir.tree import Block
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.traits import is_untouched
-
-# Below this many operations, waking a second thread costs more than it saves.
-THREADED_WORK = 1 << 15
-# Below this many products, encoding descriptors at each launch may cost more than they save.
-TMA_POINTS = 1 << 31
-
-
-@dataclass(frozen=True)
-class MatmulLoops:
-    """A contraction's loops, in the order `batch`, `m`, `n`, `outer_depth`, `k`, `inner_depth`."""
-
-    block: BlockRV
-    batch: list[LoopRV]
-    m: LoopRV
-    n: LoopRV
-    outer_depth: list[LoopRV]
-    k: LoopRV
-    inner_depth: list[LoopRV]
 
 
 def choose(sch: Schedule, candidates: Iterable[Any], guess: Any) -> Any:
@@ -133,31 +113,8 @@ def parallelize(sch: Schedule, loops: Sequence[LoopRV]) -> None:
         sch.parallel(loop)
 
 
-def warp_counts(sch: Schedule, fewest: int, most: int) -> list[int]:
-    return powers_of_two(fewest, min(most, 1024 // sch.state.target.gpu.warp_size))
+class TileSizes(NamedTuple):
+    """The arguments of `choose`."""
 
-
-def _tile(block: Block) -> list[Var]:
-    return [loop.var for loop in loops_around(block) if loop.kind == "vector" and loop.extent > 1]
-
-
-def can_store_by_tma(sch: Schedule, block: BlockRV) -> bool:
-    node, nest = sch.get(block), sch.state
-    return nest.target.gpu.has_tma and node.output in nest.program.outputs and bool(as_box(node.store, _tile(node)))
-
-
-def offer_tma_loads(sch: Schedule, block: BlockRV, likely: bool) -> None:
-    """Sample whether the block's tiles come through the tensor memory accelerator, if some can."""
-    node, nest = sch.get(block), sch.state
-    local = {other.output for other in blocks_under(kernel_of(node))}
-    loads = (load.substitute(node.bindings) for load in node.compute.loads if load.buffer not in local)
-    if nest.target.gpu.has_tma and any(as_box(load, _tile(node)) for load in loads):
-        sch.annotate(block, "tma_loads", choose(sch, [0, 1], int(likely)))
-
-
-def threading_choices(sch: Schedule, work: int) -> list[bool]:
-    """Whether to go parallel: both are worth trying near the threshold, the likelier first."""
-    target = sch.state.target
-    if target.is_triton or work >= 8 * THREADED_WORK:
-        return [True]
-    return [False] if work < THREADED_WORK // 8 else [work >= THREADED_WORK, work < THREADED_WORK]
+    candidates: list[int]
+    guess: int

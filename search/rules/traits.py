@@ -9,8 +9,9 @@ from math import prod
 from torch_autosched.lowering.codegen.bounds import as_guards
 from torch_autosched.lowering.ir.expr import TRANSCENDENTAL, Expr, Load, Op, factors, free_vars, gathers
 from torch_autosched.lowering.ir.index import Size, Var
-from torch_autosched.lowering.ir.nest import Block, Nest, blocks_under, kernel_of, loops_around
+from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import Compute
+from torch_autosched.lowering.ir.tree import Block, blocks_under, kernel_of, loops_around
 
 COSTLY_OPERATIONS = 8
 _COSTLY = frozenset((*TRANSCENDENTAL, "div", "sqrt"))
@@ -60,7 +61,7 @@ def is_cheap_to_repeat(compute: Compute) -> bool:
 
 
 def is_padding(compute: Compute) -> bool:
-    """Whether it copies a tensor into a border. In Triton that is only a load's mask."""
+    """Whether it copies a tensor into a border."""
     match compute.body:
         case Op("where", (test, Load() | Op("cast", (Load(),)), _)):
             return as_guards(test) is not None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from math import prod
 
 import numpy as np
 
@@ -14,12 +13,9 @@ from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.model import prior
 from torch_autosched.search.space.generator import RuleSpace
-from torch_autosched.search.space.postprocs import FitsRegisters
-from torch_autosched.search.targets.features import features
-from torch_autosched.search.targets.gpu.estimate import footprints
+from torch_autosched.search.targets.registry import tuner_for
 from torch_autosched.search.task import Task
 
-_FEWEST_CPU_FLOPS = 1 << 22  # less work is not worth the time that predicting takes
 _MOST_MOVES = 8
 
 Scored = tuple[float, Schedule]
@@ -28,7 +24,7 @@ Scored = tuple[float, Schedule]
 def default_schedule(task: Task, predicts: bool = True) -> Schedule:
     """The first of the rules' guesses that can run. If it `predicts`, the prior improves and ranks them first."""
     spaces, failure = RuleSpace().generate(task), None
-    is_predicted = predicts and (task.target.is_triton or task.program.flops >= _FEWEST_CPU_FLOPS)
+    is_predicted = predicts and tuner_for(task.target).is_worth_predicting(task)
     for space in _Descent(task).ranked(spaces) if is_predicted else spaces:
         try:
             lower(space.mod)
@@ -45,7 +41,8 @@ class _Descent:
 
     def __init__(self, task: Task) -> None:
         self._task = task
-        self._prior = task.target.gpu.arch if task.target.is_triton else "cpu"
+        self._tuner = tuner_for(task.target)
+        self._prior = self._tuner.prior_name(task.target.key)
         self._is_learnt = prior.packaged_trees(self._prior) is not None
         # An analytic estimate alone is rough: it must see more to gain, and a poor guess may yet be the best.
         self._least_gain, self._worth_refining = (1.01, 1.1) if self._is_learnt else (1.05, 2.0)
@@ -70,21 +67,11 @@ class _Descent:
 
     def _times(self, schedules: Sequence[Schedule]) -> list[float]:
         """In no particular unit."""
-        return np.exp(-prior.log_speeds(self._prior, np.array([features(sch.mod) for sch in schedules]))).tolist()
+        rows = np.array([self._tuner.features(sch.mod) for sch in schedules])
+        return np.exp(-prior.log_speeds(self._prior, rows)).tolist()
 
     def _scored(self, schedules: Sequence[Schedule]) -> list[Scored]:
-        return [(time * _penalty(sch), sch) for time, sch in zip(self._times(schedules), schedules)]
-
-
-def _penalty(schedule: Schedule) -> float:
-    """What does not fit a GPU costs by how much it overflows, so that a descent finds its way to what does."""
-    if not schedule.task.target.is_triton:
-        return 1 if FitsRegisters().apply(schedule) else 100
-    gpu, kernels = schedule.task.target.gpu, footprints(schedule.mod)
-    overflow = prod(
-        max(k.registers / k.most_registers(gpu), 1) * max(k.shared_bytes / gpu.shared_bytes, 1) for k in kernels
-    )
-    return 1 if overflow == 1 else 100 * overflow**4
+        return [(time * self._tuner.overflow_penalty(sch), sch) for time, sch in zip(self._times(schedules), schedules)]
 
 
 def _neighbours(schedule: Schedule) -> Iterator[Schedule]:

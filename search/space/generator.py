@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from torch_autosched.lowering.schedule.instruction import BlockRV
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.search.rules.chain import FuseContractionChain
-from torch_autosched.search.rules.contraction import TileContraction
-from torch_autosched.search.rules.elementwise import TileElementwise
-from torch_autosched.search.rules.inlining import InlineElementwise
-from torch_autosched.search.rules.rows import FuseRows, SplitLongReduction
+from torch_autosched.search.rules.protocols import Phase, Rule
 from torch_autosched.search.rules.traits import is_untouched
-from torch_autosched.search.targets.cpu.windows import TileWindows
-from torch_autosched.search.targets.cpu.winograd import TransformWindows
+from torch_autosched.search.targets.registry import tuner_for
 from torch_autosched.search.task import Task
 
 MAX_SPACES = 16
@@ -25,22 +21,23 @@ class SpaceGenerator(Protocol):
         """The task's design spaces. The decisions that each has taken are its first guess."""
 
 
-class Rule(Protocol):
+@dataclass(frozen=True)
+class _TargetsRule:
+    """Stands for whichever rule the task's target has for a phase."""
+
+    phase: Phase
+
+    @property
+    def consumers_first(self) -> bool:
+        return self.phase.visits_consumers_first
+
     def apply(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
-        """The ways to schedule an untouched block, likeliest first; `[sch]` if the rule does not apply."""
+        rule = tuner_for(sch.state.target).rules.get(self.phase)
+        return rule.apply(sch, block) if rule else [sch]
 
 
 def default_rules() -> list[Rule]:
-    return [
-        FuseContractionChain(),
-        InlineElementwise(),
-        TransformWindows(),
-        TileContraction(),
-        TileWindows(),
-        SplitLongReduction(),
-        FuseRows(),
-        TileElementwise(),
-    ]
+    return [_TargetsRule(phase) for phase in Phase]
 
 
 class RuleSpace:

@@ -13,11 +13,12 @@ from pathlib import Path
 
 import numpy as np
 
+from torch_autosched.lowering.backends.registry import target_of_key
 from torch_autosched.lowering.cache import cache_folder
 from torch_autosched.lowering.errors import AutoschedError, ScheduleError
 from torch_autosched.lowering.ir.serialize import program_from_json, program_to_json
 from torch_autosched.lowering.ir.signature import Signature
-from torch_autosched.lowering.ir.target import SIMULATED, is_simulated, target_of_key
+from torch_autosched.lowering.ir.target import SIMULATED, is_simulated
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.store.records import Record, Verdict, Winner
 from torch_autosched.search.store.schema import (

@@ -5,18 +5,16 @@ The first is the logarithm of its analytic speed, which learnt models correct.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from math import log, log2, nan, prod
+from collections.abc import Callable, Sequence
+from math import log2, nan, prod
+from typing import NamedTuple
 
 from torch_autosched.lowering.codegen.lowered import Resources
-from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Load
-from torch_autosched.lowering.ir.index import ceil_div, next_power_of_two
-from torch_autosched.lowering.ir.nest import Block, Loop, Nest, loops_around, walk
-from torch_autosched.lowering.ir.target import Target
+from torch_autosched.lowering.ir.index import ceil_div
+from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.tree import Block, Loop, loops_around, walk
 from torch_autosched.search.rules.traits import is_frozen
-from torch_autosched.search.targets.cpu.estimate import BlockCost, block_cost, total_cycles
-from torch_autosched.search.targets.gpu.estimate import footprints
 
 FEATURE_SET = 1  # raise it when a feature changes, and rebuild the priors
 COMPILED_WIDTH = 5
@@ -26,40 +24,43 @@ _ACCESS_WIDTH = 3 + 4 + _LEVELS + 1
 _BLOCK_WIDTH = 16 + _LEVELS
 
 Loops = dict[Block, list[Loop]]  # around each block, without those of one iteration
+Padded = Callable[[list[int]], int]  # from the sides of a tile to the elements that the hardware works on
 
 
-def features(nest: Nest) -> list[float]:
-    """The block with the most work in detail; then, more briefly, a copy that feeds it and the last block."""
-    loops: Loops = {}
-    settings = {}
-    for node in walk(nest.root):
-        if node.annotations:
-            settings.update(node.annotations)
-        if isinstance(node, Block):
-            loops[node] = [loop for loop in loops_around(node) if loop.var.extent > 1]
-            if not nest.target.is_triton and _ends_in_pair(node, loops[node]):
-                loops[node].pop()
-    repeated = [block for block in loops if not is_frozen(nest, block)] or list(loops)
-    main = max(repeated, key=lambda block: block.compute.points * (1 + len(block.compute.operations)))
-    copy = next((block for block in loops if block.on_demand and block is not main), None)
-    last = next(block for block in reversed(loops))
-    chosen = [main, copy, None if last is main else last]
-    row = _gpu_estimate(nest) if nest.target.is_triton else _cpu_estimate(nest, loops, chosen)
-    row += [
+class Outline(NamedTuple):
+    """The blocks that are described: the one with the most work, a copy that feeds it, and the last."""
+
+    loops: Loops
+    main: Block
+    copy: Block | None
+    last: Block | None
+
+    @staticmethod
+    def of(nest: Nest) -> Outline:
+        loops = {block: [loop for loop in loops_around(block) if loop.var.extent > 1] for block in nest.blocks}
+        repeated = [block for block in loops if not is_frozen(nest, block)] or list(loops)
+        main = max(repeated, key=lambda block: block.compute.points * (1 + len(block.compute.operations)))
+        copy = next((block for block in loops if block.on_demand and block is not main), None)
+        last = next(reversed(loops))
+        return Outline(loops, main, copy, None if last is main else last)
+
+    @property
+    def blocks(self) -> tuple[Block | None, ...]:
+        return self.main, self.copy, self.last
+
+
+def loop_features(nest: Nest, outline: Outline, units: int = 1, padded: Padded = prod) -> list[float]:
+    """What any target's features end with. It runs so many `units` of a parallel loop at once."""
+    settings = {key: value for node in walk(nest.root) for key, value in node.annotations.items()}
+    row = [
         len(nest.root.children),
-        len(loops),
+        len(outline.loops),
         log2(1 + nest.program.flops / nest.program.bytes_moved),
         *(settings.get(key, -1) for key in _ANNOTATIONS),
     ]
-    for block in chosen:
-        row += _block_features(block, loops[block], nest.target) if block else [-1] * _BLOCK_WIDTH
-    return row + _access_features(main, loops[main], nest)
-
-
-def _ends_in_pair(block: Block, loops: list[Loop]) -> bool:
-    """Two bfloat16 values that share a lane cost what one value does."""
-    is_tile = len(loops) > 1 and loops[-1].extent == 2 and loops[-1].kind == loops[-2].kind == "vector"
-    return is_tile and all(buffer.dtype is DType.bfloat16 for buffer in block.compute.reads)
+    for block in outline.blocks:
+        row += _block_features(block, outline.loops[block], units, padded) if block else [-1] * _BLOCK_WIDTH
+    return row + _access_features(outline.main, outline.loops[outline.main], nest)
 
 
 def compiled_features(kernels: Sequence[Resources]) -> list[float]:
@@ -71,29 +72,11 @@ def compiled_features(kernels: Sequence[Resources]) -> list[float]:
     return [used.registers, used.spill_bytes, used.shared_bytes, path, used.asynchronous_copies]
 
 
-def _gpu_estimate(nest: Nest) -> list[float]:
-    gpu, kernels = nest.target.gpu, footprints(nest)
-    main, total = max(kernels, key=lambda kernel: kernel.microseconds(gpu)), sum(k.microseconds(gpu) for k in kernels)
-    speed = log(gpu.least_us(nest.program.flops, nest.program.bytes_moved) / total)
-    waves = main.programs / (gpu.multiprocessors * main.resident(gpu))
-    return [speed, log2(total), main.registers, main.shared_bytes, main.resident(gpu), waves]
-
-
-def _cpu_estimate(nest: Nest, loops: Loops, chosen: Sequence[Block | None]) -> list[float]:
-    cpu, costs = nest.target.cpu, {block: block_cost(nest, block, around) for block, around in loops.items()}
-    total = total_cycles(nest, list(costs.values()))
-    row = [log((1 + nest.program.flops) / (cpu.threads * cpu.lanes * total)), log2(total)]
-    for cost in (costs[block] if block else BlockCost(0, 1, 0, 0, 0, 1) for block in chosen):
-        row += [cost.cycles / total, cost.balance, cost.repeats]
-    main = max(costs.values(), key=lambda cost: cost.rows * cost.cycles)
-    return [*row, main.rows, main.vectors, main.vectors * (main.rows + 1) / cpu.vector_registers, log2(main.depth)]
-
-
 def _last(values: list[float], count: int) -> list[float]:
     return values[: -count - 1 : -1] + [-1] * (count - len(values))
 
 
-def _block_features(block: Block, loops: list[Loop], target: Target) -> list[float]:
+def _block_features(block: Block, loops: list[Loop], units: int, padded: Padded) -> list[float]:
     reducing = block.reduce_vars
     by_kind: dict[str, list[int]] = {"parallel": [], "vector": [], "unrolled": [], "serial": []}
     in_registers, serial_terms = [], []
@@ -104,11 +87,6 @@ def _block_features(block: Block, loops: list[Loop], target: Target) -> list[flo
         elif loop.kind != "parallel" and loop.var not in reducing:
             in_registers.append(loop.var.extent)
     tile, tasks, unrolled = by_kind["vector"], prod(by_kind["parallel"]), prod(by_kind["unrolled"])
-    if target.is_triton:
-        units, padded = target.gpu.multiprocessors, prod(map(next_power_of_two, tile))
-    else:
-        lanes = target.cpu.lanes
-        units, padded = target.cpu.threads, prod(tile[:-1]) * ceil_div(tile[-1], lanes) * lanes if tile else lanes
     return [
         log2(block.compute.points),
         len(block.compute.operations),
@@ -116,7 +94,7 @@ def _block_features(block: Block, loops: list[Loop], target: Target) -> list[flo
         log2(tasks / units),
         tasks / (ceil_div(tasks, units) * units),  # how full the last wave of threads or programs is
         log2(prod(tile)),
-        prod(tile) / padded,
+        prod(tile) / padded(tile),
         *_last(list(map(log2, tile)), 3),
         unrolled,
         log2(prod(in_registers)),

@@ -9,18 +9,17 @@ from functools import cached_property
 from math import log
 from typing import TYPE_CHECKING, NamedTuple
 
-from torch_autosched.lowering.build import compile_to_cache, lower
+from torch_autosched.lowering.build import lower
 from torch_autosched.lowering.errors import CompileError, LoweringError, ScheduleError, surviving
-from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.rules.traits import is_product
 from torch_autosched.search.space.default import default_schedule
-from torch_autosched.search.space.postprocs import FitsRegisters
 from torch_autosched.search.store.records import Database, Record, Winner
 from torch_autosched.search.store.sqlite import SqliteDatabase
 from torch_autosched.search.store.trials_in_memory import GENERATED, History, Trials, fastest_us
+from torch_autosched.search.targets.registry import tuner_for
 from torch_autosched.search.task import Task
 
 if TYPE_CHECKING:
@@ -76,7 +75,7 @@ class TuneResult:
 
 
 def library_competes(task: Task, library: bool) -> bool:
-    return library and task.library is not None and task.target.kind != "interpreter"
+    return library and task.library is not None and not task.target.is_emulated
 
 
 def replay(task: Task, trace: Trace | None) -> Schedule:
@@ -89,11 +88,7 @@ def replay(task: Task, trace: Trace | None) -> Schedule:
 
 def require_fit(schedule: Schedule) -> None:
     """Raise unless a schedule that was tuned for other hardware is within this target's limits."""
-    lowered, target = lower(schedule.mod), schedule.task.target
-    if target.is_triton:  # the interpreter has no limits of its own, and stands for a GPU
-        compile_to_cache(replace(lowered, target=replace(target, kind="cuda")))
-    elif not FitsRegisters().apply(schedule):
-        raise LoweringError(f"its tiles need more than {target.cpu.vector_registers} vector registers")
+    tuner_for(schedule.task.target).require_fit(schedule, lower(schedule.mod))
 
 
 def history_of(records: Iterable[Record]) -> tuple[Trial, ...]:
@@ -110,7 +105,7 @@ def choose(task: Task, database: Database, library: bool) -> TuneResult:
         count, versions, error = len(stored), stored.versions(), stored.last_error("default")
         rival = _unseen_rival(stored, winner if holder else None)
         default_us, library_us = fastest_us(stored, "default"), fastest_us(stored, "library")
-    if not count and (carried := _from_another_gpu(task, database, library)):
+    if not count and (carried := _from_other_hardware(task, database, library)):
         return carried
     result = _uncompared(task, rival, default_us, library_us) or holder
     result = _against_library(result or _unmeasured(task, None if default_us else error, library_us), library)
@@ -147,9 +142,8 @@ def _against_library(result: TuneResult, library: bool) -> TuneResult:
     return replace(result, source="library") if _library_wins(result) else result
 
 
-def _from_another_gpu(task: Task, database: Database, library: bool) -> TuneResult | None:
-    """On a CPU the prior is a better guide than a winner for other threads or vectors."""
-    if task.target.is_triton and isinstance(database, SqliteDatabase):
+def _from_other_hardware(task: Task, database: Database, library: bool) -> TuneResult | None:
+    if tuner_for(task.target).trusts_other_hardware and isinstance(database, SqliteDatabase):
         for target, winner in database.winners_elsewhere(task):
             with suppress(ScheduleError, LoweringError, CompileError):
                 require_fit(replay(task, winner.trace))
@@ -212,8 +206,5 @@ def _library_wins(result: TuneResult) -> bool:
     if result.generated_us is not None:
         margin = max(_LEAST_MARGIN, 2 * result.noise)
         return result.library_us is not None and result.library_us <= result.generated_us * (1 + margin)
-    # Vendors' matrix products are hard to beat untuned: on a GPU, and in types other than float32.
-    task = result.task
-    products = [compute for compute in task.program.computes if is_product(compute)]
-    is_float32 = all(buffer.dtype is DType.float32 for compute in products for buffer in compute.reads)
-    return bool(products) and (task.target.kind == "cuda" or not is_float32)
+    products = [compute for compute in result.task.program.computes if is_product(compute)]
+    return bool(products) and not tuner_for(result.task.target).beats_library_untuned(products)

@@ -20,17 +20,16 @@ from torch_autosched.search.measure.results import NO_ROOM, UNCHECKABLE, BuildRe
 from torch_autosched.search.measure.workers.waiting import OutOfTime
 from torch_autosched.search.model.cost_model import learnt_row
 from torch_autosched.search.space.default import default_schedule
+from torch_autosched.search.space.transfer import adapted
 from torch_autosched.search.store.records import Record
-from torch_autosched.search.store.similarity import adapted
 from torch_autosched.search.store.sqlite import SqliteDatabase
 from torch_autosched.search.store.trials_in_memory import GENERATED, fastest_us
-from torch_autosched.search.targets.gpu.screening import flaw
+from torch_autosched.search.targets.registry import tuner_for
 from torch_autosched.search.tuning.choice import TuneResult, library_competes, replay
 from torch_autosched.search.tuning.finals import comparing_seconds, finalists, winner_among
 from torch_autosched.search.tuning.jobs import Job, runner_width
 from torch_autosched.search.tuning.trial_log import Ledger, record_of
 
-_ROUND_SIZES = {"cpu": 4, "interpreter": 4, "cuda": 8}  # a GPU's kernels are slow to compile, and its host has cores
 _LARGEST_ROUND = 64
 _EMPTY_ROUNDS = 3
 _RELEARNED = 128
@@ -117,7 +116,7 @@ class TaskOptimizer:
         if not self._needs_finals:
             return 0.0
         # On a GPU, checking a kernel and emptying the cache take far longer than the kernel does.
-        has_overhead = self.task.target.is_timed_apart and self._quickest_trial_s < inf
+        has_overhead = not self.task.target.is_on_host and self._quickest_trial_s < inf
         return comparing_seconds(self._history, self._with_library, self._quickest_trial_s if has_overhead else 0)
 
     def default_trial(self) -> list[Job]:
@@ -170,7 +169,7 @@ class TaskOptimizer:
         self._context.seed_traces = [*self._context.seed_traces, *self._borrowed(spaces)]
         self._strategy.initialize(self._context)
         width = runner_width(self._runner, self.task)
-        round_size = min(max(_ROUND_SIZES[self.task.target.kind], 2 * width), _LARGEST_ROUND, max_trials)
+        round_size = min(max(tuner_for(self.task.target).round_size, 2 * width), _LARGEST_ROUND, max_trials)
         self._strategy.pre_tuning(max_trials, round_size, spaces, self._database, self._model)
         if isinstance(first := Candidate(spaces[0]).lowering, LoweringError):
             self._flaw = first
@@ -211,7 +210,7 @@ class TaskOptimizer:
             return [Measurement(None, 0.0, f"cannot be lowered: {candidate.lowering}")]
         (built,), start = builds, time.perf_counter()
         candidate.resources = built.resources
-        if error := built.error or (source == "search" and flaw(candidate)):
+        if error := built.error or (source == "search" and candidate.flaw):
             return [Measurement(None, built.elapsed_s, error)]
         try:
             (result,) = self._runner.run(self.task, [candidate.lowering])

@@ -104,7 +104,7 @@ class Pipeline:
         """Jobs that are timed on the processor get the machine to themselves, and are done when this returns."""
         if not jobs:
             return
-        if not all(job.task.target.is_timed_apart for job in jobs):
+        if any(job.task.target.is_on_host for job in jobs):
             self.finish()
             run_in_turn(jobs, self._is_wanted, self._on_taken)
             return

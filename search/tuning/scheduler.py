@@ -134,7 +134,7 @@ class _Search:
         for optimizer in self._optimizers:
             if self._can_go_on():
                 batch += optimizer.default_trial()
-            if len(batch) == _DEFAULTS_AT_ONCE or optimizer.task.target.is_timed_apart:
+            if len(batch) == _DEFAULTS_AT_ONCE or not optimizer.task.target.is_on_host:
                 self._pipeline.submit(batch)
                 self._pipeline.take_finished()
                 batch = []
@@ -155,7 +155,7 @@ class _Search:
 
     def _begin_early_finals(self) -> None:
         """On a GPU the least promising tasks end first, and are compared while the builders work for the others."""
-        if not (overlapping := [optimizer for optimizer in self._optimizers if optimizer.task.target.is_timed_apart]):
+        if not (overlapping := [optimizer for optimizer in self._optimizers if not optimizer.task.target.is_on_host]):
             return
         still_open = list(filter(self._is_open, overlapping)) if self._seconds < inf else []
         left_s = self._end - time.monotonic() - self._pipeline.seconds_until_built

@@ -8,17 +8,19 @@ import torch
 from helpers import NoBuilder, matmul_task
 
 import torch_autosched as tas
+from torch_autosched.lowering.backends.registry import make_target
 from torch_autosched.lowering.backends.triton import compile as triton_compile
+from torch_autosched.lowering.backends.triton.backend import CudaBackend
 from torch_autosched.lowering.backends.triton.gpus import GPU_PRESETS
 from torch_autosched.lowering.build import binaries, for_any_builder, install, is_cached, lower
-from torch_autosched.lowering.ir.target import NO_DEVICE, Target, make_target
+from torch_autosched.lowering.ir.target import NO_DEVICE, Target
 from torch_autosched.search.cluster.plan import Machine, Planner, suits
 from torch_autosched.search.space.default import default_schedule
 from torch_autosched.search.targets.gpu import cards
 
 
 def gpu(name, arch="sm_90", triton="3.6.0", index=0):
-    return Target("cuda", name, GPU_PRESETS[arch], index, triton)
+    return Target(CudaBackend(), name, GPU_PRESETS[arch], index, triton)
 
 
 @pytest.fixture

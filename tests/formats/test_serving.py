@@ -181,7 +181,7 @@ def test_a_trace_is_checked_against_another_gpus_limits(gpu_winner):
 def test_after_a_change_of_triton_the_old_winner_is_unmeasured_and_tried_first(gpu_winner, database, tmp_path):
     task, trace, path = gpu_winner
     assert task.target.triton == triton.__version__
-    task = replace(task, target=replace(task.target, triton="99.0"))
+    task = replace(task, target=replace(task.target, compiler="99.0"))
     with pytest.warns(UserWarning, match="unmeasured here, on interpreter/sm_90/triton 99.0"):
         served = tas.tune(task, kernels=path)
     for result in served + tas.tune(task, trials=0, database=database):

@@ -14,10 +14,11 @@ from triton.compiler import CompiledKernel
 import torch_autosched as tas
 from torch_autosched.lowering.build import lower, make_ready
 from torch_autosched.lowering.errors import MachineError
-from torch_autosched.search.measure import bench, runner_process, timing
+from torch_autosched.search.measure import bench, runner_process
 from torch_autosched.search.measure.results import NO_ROOM
 from torch_autosched.search.measure.timing import Timing
 from torch_autosched.search.space.default import default_schedule
+from torch_autosched.search.targets.gpu import timer
 
 pytestmark = pytest.mark.gpu
 
@@ -55,13 +56,13 @@ def test_only_an_error_that_sticks_to_the_context_restarts_the_runner():
 def test_all_of_a_tasks_kernels_are_timed_alike_on_cold_weights(monkeypatch):
     layer = torch.nn.Linear(64, 64).cuda().eval()
     (task,) = tas.extract_tasks(layer, (torch.randn(16, 64, device="cuda"),))
-    weights, library, recorded, capture = [], task.library, [], timing.captured
+    weights, library, recorded, capture = [], task.library, [], timer.captured
 
     def noting(*inputs):
         weights.append((inputs[task.weights[-1]].data_ptr(), inputs[1].data_ptr()))
         return library(*inputs)
 
-    monkeypatch.setattr(timing, "captured", lambda call: recorded.append(call) or capture(call))
+    monkeypatch.setattr(timer, "captured", lambda call: recorded.append(call) or capture(call))
     table = bench.Bench(replace(task, library=noting))
     outcomes = table.measure([lower(default_schedule(task).mod), None])
     assert all(isinstance(outcome, Timing) for outcome in outcomes) and len(recorded) == 2

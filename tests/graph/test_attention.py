@@ -13,8 +13,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_autosched as tas
 from torch_autosched.graph.partition.extraction import extract
+from torch_autosched.lowering.backends.registry import make_target
 from torch_autosched.lowering.build import load
-from torch_autosched.lowering.ir.target import make_target
 from torch_autosched.search.measure.checking.accuracy import check, make_cases
 from torch_autosched.search.space.default import default_schedule
 

@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from helpers import assert_matches, matmul_task, only_task, run_python
 
 import torch_autosched as tas
+from torch_autosched.lowering.backends.cpu.hardware import Cpu
+from torch_autosched.lowering.backends.host import processor
 from torch_autosched.lowering.build import compile_to_cache, lower
-from torch_autosched.lowering.ir.target import Cpu, processor
 from torch_autosched.search.space.default import default_schedule
 
 

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 import torch_autosched as tas
 from torch_autosched.lowering.backends.cpu.compile import FLAGS
+from torch_autosched.lowering.backends.cpu.hardware import Cpu
 from torch_autosched.lowering.build import lower
-from torch_autosched.lowering.ir.target import Cpu
 from torch_autosched.search.space.default import default_schedule
 
 CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"

@@ -11,8 +11,9 @@ from torch._subclasses import FakeTensorMode
 from triton.compiler.compiler import CompiledKernel
 
 import torch_autosched as tas
+from torch_autosched.lowering.backends.interface import backend_of
 from torch_autosched.lowering.backends.triton.interpret import OutOfBounds
-from torch_autosched.lowering.build import load, load_run, lower
+from torch_autosched.lowering.build import load, lower
 from torch_autosched.search.space.default import default_schedule
 
 
@@ -117,7 +118,9 @@ def test_launch_arguments_match_the_compiled_signature(monkeypatch):
         CompiledKernel, "__getitem__", lambda k, grid: lambda *args, stream: seen.append((k, grid, args, stream))
     )
     places = [(position, 256) for position in range(len(lowered.buffers))]
-    load_run([(lowered, places)])([4096 * n for n in range(len(places))], torch.device("cuda", 0))
+    backend_of(lowered.target).load([(lowered, places)])(
+        [4096 * n for n in range(len(places))], torch.device("cuda", 0)
+    )
 
     assert len(seen) == len(lowered.launches) == 2
     for (compiled, grid, args, stream), launch in zip(seen, lowered.launches):

@@ -21,7 +21,7 @@ from torch_autosched.search.measure.workers.waiting import OutOfTime, giving_up_
 from torch_autosched.search.measure.workers.worker import Worker
 from torch_autosched.search.model import prior
 from torch_autosched.search.space.default import default_schedule
-from torch_autosched.search.store.similarity import adapted
+from torch_autosched.search.space.transfer import adapted
 from torch_autosched.search.tuning import scheduler
 
 

@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import torch_autosched as tas
-from torch_autosched.lowering.ir.target import Cpu, processor
+from torch_autosched.lowering.backends.cpu.hardware import Cpu
+from torch_autosched.lowering.backends.host import processor
 
 AVX2 = Cpu(32, 16, 2, ("-mavx2", "-mfma"))
 

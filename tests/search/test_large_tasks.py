@@ -9,8 +9,7 @@ from helpers import only_task
 from torch._subclasses import FakeTensorMode
 
 from torch_autosched.lowering.build import load, lower
-from torch_autosched.search.measure.checking import accuracy
-from torch_autosched.search.measure.checking import thinning as sampling
+from torch_autosched.search.measure.checking import accuracy, thinning
 from torch_autosched.search.measure.checking.accuracy import check, make_cases
 from torch_autosched.search.measure.checking.reference import Reference
 from torch_autosched.search.measure.checking.room import Room
@@ -109,8 +108,8 @@ FLAWS = {
 def sampled_attention():
     task = only_task(causal, *(R(1, 1, TOKENS, 64).bfloat16() for _ in range(3)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sampling._AFFORDABLE_POINTS, "cpu", 1)
-        boxes = sampling.boxes_to_check(task.program, task.program.outputs[0], "cpu")
+        patch.setattr(thinning, "_ON_THE_HOST", thinning._ON_THE_HOST._replace(points=1))
+        boxes = thinning.boxes_to_check(task.program, task.program.outputs[0], "cpu")
         cases = make_cases(task.program, "cpu")
     rows = {row for box in boxes for row in box[2]}
     assert len(rows) < TOKENS / 12 and 1002 not in rows and {0, TOKENS - 1} < rows
@@ -134,5 +133,5 @@ def test_only_work_far_beyond_the_tensors_is_sampled(function, is_sampled):
     with FakeTensorMode():
         args = [torch.empty(8192, 8192) for _ in range(2)]
     program = only_task(function, *args).program
-    boxes = sampling.boxes_to_check(program, program.outputs[0], "cpu")
+    boxes = thinning.boxes_to_check(program, program.outputs[0], "cpu")
     assert (sum(map(volume, boxes)) < 8192**2) == is_sampled

@@ -13,7 +13,6 @@ import weakref
 import zlib
 from ctypes import POINTER, c_uint, c_uint64, c_void_p
 from functools import cache, cached_property, partial
-from itertools import product
 from math import prod
 from pathlib import Path
 
@@ -88,12 +87,8 @@ def _run(handle, grid, arguments, on_card):
         raise RuntimeError("a CUDA graph holds a kernel that has been unloaded")
     function, memory = _kernels[handle].function, card.allocations(on_card)
     try:
-        with interpret._interpreting(function, memory, memory):
-            made = [make() for make in arguments]
-            interpret._builder.set_grid_dim(*grid)
-            for program in product(*map(range, grid)):
-                interpret._builder.set_grid_idx(*program)
-                function(*made)
+        with interpret.interpreting(function, memory, memory):
+            interpret.internals.run_programs(function, grid, [make() for make in arguments])
     except interpret.OutOfBounds:
         card.sticky_error.value = card.ILLEGAL_ADDRESS
 
@@ -119,7 +114,7 @@ class _Kernel:
         linecache.cache[filename] = len(text), None, text.splitlines(keepends=True), filename
         try:
             exec(compile(text, filename, "exec"), namespace)
-            return interpret._rewritten(namespace[jitted.fn.__name__])
+            return interpret.internals.interpretable(namespace[jitted.fn.__name__])
         finally:
             del linecache.cache[filename]
 

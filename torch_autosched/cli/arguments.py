@@ -5,8 +5,7 @@ from __future__ import annotations
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, RawDescriptionHelpFormatter
 
 from torch_autosched import __version__
-from torch_autosched.lowering.backends.triton.gpus import GPU_PRESETS
-from torch_autosched.lowering.ir.target import TARGET_KINDS
+from torch_autosched.lowering.backends.registry import BACKENDS, architectures
 
 PROGRAM = "torch-autosched"
 STAGES = ("trace", "nest", "source", "triton", "ttir", "ttgir", "llir", "ptx", "amdgcn", "c")
@@ -107,8 +106,8 @@ def _add_options(command: ArgumentParser, searches: bool = False, stores: bool =
     add("--dtype", choices=("float32", "float16", "bfloat16"), help="of its weights (default: as they were saved)")
 
     add = command.add_argument_group("options", argument_default=SUPPRESS).add_argument
-    add("--target", choices=("auto", *TARGET_KINDS), help="where kernels run (default: where the tensors are)")
-    add("--arch", help=f"the GPU whose limits Triton kernels respect: this one, or {', '.join(GPU_PRESETS)}")
+    add("--target", choices=("auto", *BACKENDS), help="where kernels run (default: where the tensors are)")
+    add("--arch", help=f"the GPU whose limits Triton kernels respect: this one, or {', '.join(architectures())}")
     add("--freeze", action="store_true", help="promise that weights are constant; the same when tuning and serving")
     add("--dynamic", action=BooleanOptionalAction, help="make sizes arguments of the kernels, as in torch.compile")
     add("--library", action=BooleanOptionalAction, help="let PyTorch's own kernels compete (default: yes)")

@@ -3,41 +3,24 @@
 from __future__ import annotations
 
 import platform
-import shlex
 from argparse import Namespace
 from importlib import metadata
 from typing import Any
 
-import torch
-
 from torch_autosched import __version__
 from torch_autosched.cli.outcome import Outcome
-from torch_autosched.lowering.backends.cpu.compile import compiler_version, loaded_library, require_compiler
+from torch_autosched.lowering.backends.diagnosis import diagnose
 from torch_autosched.lowering.cache import cache_folder, clear_compiled, compiled_bytes
 from torch_autosched.lowering.errors import AutoschedError
-from torch_autosched.lowering.ir.target import make_target
-from torch_autosched.options import Options
 from torch_autosched.search.store.sqlite import SqliteDatabase, default_database_path
 
 _PACKAGES = ("torch", "triton", "lightgbm", "numpy", "transformers", "ray")
-_PROBE = "void probe(int *n) {\n#pragma omp parallel\n*n = 1;\n}\n"
 
 
 def doctor(settings: Namespace) -> Outcome:
-    problems, compiler, database = [], None, default_database_path()
+    (cpu, gpus, compiler, problems), database = diagnose(), default_database_path()
     versions = {"torch-autosched": __version__, "python": platform.python_version()}
     versions |= {name: next((found.version for found in metadata.distributions(name=name)), "") for name in _PACKAGES}
-    gpus = [make_target("cuda", device_index=index).key for index in range(torch.cuda.device_count())]
-    try:
-        compiler = f"{shlex.join(require_compiler())} ({compiler_version()})"
-        loaded_library(_PROBE, make_target("cpu").cpu.compiler_flags)
-    except AutoschedError as error:
-        problems.append(str(error))
-    try:
-        if gpus:
-            Options(target="cuda").require_runnable()
-    except AutoschedError as error:
-        problems.append(str(error))
     try:
         _ = database.exists() and SqliteDatabase(database)
     except AutoschedError as error:
@@ -52,7 +35,7 @@ def doctor(settings: Namespace) -> Outcome:
 
     rows = [(name, version or "not installed") for name, version in versions.items()]
     rows += [
-        ("cpu", make_target("cpu").key),
+        ("cpu", cpu),
         *(("gpu", gpu) for gpu in gpus or ["none"]),
         ("compiler", compiler or "none"),
     ]
@@ -61,7 +44,7 @@ def doctor(settings: Namespace) -> Outcome:
     rows.append(("database", f"{database}: {_size(cache['database_bytes'])}"))
     data: dict[str, Any] = {
         "versions": {name: version or None for name, version in versions.items()},
-        "cpu": make_target("cpu").key,
+        "cpu": cpu,
     }
     data |= {"gpus": gpus, "compiler": compiler, "cache": cache, "problems": problems}
     return Outcome("\n".join(f"{name:17}{text}" for name, text in rows), data, "; ".join(problems) or None)

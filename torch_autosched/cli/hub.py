@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
+from torch_autosched.lowering.backends.registry import BACKENDS
 from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.ir.target import HOST
 
 _INPUT = re.compile(r"(?:(\w+)=)?([1-9][0-9]*(?:[x,][1-9][0-9]*)*)(?::(\w+))?")
 
@@ -28,9 +30,10 @@ def hub_model(name: str, settings: Namespace) -> tuple[Any, tuple[()], dict[str,
 
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     kind: Any = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
-    has_gpu = torch.cuda.is_available() and getattr(settings, "target", "auto") in ("auto", "cuda")
+    kind_of_target = getattr(settings, "target", "auto")
+    has_gpu = torch.cuda.is_available() and (kind_of_target == "auto" or BACKENDS[kind_of_target].device != HOST)
     model = kind.from_pretrained(name, dtype=settings.dtype or "auto", trust_remote_code=False)
-    model.eval().to("cuda" if has_gpu else "cpu")
+    model = model.eval().cuda() if has_gpu else model.eval()
     takes = [p.name for p in inspect.signature(model.forward).parameters.values() if p.kind is not p.VAR_KEYWORD]
     kwargs = {}
     for given, shape, dtype in inputs:

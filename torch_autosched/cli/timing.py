@@ -50,10 +50,10 @@ def bench(settings: Namespace) -> Outcome:
     rows = [[name, f"{ms[name]:,.3f}", f"{ms['eager'] / ms[name]:.2f}x", f"{errors[name]:.1e}"] for name in rivals]
     lines = [table(("", "time ms", "speed", "relative error"), rows)]
     lines.append(f"Medians of {settings.turns} calls in turns, by the wall clock, on {targets or 'no target'}.")
-    lines += ["The kernels ran in Triton's interpreter: this says nothing of a GPU."] * targets.startswith(
-        "interpreter"
-    )
-    lines += ["The tuned model was not faster, so torch-autosched runs the original."] * wrapper.keeps_original
+    for emulator in {result.task.target.backend.emulator for result in wrapper.session.results} - {None}:
+        lines.append(f"The kernels ran in {emulator}: this says nothing of a GPU.")
+    if wrapper.keeps_original:
+        lines.append("The tuned model was not faster, so torch-autosched runs the original.")
     results = {
         name: {"time_ms": ms[name], "speedup": ms["eager"] / ms[name]}
         | {"relative_error": errors[name] if isfinite(errors[name]) else None}

@@ -62,7 +62,7 @@ def show(settings: Namespace) -> Outcome:
         raise AutoschedError(f"{entry.name} stays with PyTorch, as no generated kernel works")
     if settings.stage in ("trace", "nest"):
         text = str(entry.trace if settings.stage == "trace" else schedule.mod)
-    elif settings.stage in ("source", "triton" if schedule.task.target.is_triton else "c"):
+    elif settings.stage in ("source", schedule.task.target.backend.language):
         text = lower(schedule.mod).whole_source
     else:
         text = build(schedule).stage(settings.stage)

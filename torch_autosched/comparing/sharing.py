@@ -137,7 +137,7 @@ def is_plain(value: object) -> bool:
 def can_share(tensor: Tensor) -> bool:
     if not is_plain(tensor) or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
         return False
-    return tensor.device.type in ("cpu", "cuda") and tensor.numel() > 0
+    return (tensor.is_cpu or tensor.is_cuda) and tensor.numel() > 0
 
 
 def _moved(tensor: Tensor, storage: UntypedStorage, like: Tensor) -> Tensor:

@@ -14,7 +14,8 @@ from torch_autosched.lowering.ir.index import largest
 from torch_autosched.lowering.ir.program import Program
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.space.generator import RuleSpace
-from torch_autosched.search.store.similarity import adapted, distance, likeness
+from torch_autosched.search.space.transfer import adapted
+from torch_autosched.search.store.similarity import distance, likeness
 from torch_autosched.search.task import Task
 from torch_autosched.search.tuning.choice import replay, require_fit
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch_autosched.exports.entry import Entry
 from torch_autosched.exports.file import Export
+from torch_autosched.lowering.backends.registry import BACKENDS
 from torch_autosched.lowering.ir.serialize import program_to_json
 from torch_autosched.search.task import Task
 
-_DEVICES = {"cpu": "cpu", "cuda": "cuda", "interpreter": "Triton's interpreter"}
 Json = dict[str, Any]
 
 
@@ -45,7 +45,7 @@ def _differences(task: Task, ours: Json, entry: Entry) -> Iterator[str]:
         if here != there:
             yield f"{what} {here} here and {there} in the file"
 
-    yield from differing("the device is", _DEVICES[task.target.kind], _DEVICES[entry.kind])
+    yield from differing("the device is", _device(task.target.kind), _device(entry.kind))
     yield from differing("freeze is", "frozen" in ours, "frozen" in theirs)
     yield from differing("the matmul precision is", ours["precision"], theirs["precision"])
     if len(ours["inputs"]) != len(theirs["inputs"]):
@@ -66,3 +66,7 @@ def _differences(task: Task, ours: Json, entry: Entry) -> Iterator[str]:
 def _shape(buffer: Json, program: Json) -> str:
     sizes = (f"up to {program['sizes'][n]}" if isinstance(n, str) else str(n) for n in buffer["shape"])
     return f"[{', '.join(sizes)}]"
+
+
+def _device(kind: str) -> str:
+    return BACKENDS[kind].emulator or kind

@@ -7,11 +7,12 @@ from dataclasses import dataclass, fields, replace
 from math import inf
 from typing import Any
 
+from torch_autosched.lowering.backends.registry import is_target_key, target_of_key
 from torch_autosched.lowering.errors import DefinitionError, ScheduleError
 from torch_autosched.lowering.ir.program import is_usable_name
 from torch_autosched.lowering.ir.serialize import program_from_json, program_to_json
 from torch_autosched.lowering.ir.signature import Signature
-from torch_autosched.lowering.ir.target import is_target_key, target_of_key
+from torch_autosched.lowering.ir.target import kind_of
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.lowering.versions import PACKAGE, own_version
@@ -67,7 +68,7 @@ class Entry:
 
     @property
     def kind(self) -> str:
-        return self.target.partition("/")[0]
+        return kind_of(self.target)
 
     @property
     def time_us(self) -> float | None:

@@ -114,7 +114,7 @@ class Server:
 
     def _at_the_other_precision(self, task: Task) -> TuneResult | None:
         """Older files hold a GPU's convolutions at matmul's precision, not cuDNN's. Their traces serve either."""
-        if task.target.kind != "cuda" or not any(name.startswith("convolution") for name in task.ops):
+        if task.target.is_on_host or not any(name.startswith("convolution") for name in task.ops):
             return None
         other = "ieee" if task.program.precision == "tf32" else "tf32"
         entries = self._entries(replace(task, program=replace(task.program, precision=other)))

@@ -1,13 +1,6 @@
 """The helpers that standalone launchers hold a copy of. They import nothing of this package."""
 
-import ctypes
-import functools
-import os
-import shlex
-import subprocess
-import tempfile
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import torch
 
@@ -46,19 +39,3 @@ def _size(name: str, value: int, most: int, multiple: int) -> int:
 def _check_values(name: str, tensor: torch.Tensor, start: int, stop: int, allows_zero: bool) -> None:
     if int(tensor.min()) < start or int(tensor.max()) >= stop or not (allows_zero or tensor.all()):
         raise IndexError(f"{name} must hold values from {start} to {stop - 1}" + ", but no zero" * (not allows_zero))
-
-
-@functools.cache
-def _compiled(file: str, flags: str) -> Callable[..., None]:
-    """Builds the C file next to this one, with $CC or else gcc."""
-    with tempfile.TemporaryDirectory() as folder:
-        source, library = str(Path(__file__).absolute().with_name(file)), str(Path(folder, "kernel.so"))
-        compiler = shlex.split(os.environ.get("CC") or "gcc")
-        subprocess.run([*compiler, *flags.split(), source, "-o", library, "-lm"], check=True)
-        entry = ctypes.CDLL(library).entry
-
-    def call(*arguments: torch.Tensor | int) -> None:
-        numbers = [value if isinstance(value, int) else value.data_ptr() for value in arguments]
-        entry((ctypes.c_void_p * len(numbers))(*numbers), torch.get_num_threads())
-
-    return call

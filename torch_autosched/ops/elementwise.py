@@ -11,6 +11,7 @@ from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Const, Expr, Number, apply, const
 from torch_autosched.lowering.ir.index import Index, Size, largest
+from torch_autosched.lowering.ir.target import HOST
 from torch_autosched.lowering.runtime.launcher import torch_dtype
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
 from torch_autosched.ops.functions import equal, named, not_equal, position, where
@@ -77,7 +78,7 @@ elementwise(aten.pow.Tensor_Tensor, aten.pow.Scalar, operands=2)(named("pow"))
 def _scaling(name: str) -> Callable[..., None]:
     def definition(op: OpBuilder, x: Operand | Number, factor: Operand | Number) -> None:
         # PyTorch's CPU kernels do not round a one-element factor to a half type, where it might overflow.
-        is_scalar = isinstance(factor, Operand) and set(factor.shape) <= {1} and op.device.type == "cpu"
+        is_scalar = isinstance(factor, Operand) and set(factor.shape) <= {1} and op.device.type == HOST
         dtype = op.dtype.arithmetic if is_scalar else op.dtype
         op.result(lambda *at: apply(name, element(x, op.dtype, at), element(factor, dtype, at)))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from torch_autosched.lowering.backends.registry import BACKENDS
 from torch_autosched.lowering.ir.target import SIMULATED
 from torch_autosched.search.tuning.choice import TuneResult
 
@@ -46,9 +47,9 @@ class TaskRow:
     @property
     def clock(self) -> str:
         """What its times are, to follow "Times are"."""
-        if self.target == "interpreter":
-            return f"Triton's interpreter, not a GPU's, on {self.hardware}"
+        backend = BACKENDS[self.target]
+        if backend.emulator:
+            return f"{backend.emulator}, not a GPU's, on {self.hardware}"
         if self.hardware.startswith(SIMULATED):
             return f"invented, not a GPU's, by the {self.hardware}"
-        threads = (self.measured_on or "").split("/")[2:3] if self.target == "cpu" else []
-        return ", ".join([f"measured on {self.hardware}", *threads])
+        return ", ".join([f"measured on {self.hardware}", *backend.conditions(self.measured_on or "")])

@@ -15,7 +15,7 @@ from torch_autosched.comparing.rounding import Results, Yardstick
 from torch_autosched.faults import brief
 from torch_autosched.graph.runtime.stand_in import stores_far_more
 from torch_autosched.lowering.errors import MachineError
-from torch_autosched.search.targets.gpu.cards import has_peers
+from torch_autosched.search.ranks import has_peers
 from torch_autosched.session.session import Session
 
 Difference = Callable[[], str | None]  # calls the tuned model as it now is, and says how it differs from eager

@@ -29,10 +29,11 @@ from torch_autosched.graph.runtime.cuda_graphs import replay_obstacle
 from torch_autosched.graph.runtime.stand_in import stand_in
 from torch_autosched.graph.runtime.substitution import substitute
 from torch_autosched.graph.sizes import Sizes, Symbols
+from torch_autosched.lowering.backends.registry import BACKENDS, native_kind
 from torch_autosched.lowering.build import make_ready
 from torch_autosched.lowering.collector import collector_paused
 from torch_autosched.lowering.errors import AutoschedError, MachineError, surviving
-from torch_autosched.lowering.ir.target import Target
+from torch_autosched.lowering.ir.target import HOST, Target
 from torch_autosched.lowering.runtime.kernel import Kernel
 from torch_autosched.options import Options
 from torch_autosched.reporting.progress import progress_bar
@@ -41,9 +42,9 @@ from torch_autosched.search.context import TuneContext
 from torch_autosched.search.measure.runner import shared_runner
 from torch_autosched.search.measure.workers.turns import timing_turn_within
 from torch_autosched.search.measure.workers.waiting import map_concurrently
+from torch_autosched.search.ranks import has_peers
 from torch_autosched.search.store.records import MemoryDatabase, Verdict
 from torch_autosched.search.store.sqlite import SqliteDatabase
-from torch_autosched.search.targets.gpu.cards import has_peers
 from torch_autosched.search.task import Task, deduplicate
 from torch_autosched.search.tuning.choice import TuneResult, borrowing, choose_despite_loss, library_competes
 from torch_autosched.search.tuning.scheduler import Budget, tune_tasks
@@ -134,13 +135,17 @@ class Session:
 
     def _extracted(self, weights: Weights, is_inference: bool, module: GraphModule, sizes: Sizes) -> Compiled:
         devices = Counter(tensor.device for node in module.graph.nodes for tensor in tensors_of(node))
-        device = max(devices, key=lambda d: (d.type == "cuda", devices[d]), default=torch.device("cpu"))
+        device = max(
+            devices,
+            key=lambda d: (d.type != HOST and bool(native_kind(d.type)), devices[d]),
+            default=torch.device(HOST),
+        )
         if device not in self._targets:
             self._targets[device] = self.options.target_for(device)
         target = self._targets[device]
         if self.runs_kernels and device.type != target.device:
             self.foreign_device, device = device, torch.device(target.device)
-        if self.report.target != "cuda":
+        if self.report.target is None or BACKENDS[self.report.target].device == HOST:
             self.report.target = target.kind
         setting = Setting(target, weights, is_inference)
         # An exported file says which passes its models went without.
@@ -274,11 +279,11 @@ class Session:
     @property
     def gpus(self) -> list[int]:
         """Those that the graphs run on."""
-        return [target.device_index for target in self._targets.values() if target.kind == "cuda"]
+        return [target.device_index for target in self._targets.values() if not target.is_on_host]
 
     @property
     def may_keep_original(self) -> bool:
-        return self.options.library and self.report.target != "interpreter"
+        return self.options.library and not (self.report.target and BACKENDS[self.report.target].emulator)
 
     @property
     def may_race(self) -> bool:
@@ -400,7 +405,7 @@ class Session:
         for site in extraction.sites:
             if error := self._results[site.task.identity].error:
                 left.update((str(node.target), f"no generated kernel works: {error}") for node in site.nodes)
-        replays = self.options.cuda_graphs and graph.setting.is_inference and graph.setting.target.kind == "cuda"
+        replays = self.options.cuda_graphs and graph.setting.is_inference and not graph.setting.target.is_on_host
         if replays and (obstacle := replay_obstacle(extraction.module.graph)):
             warnings.warn(f"a graph runs without a CUDA graph, as {obstacle}", stacklevel=1)
         graph.run, used = _as_traced(graph.traced), {}

@@ -13,9 +13,9 @@ from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
 
+from torch_autosched.lowering.backends.host import processor
 from torch_autosched.lowering.cache import cache_folder, cache_path, draft_folder, fetch, require_room, store
 from torch_autosched.lowering.errors import CacheError, CompileError, MachineError, MissingCompilerError
-from torch_autosched.lowering.ir.target import processor
 
 # No -ffast-math, which breaks NaN and infinity. No contraction, which would round a recomputed value
 # differently from its first computation: kernels ask for fused multiply-adds where they want them.

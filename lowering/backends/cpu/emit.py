@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from torch_autosched.lowering.backends.cpu import thread_memory
 from torch_autosched.lowering.backends.cpu.accumulators import RegisterTile, carry_of, register_tile
+from torch_autosched.lowering.backends.cpu.hardware import Cpu, cpu_of
 from torch_autosched.lowering.backends.cpu.lanes import SCALAR, assign_lanes
 from torch_autosched.lowering.backends.cpu.pairs import PAIR_PRODUCTS, Pairs, join_pairs
 from torch_autosched.lowering.backends.cpu.panels import allocate_panels
@@ -29,9 +30,9 @@ from torch_autosched.lowering.codegen.writer import Writer, bare
 from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.expr import Buffer, Load, Op, factors
 from torch_autosched.lowering.ir.index import Guard, Var
-from torch_autosched.lowering.ir.nest import Loop, Nest, walk
+from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import identity
-from torch_autosched.lowering.ir.target import Cpu
+from torch_autosched.lowering.ir.tree import Loop, walk
 
 ENTRY_POINT = "entry"
 _RESERVED = f"""{ENTRY_POINT} kernel threads at_most at_least inside INLINE SHUFFLE alignas alignof asm auto bool break
@@ -47,7 +48,7 @@ def lower(nest: Nest, stage: Stage) -> Lowered:
     stored = (s.store.buffer for kernel in kernels for s in kernel.statements if s.store.buffer not in kernel.private)
     scratch = stage.workspaces(stored)
     out, library = Writer(_RESERVED), Library()
-    emitters = [KernelEmitter(kernel, nest.target.cpu, out, library) for kernel in kernels]
+    emitters = [KernelEmitter(kernel, cpu_of(nest.target), out, library) for kernel in kernels]
     scratch += tuple(carry for emitter in emitters for carry in emitter.carries_in_memory)
     parameters = [
         "const " * (buffer in stage.inputs)

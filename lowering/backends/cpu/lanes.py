@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
+from torch_autosched.lowering.backends.cpu.hardware import Cpu
 from torch_autosched.lowering.codegen.plan import For, Statement, Step
 from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.expr import Load, loads, nodes
 from torch_autosched.lowering.ir.index import Var, ceil_div, less_than, next_power_of_two
-from torch_autosched.lowering.ir.nest import LoopKind
-from torch_autosched.lowering.ir.target import Cpu
+from torch_autosched.lowering.ir.tree import LoopKind
 
 MAX_UNROLL = 256
 _MAX_ACCUMULATORS = 32

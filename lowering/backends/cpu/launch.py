@@ -14,6 +14,7 @@ import torch  # loaded first, so that kernels bind to its OpenMP runtime and sha
 from torch_autosched.lowering.backends.cpu import thread_memory
 from torch_autosched.lowering.backends.cpu.compile import loaded_library
 from torch_autosched.lowering.backends.cpu.emit import ENTRY_POINT
+from torch_autosched.lowering.backends.cpu.hardware import cpu_of
 from torch_autosched.lowering.codegen.lowered import Lowered, Places
 
 # The table holds, for each call, its function, its number of buffers, and then the place of each.
@@ -53,7 +54,7 @@ _in_use: weakref.WeakValueDictionary[tuple[str, tuple[str, ...]], _Loaded] = wea
 
 
 def _loaded(lowered: Lowered) -> _Loaded:
-    key = lowered.source, lowered.target.cpu.compiler_flags
+    key = lowered.source, cpu_of(lowered.target).compiler_flags
     return _in_use.get(key) or _in_use.setdefault(key, _Loaded(*key))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torch_autosched.lowering.backends.cpu.compile import loaded_library
-from torch_autosched.lowering.ir.target import Cpu
+from torch_autosched.lowering.backends.cpu.hardware import Cpu
 
 _STEPS, _RUNS = 100_000, 20
 _SOURCE = """

@@ -7,21 +7,19 @@ import io
 import linecache
 import re
 import subprocess
-import sys
 import tempfile
 import threading
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import triton
-from triton._C.libtriton import get_cache_invalidating_env_vars
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompiledKernel
-from triton.runtime.jit import JITFunction
 
+from torch_autosched.lowering.backends.triton import internals
 from torch_autosched.lowering.backends.triton.emit import HEADER
+from torch_autosched.lowering.backends.triton.gpus import gpu_of
+from torch_autosched.lowering.backends.triton.options import compiler_options
 from torch_autosched.lowering.cache import cache_path, draft_folder, fetch, require_room, store
 from torch_autosched.lowering.codegen.lowered import Launch, Lowered, Resources
 from torch_autosched.lowering.errors import CompileError, MissingCompilerError
@@ -62,18 +60,11 @@ def python_function(launch: Launch) -> Iterator[Any]:
             linecache.cache.pop(filename, None)
 
 
-class _Binary(CompiledKernel):
-    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        """Triton 3.8 unloads a kernel here. At exit its own modules may be gone, and it would print an exception."""
-        if not is_exiting() and hasattr(CompiledKernel, "__del__"):
-            super().__del__()
-
-
 class Compilation:
     """One launch on its way through Triton's compiler. In the cache it is an archive of all that the compiler wrote."""
 
     def __init__(self, lowered: Lowered, launch: Launch) -> None:
-        self._gpu, self._launch = (gpu := lowered.target.gpu), launch
+        self._gpu, self._launch = (gpu := gpu_of(lowered.target)), launch
         if launch.num_warps * gpu.warp_size > _MOST_THREADS:
             raise CompileError(f"{launch.name} has more than {_MOST_THREADS} threads on {gpu.arch}; use fewer warps")
         buffers = [lowered.buffers[position] for position in launch.arguments if position < len(lowered.buffers)]
@@ -82,18 +73,17 @@ class Compilation:
         multiples = [16 if buffer.aligned else 1 for buffer in buffers] + [size.multiple for size in lowered.sizes]
         hints = {(n,): [["tt.divisibility", multiple]] for n, multiple in enumerate(multiples) if multiple > 1}
         self._types, self._hints = types, hints
-        self._target = GPUTarget(*(("hip", gpu.arch) if gpu.is_amd else ("cuda", gpu.capability)), gpu.warp_size)
-        self._options = launch.options(gpu)
-        compiler = triton.__version__, sorted(get_cache_invalidating_env_vars().items())
+        self._target = internals.compile_target(gpu)
+        self._options = compiler_options(launch, gpu)
+        compiler = triton.__version__, internals.settings_that_change_code()
         self.path = cache_path("triton", (HEADER, launch.source, types, hints, self._target, self._options, compiler))
 
     @contextmanager
-    def _source(self) -> Iterator[ASTSource]:
+    def _source(self) -> Iterator[Any]:
         with python_function(self._launch) as plain:
-            function = JITFunction(plain)
-            yield ASTSource(function, dict(zip(function.arg_names, self._types, strict=True)), {}, self._hints)
+            yield internals.compiler_input(plain, self._types, self._hints)
 
-    def _compiled(self, source: ASTSource, tries: int = 3) -> Any:
+    def _compiled(self, source: Any, tries: int = 3) -> Any:
         try:
             return triton.compile(source, self._target, self._options)
         except Exception as error:
@@ -106,7 +96,7 @@ class Compilation:
     def _require_working_compiler(self) -> None:
         try:
             with python_function(_EMPTY) as plain:
-                triton.compile(ASTSource(JITFunction(plain), {}), self._target)
+                triton.compile(internals.compiler_input(plain, [], {}), self._target)
         except Exception as error:
             raise MissingCompilerError(f"Triton cannot compile even an empty kernel: {error}") from error
 
@@ -116,7 +106,7 @@ class Compilation:
                 triton.knobs.cache.dir = str(folder)
                 kernel = self._compiled(source)
                 with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-                    for name, path in kernel.metadata_group.items():
+                    for name, path in internals.compiled_files(kernel).items():
                         archive.write(path, name)
             store(self.path, content := packed.getvalue())
         return content
@@ -124,9 +114,9 @@ class Compilation:
     def kernel(self) -> Any:
         """Triton's `CompiledKernel`."""
         archive, gpu = zipfile.ZipFile(io.BytesIO(self.binary())), self._gpu
-        with tempfile.TemporaryDirectory() as folder, self._source() as source:  # it reads them all at once
+        with tempfile.TemporaryDirectory() as folder, self._source() as source:
             files = {name: archive.extract(name, folder) for name in archive.namelist()}
-            kernel = _Binary(source, files, self.path.stem)
+            kernel = internals.kernel_from_files(source, files, self.path.stem)
         if kernel.metadata.shared > gpu.shared_bytes:  # Triton itself checks only when it loads the kernel
             raise CompileError(
                 f"{source.name} needs {kernel.metadata.shared} bytes of shared memory and {gpu.arch} has "

@@ -9,7 +9,15 @@ from functools import reduce
 from math import prod
 
 from torch_autosched.lowering.backends.triton.descriptors import Box, as_box
-from torch_autosched.lowering.backends.triton.gpus import Gpu
+from torch_autosched.lowering.backends.triton.gpus import Gpu, gpu_of
+from torch_autosched.lowering.backends.triton.limits import (
+    check_annotations,
+    launch_option,
+    match_tile,
+    outer_loops,
+    pad_tiles,
+    split_grid,
+)
 from torch_autosched.lowering.backends.triton.masks import assuming, needed_guards, passing_guards
 from torch_autosched.lowering.backends.triton.reductions import (
     blocks_of_sum,
@@ -30,14 +38,6 @@ from torch_autosched.lowering.backends.triton.tiles import (
     shape_of,
     type_name,
 )
-from torch_autosched.lowering.backends.triton.verify import (
-    check_annotations,
-    launch_option,
-    match_tile,
-    outer_loops,
-    pad_tiles,
-    split_grid,
-)
 from torch_autosched.lowering.codegen.bounds import ends, first_failure, unmasked_guards
 from torch_autosched.lowering.codegen.lowered import Launch, Lowered
 from torch_autosched.lowering.codegen.plan import For, KernelPlan, Statement, Step, statements_in
@@ -47,7 +47,8 @@ from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer, IndexValue, Load, contiguous_strides, gathers, loads, nodes
 from torch_autosched.lowering.ir.index import Guard, Index, Size, Var
-from torch_autosched.lowering.ir.nest import Nest, stem
+from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.tree import stem
 
 HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 _RESERVED = (*keyword.kwlist, "triton", "tl", "libdevice", "range", "float", "interpreter_semantic")
@@ -55,7 +56,7 @@ _RESERVED = (*keyword.kwlist, "triton", "tl", "libdevice", "range", "float", "in
 
 def lower(nest: Nest, stage: Stage) -> Lowered:
     check_annotations(nest)
-    emitters = [KernelEmitter(kernel, nest.target.gpu, nest.program.precision) for kernel in stage.kernels]
+    emitters = [KernelEmitter(kernel, gpu_of(nest.target), nest.program.precision) for kernel in stage.kernels]
     scratch = stage.workspaces(buffer for emitter in emitters for buffer in emitter.stored)
     buffers = stage.inputs + stage.outputs + scratch
     suffixes = [""] if len(emitters) == 1 else [f"_{number}" for number in range(len(emitters))]

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch_autosched.lowering.ir.target import Target
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -68,7 +70,12 @@ def nearest_preset(arch: str) -> Gpu:
     return GPU_PRESETS.get(arch, GPU_PRESETS[like])
 
 
-def gpu_of(properties: Any, is_amd: bool) -> Gpu:
+def gpu_of(target: Target) -> Gpu:
+    assert isinstance(target.limits, Gpu)
+    return target.limits
+
+
+def gpu_with(properties: Any, is_amd: bool) -> Gpu:
     """From `torch.cuda.get_device_properties`. The arithmetic of a multiprocessor is that of the nearest preset."""
     if is_amd:
         arch, shared = properties.gcnArchName.partition(":")[0], properties.shared_memory_per_block

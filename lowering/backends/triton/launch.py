@@ -58,12 +58,11 @@ def _cannot_launch(error: Exception) -> MissingCompilerError:
     )
 
 
-def load_on_its_gpu(lowered: Lowered) -> None:
+def load_on_its_gpu(part: Lowered) -> None:
     if torch.cuda.is_available():  # the tensors may be fake
-        with torch.cuda.device(index := lowered.target.device_index):
-            for part in lowered.parts:
-                for launch in part.launches:
-                    _bound(part, launch, index)
+        with torch.cuda.device(index := part.target.device_index):
+            for launch in part.launches:
+                _bound(part, launch, index)
 
 
 def _describer(descriptor: Descriptor, lowered: Lowered) -> Callable[..., TensorDescriptor]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from torch_autosched.lowering.backends.triton.limits import outer_loops, require_tensor
 from torch_autosched.lowering.backends.triton.tiles import Tile, TileWriter, literal, shape_of, type_name
-from torch_autosched.lowering.backends.triton.verify import outer_loops, require_tensor
 from torch_autosched.lowering.codegen.plan import Statement, statements_in
 from torch_autosched.lowering.codegen.sums import Blocks, blocks_for, longest_chain
 from torch_autosched.lowering.codegen.writer import bare

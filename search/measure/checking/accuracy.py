@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torch_autosched.lowering.build import Entry, load
-from torch_autosched.lowering.codegen.lowered import Lowered
+from torch_autosched.lowering.build import load
+from torch_autosched.lowering.codegen.lowered import Entry, Lowered
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.ir.expr import Buffer, factors
 from torch_autosched.lowering.ir.index import Size

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.ir.index import ceil_div
+from torch_autosched.lowering.ir.target import HOST
 from torch_autosched.lowering.runtime.launcher import torch_dtype
 
 POISON = 0xFF  # as any float this is NaN
@@ -59,7 +60,7 @@ def is_poison(values: Tensor) -> Tensor:
 def memory_for(buffer: Buffer, device: str) -> Tensor:
     """Room for the buffer and its margins. On the CPU an access beyond those crashes."""
     size = _fenced_bytes(buffer)
-    if device != "cpu":
+    if device != HOST:
         return torch.empty(size, dtype=torch.uint8, device=device)
     pages = mmap.mmap(-1, size + 2 * _GUARD_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     memory = torch.frombuffer(pages, dtype=torch.uint8, count=size, offset=_GUARD_BYTES)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from torch_autosched.lowering.ir.program import Program
+from torch_autosched.lowering.ir.target import HOST
 from torch_autosched.search.measure.workers.memory_use import available_bytes
 
 # The rest of the GiB is for timing, and for what the allocator wastes.
@@ -23,7 +24,7 @@ class Room(NamedTuple):
 
     def keeping_only(self, needed: int, device: str) -> Room:
         """A GPU takes as long to launch a small slice's operators as to run them, so it gets what is left over."""
-        spare = 0 if device == "cpu" else max(0, self.kept - needed)
+        spare = 0 if device == HOST else max(0, self.kept - needed)
         return Room(self.working + spare, self.kept - spare)
 
 
@@ -33,7 +34,7 @@ def tensor_bytes(program: Program) -> int:
 
 def free_bytes(device: str) -> int:
     """What this process could still allocate. A worker that takes over half of the host's memory is ended."""
-    if device == "cpu":
+    if device == HOST:
         return available_bytes() // 2
     return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 
@@ -45,5 +46,5 @@ def most_bytes(program: Program) -> int:
 def room_for(program: Program, device: str) -> Room:
     tensors = tensor_bytes(program)
     share = max(0, free_bytes(device) - tensors) // 4
-    working = _WORKING_BYTES_ON_A_CPU if device == "cpu" else _WORKING_BYTES
+    working = _WORKING_BYTES_ON_A_CPU if device == HOST else _WORKING_BYTES
     return Room(max(_LEAST_WORKING_BYTES, min(working, share)), min(tensors + _KEPT_BYTES, share))

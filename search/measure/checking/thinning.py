@@ -4,14 +4,20 @@ from __future__ import annotations
 
 from itertools import product
 from math import prod
+from typing import NamedTuple
 
 from torch_autosched.lowering.ir.expr import Buffer, factors
 from torch_autosched.lowering.ir.program import Program
+from torch_autosched.lowering.ir.target import HOST
 from torch_autosched.search.measure.checking.slicing import Box, Slicer, region_of, whole
 
-# By device: how many points of elementwise work are affordable, and how many multiply-adds cost as much as one.
-_AFFORDABLE_POINTS = {"cpu": 1 << 24, "cuda": 1 << 26}
-_PRODUCTS_FOR_A_POINT = {"cpu": 1 << 11, "cuda": 1 << 14}
+
+class _Allowance(NamedTuple):
+    points: int  # of elementwise work
+    products_for_a_point: int  # so many multiply-adds cost as much as one
+
+
+_ON_THE_HOST, _ON_A_GPU = _Allowance(1 << 24, 1 << 11), _Allowance(1 << 26, 1 << 14)
 _LEAST_REUSE = 4  # points for each element of the largest tensor; with fewer, a program may own a single row
 _STEPS = (3, 5, 7, 11, 15)  # odd, so that every lane of a tile is met, and shorter than any tile of 16
 _FEWEST_SAMPLES = 128  # along an axis
@@ -21,7 +27,7 @@ _EDGE = 16
 def boxes_to_check(program: Program, output: Buffer, device_type: str) -> list[Box]:
     """A thinned axis keeps both of its ends whole, for borders and ragged tiles, and every few indices between."""
     slicer, largest = Slicer(program), max(buffer.span for buffer in program.inputs + program.outputs)
-    compute = slicer.producers[output]
+    compute, allowance = slicer.producers[output], _ON_THE_HOST if device_type == HOST else _ON_A_GPU
 
     def cost(steps: list[int]) -> float:
         box = tuple(range(0, size, step) for size, step in zip(output.shape, steps))
@@ -29,7 +35,7 @@ def boxes_to_check(program: Program, output: Buffer, device_type: str) -> list[B
         for step, region in slicer.work(compute, region_of(compute, box)):
             if step.points > _LEAST_REUSE * largest:
                 is_contracted = step.reducer == "add" and factors(step.body)
-                total += prod(map(len, region.values())) / (_PRODUCTS_FOR_A_POINT[device_type] if is_contracted else 1)
+                total += prod(map(len, region.values())) / (allowance.products_for_a_point if is_contracted else 1)
         return total
 
     steps = [1] * len(output.shape)
@@ -37,7 +43,7 @@ def boxes_to_check(program: Program, output: Buffer, device_type: str) -> list[B
         before = cost(steps)
         for step in (step for step in _STEPS if size // step >= _FEWEST_SAMPLES):
             thinner = [*steps[:dim], step, *steps[dim + 1 :]]
-            if cost(steps) > _AFFORDABLE_POINTS[device_type] and cost(thinner) < before / 2:
+            if cost(steps) > allowance.points and cost(thinner) < before / 2:
                 steps = thinner
     sides = (_thinned(side, step) for side, step in zip(whole(output.shape), steps))
     return list(product(*sides))

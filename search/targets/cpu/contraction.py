@@ -12,23 +12,27 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal
 
+from torch_autosched.lowering.backends.cpu.hardware import cpu_of
 from torch_autosched.lowering.backends.cpu.pairs import bfloat16_factors
 from torch_autosched.lowering.ir.index import ceil_div
-from torch_autosched.lowering.ir.nest import Block
+from torch_autosched.lowering.ir.tree import Block
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.search.rules.steps import (
-    THREADED_WORK,
-    MatmulLoops,
-    attach_epilogue,
-    choose,
-    extent,
-    loops_below,
-    merge_trailing,
-    parallelize,
-)
+from torch_autosched.search.rules.contraction import Depth, MatmulLoops, matmul_loops
+from torch_autosched.search.rules.steps import attach_epilogue, choose, extent, loops_below, merge_trailing, parallelize
 from torch_autosched.search.rules.traits import by_stride, is_frozen, is_untouched, largest_load
 from torch_autosched.search.targets.cpu.register_tiles import BLOCK_ELEMENTS, register_tile, split_in_three
+from torch_autosched.search.targets.cpu.threads import THREADED_WORK
+
+_SHORTEST_DEPTH = 128  # fewer steps do not pay for storing a register tile
+_USUAL_DEPTH = (
+    576  # steps for each pass over a register tile: its strips of both factors then stay in the L1 and L2 caches
+)
+_LONGEST_DEPTH = 4096  # past this no strip stays in any cache
+_DEPTHS = (64, 128, 192, 256, 384, 512, 768, 1024, 2048)
+_USUAL_PANEL_LENGTH = 512  # along the lanes, where only one strip of it is packed at a time
+_TRANSPOSING_COST = 16  # of one element, in multiply-adds
+_GATHERING_COST = 8  # of an element that is fetched on its own, in transposed ones
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,21 @@ class _Form:
     epilogue_per_tile: bool  # needs the whole of K in one pass
 
 
-def cpu_spaces(sch: Schedule, loops: MatmulLoops) -> list[Schedule]:
+class TileContraction:
+    def apply(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
+        loops = matmul_loops(sch, block, _choose_depth)
+        return [_build(sch.copy(), loops, form) for form in _forms(sch, loops)] if loops else [sch]
+
+
+def _choose_depth(sch: Schedule, loops: list[LoopRV]) -> Depth:
+    """The innermost that has enough steps, together with those inside it."""
+    position = len(loops) - 1
+    while position and prod(extent(sch, loop) for loop in loops[position:]) < _SHORTEST_DEPTH:
+        position -= 1
+    return Depth(loops[:position], loops[position], loops[position + 1 :])
+
+
+def _forms(sch: Schedule, loops: MatmulLoops) -> list[_Form]:
     forms = []
     for lanes, rows in sorted([(loops.n, loops.m), (loops.m, loops.n)], key=lambda pair: _cost(sch, loops, *pair)):
         # The factor that is larger goes in the outer loop, so that it is read from memory once.
@@ -52,7 +70,7 @@ def cpu_spaces(sch: Schedule, loops: MatmulLoops) -> list[Schedule]:
             forms.append(replace(form, epilogue_per_tile=True))
         if not any(_is_scattered(sch, loops.block, lanes)):
             forms.append(replace(form, packing="none"))
-    return [_build(sch.copy(), loops, form) for form in forms]
+    return forms
 
 
 def _steps(sch: Schedule, block: BlockRV, loop: LoopRV) -> list[int | None]:
@@ -80,7 +98,7 @@ def _can_pack_once(sch: Schedule, block: BlockRV, lanes: LoopRV) -> bool:
 def _can_pair(sch: Schedule, loops: MatmulLoops, form: _Form) -> bool:
     """Whether a dot instruction can take two steps along K at once: both factors must hold them side by side."""
     compute = sch.get(loops.block).compute
-    if not sch.state.target.cpu.multiplies_pairs or not bfloat16_factors(compute.body):
+    if not cpu_of(sch.state.target).multiplies_pairs or not bfloat16_factors(compute.body):
         return False
     innermost = by_stride(compute.reduce_axes, largest_load(compute))[-1]
     repacked = _along(sch, loops.block, form.lanes) if form.packing == "once" else []
@@ -103,27 +121,36 @@ def _stores_along(sch: Schedule, block: BlockRV, loop: LoopRV) -> bool:
 def _cost(sch: Schedule, loops: MatmulLoops, lanes: LoopRV, rows: LoopRV) -> float:
     """Multiply-adds, idle lanes included, plus the elements to transpose, each worth some of those."""
     length, height = extent(sch, lanes), extent(sch, rows)
-    depth, width = prod(extent(sch, loop) for loop in (loops.k, *loops.inner_depth)), sch.state.target.cpu.lanes
-    # An element that is fetched on its own costs several that are transposed in registers.
-    transposed = length * depth * max({0: 0, 1: 0, None: 8}.get(step, 1) for step in _steps(sch, loops.block, lanes))
-    transposed *= not _can_pack_once(sch, loops.block, lanes)
-    transposed += length * height * (not _stores_along(sch, loops.block, lanes))
-    return ceil_div(length, width) * width * height * depth + 16 * transposed
+    depth, width = prod(extent(sch, loop) for loop in (loops.k, *loops.inner_depth)), cpu_of(sch.state.target).lanes
+    transposed = 0
+    if not _can_pack_once(sch, loops.block, lanes):
+        transposed += length * depth * max(map(_packing_cost, _steps(sch, loops.block, lanes)))
+    if not _stores_along(sch, loops.block, lanes):
+        transposed += length * height
+    return ceil_div(length, width) * width * height * depth + _TRANSPOSING_COST * transposed
+
+
+def _packing_cost(step: int | None) -> int:
+    """Of one element of a factor that takes such steps along the lanes, in transposed elements."""
+    if step is None:
+        return _GATHERING_COST
+    return 0 if step in (0, 1) else 1
 
 
 def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
-    block, cpu = loops.block, sch.state.target.cpu
+    block, cpu = loops.block, cpu_of(sch.state.target)
     compute = sch.get(block).compute
     length, height, depth = (extent(sch, loop) for loop in (form.lanes, form.rows, loops.k))
     scattered, direct = _is_scattered(sch, block, form.lanes), _stores_along(sch, block, form.lanes)
     along_lanes = _along(sch, block, form.lanes)
     widths, heights, width, rows = register_tile(sch, block, length, height)
     is_paired = _can_pair(sch, loops, form)
-    depth //= 1 + is_paired
+    if is_paired:
+        depth //= 2
 
     taps = prod(extent(sch, loop) for loop in loops.inner_depth)
-    depth_block = depth if form.epilogue_per_tile else ceil_div(depth, ceil_div(depth * taps, 576))
-    panel_length = BLOCK_ELEMENTS // (depth_block * taps) if form.rows_outer else 512
+    depth_block = depth if form.epilogue_per_tile else ceil_div(depth, ceil_div(depth * taps, _USUAL_DEPTH))
+    panel_length = BLOCK_ELEMENTS // (depth_block * taps) if form.rows_outer else _USUAL_PANEL_LENGTH
     lane_parts = ceil_div(length, max(width, panel_length))
     row_parts = ceil_div(height * ceil_div(length, lane_parts), BLOCK_ELEMENTS)
     is_threaded = compute.points >= 4 * THREADED_WORK
@@ -135,18 +162,23 @@ def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
             row_parts += 1
 
     lane_count = choose(sch, widths, width)
-    for position in along_lanes if form.packing == "once" else ():
-        _pack_once(sch, loops, position, form.lanes, lane_count, is_paired)
+    if form.packing == "once":
+        for position in along_lanes:
+            _pack_once(sch, loops, position, form.lanes, lane_count, is_paired)
     k, *pair = sch.split(loops.k, [None, 2]) if is_paired else [loops.k]
     lane_block, lane_tiles, lanes = split_in_three(sch, form.lanes, lane_count, width, lane_parts)
     row_block, row_tiles, unrolled = split_in_three(sch, form.rows, choose(sch, heights, rows), rows, row_parts)
-    grid, tiles = [*loops.batch, lane_block, row_block], [lane_tiles, row_tiles][:: -1 if form.rows_outer else 1]
+    grid = [*loops.batch, lane_block, row_block]
+    tiles = [row_tiles, lane_tiles] if form.rows_outer else [lane_tiles, row_tiles]
     if form.epilogue_per_tile:
         pack_at, epilogue_at = row_block if form.rows_outer else lane_tiles, tiles[-1]
         sch.reorder(*grid, *tiles, *loops.outer_depth, k, *loops.inner_depth, unrolled, lanes, *pair)
     else:
-        sizes = [n for size in (64, 128, 192, 256, 384, 512, 768, 1024, 2048) if 0 < (n := size // taps) < depth]
-        k_block, k = sch.split(k, [None, choose(sch, sorted({*sizes, depth_block, min(depth, 4096)}), depth_block)])
+        sizes = {size // taps for size in _DEPTHS if 0 < size // taps < depth} | {
+            depth_block,
+            min(depth, _LONGEST_DEPTH),
+        }
+        k_block, k = sch.split(k, [None, choose(sch, sorted(sizes), depth_block)])
         pack_at, epilogue_at = k_block if form.rows_outer else lane_tiles, row_block
         sch.reorder(*grid, *loops.outer_depth, k_block, *tiles, k, *loops.inner_depth, unrolled, lanes, *pair)
 
@@ -154,7 +186,8 @@ def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
         sch.cache_write(block, 0, "local")
     for epilogue in attach_epilogue(sch, block, epilogue_at):
         _vectorize_epilogue(sch, loops_below(sch, epilogue, epilogue_at), form, direct)
-    for position in along_lanes if form.packing == "panel" else ():
+    packed_in_panels = along_lanes if form.packing == "panel" else []
+    for position in packed_in_panels:
         panel = _panel(sch, block, position, pack_at, with_prologue=not is_paired)
         outer = loops_below(sch, panel, pack_at)
         for _ in (lanes, *pair):
@@ -216,10 +249,12 @@ def _panel(sch: Schedule, block: BlockRV, position: int, loop: LoopRV, with_prol
 def _vectorize_epilogue(sch: Schedule, loops: list[LoopRV], form: _Form, direct: bool) -> None:
     """Sweep the block in the order of the output, transposing if that crosses the accumulators' lanes."""
     if form.epilogue_per_tile:
-        sch.vectorize(loops[1])
+        _rows, tile_lanes, *_ = loops
+        sch.vectorize(tile_lanes)
         return
-    lane_tiles, row_tiles = loops[:2][:: -1 if form.rows_outer else 1]
-    lanes, rows = [lane_tiles, loops[3]], [row_tiles, loops[2]]
+    outer_tiles, inner_tiles, tile_rows, tile_lanes, *_ = loops
+    lane_tiles, row_tiles = (inner_tiles, outer_tiles) if form.rows_outer else (outer_tiles, inner_tiles)
+    lanes, rows = [lane_tiles, tile_lanes], [row_tiles, tile_rows]
     outer, inner = (rows, lanes) if direct else (lanes, rows)
     sch.reorder(*outer, *inner)
     outer_loop = sch.fuse(*outer)

@@ -8,8 +8,10 @@ from __future__ import annotations
 from math import ceil
 from typing import NamedTuple
 
+from torch_autosched.lowering.backends.cpu.hardware import cpu_of
 from torch_autosched.lowering.ir.index import ceil_div
-from torch_autosched.lowering.ir.nest import Block, Loop, Nest
+from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.tree import Block, Loop
 from torch_autosched.search.rules.traits import cost_in_operations, is_frozen, is_product
 
 _PORTS = 2  # arithmetic instructions, and loads, in a cycle
@@ -29,7 +31,7 @@ class BlockCost(NamedTuple):
 
 
 def block_cost(nest: Nest, block: Block, loops: list[Loop]) -> BlockCost:
-    cpu, compute, reducing = nest.target.cpu, block.compute, block.reduce_vars
+    cpu, compute, reducing = cpu_of(nest.target), block.compute, block.reduce_vars
     trips = parts = rows = depth = length = 1
     tile, grid, vectorized = {}, set(), 0
     for loop in loops:
@@ -73,5 +75,5 @@ def block_cost(nest: Nest, block: Block, loops: list[Loop]) -> BlockCost:
 
 def total_cycles(nest: Nest, costs: list[BlockCost]) -> float:
     threaded = sum(isinstance(kernel, Loop) and kernel.kind == "parallel" for kernel in nest.root.children)
-    memory = nest.program.bytes_moved / _BYTES_PER_CYCLE / (nest.target.cpu.threads if threaded else 1)
+    memory = nest.program.bytes_moved / _BYTES_PER_CYCLE / (cpu_of(nest.target).threads if threaded else 1)
     return sum(cost.cycles for cost in costs) + memory + _FORK_CYCLES * threaded

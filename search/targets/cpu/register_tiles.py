@@ -1,5 +1,6 @@
 """The tile of accumulators at the heart of a product on the CPU, and the blocks around it."""
 
+from torch_autosched.lowering.backends.cpu.hardware import cpu_of
 from torch_autosched.lowering.ir.index import ceil_div
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
@@ -11,7 +12,7 @@ _PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512,
 
 def register_tile(sch: Schedule, block: BlockRV, length: int, height: int) -> tuple[list[int], list[int], int, int]:
     """The candidate lane and row counts, and the pair that wastes the least on ragged edges and on loads."""
-    cpu = sch.state.target.cpu
+    cpu = cpu_of(sch.state.target)
     lanes = cpu.vector_bytes // sch.get(block).compute.body.dtype.bytes
     widths = [lanes * count for count in range(1, 5) if count == 1 or lanes * (count - 1) < length]
     heights = [rows for rows in (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16) if rows <= min(height, cpu.vector_registers - 2)]

@@ -1,22 +1,18 @@
-"""The rule for small sliding windows that mix no channels on the CPU: depthwise convolution, and pooling.
+"""The rule for small sliding windows that mix no channels: depthwise convolution, and pooling.
 
 A register tile is a few neighbouring windows, with its lanes along the result's contiguous dimension. The last
 dimension of the window is unrolled too, so that the neighbours share their loads.
 """
 
+from torch_autosched.lowering.backends.cpu.hardware import cpu_of
 from torch_autosched.lowering.ir.index import ceil_div
-from torch_autosched.lowering.ir.nest import Block, Nest
+from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.tree import Block
 from torch_autosched.lowering.schedule.instruction import BlockRV
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.search.rules.steps import (
-    attach_epilogue,
-    choose,
-    loops_by_axis,
-    parallelize,
-    put_in_order,
-    threading_choices,
-)
+from torch_autosched.search.rules.steps import attach_epilogue, choose, loops_by_axis, parallelize, put_in_order
 from torch_autosched.search.rules.traits import by_stride, is_padding, is_untouched, largest_load, slides
+from torch_autosched.search.targets.cpu.threads import threading_choices
 
 _LONGEST_UNROLLED = 7
 
@@ -25,7 +21,7 @@ class TileWindows:
     def apply(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
         node, nest = sch.get(block), sch.state
         compute = node.compute
-        if nest.target.is_triton or not slides(compute) or sum(axis.extent > 1 for axis in compute.axes) < 2:
+        if not slides(compute) or sum(axis.extent > 1 for axis in compute.axes) < 2:
             return [sch]
         starts = [sch]
         if padding := _padding(nest, node):
@@ -40,7 +36,7 @@ def _padding(nest: Nest, block: Block) -> Block | None:
 
 
 def _tile(sch: Schedule, block: BlockRV) -> Schedule:
-    compute, cpu, loop_of = sch.get(block).compute, sch.state.target.cpu, loops_by_axis(sch, block)
+    compute, cpu, loop_of = sch.get(block).compute, cpu_of(sch.state.target), loops_by_axis(sch, block)
     source = largest_load(compute)
     *outer, across, along = by_stride(compute.axes, compute.store)
     taps = by_stride(compute.reduce_axes, source)
@@ -64,6 +60,6 @@ def _tile(sch: Schedule, block: BlockRV) -> Schedule:
     sch.unroll(rows)
     if taps[-1].extent <= _LONGEST_UNROLLED:
         sch.unroll(loop_of[taps[-1]])
-    if threading_choices(sch, compute.points)[0]:
+    if threading_choices(compute.points)[0]:
         parallelize(sch, [*(loop_of[axis] for axis in outer), row_tiles])
     return sch

@@ -1,4 +1,4 @@
-"""The rule that tries Winograd's algorithm on the CPU, for 3×3 convolutions whose filters are frozen.
+"""The rule that tries Winograd's algorithm, for 3×3 convolutions whose filters are frozen.
 
 A thread takes a block of tiles and of filters. For each of the 16 points it transforms its tiles and multiplies
 them in registers; then it puts the results together. Only those leave its caches.
@@ -6,6 +6,7 @@ them in registers; then it puts the results together. Only those leave its cache
 
 from math import prod
 
+from torch_autosched.lowering.backends.cpu.hardware import cpu_of
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import loads
 from torch_autosched.lowering.ir.index import Var, ceil_div
@@ -24,7 +25,7 @@ class TransformWindows:
     def apply(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
         compute, nest = sch.get(block).compute, sch.state
         found, shape = sliding_windows(compute), as_contraction(compute)
-        if nest.target.is_triton or not found or not shape or len(shape.columns) != 1:
+        if not found or not shape or len(shape.columns) != 1:
             return [sch]
         _, kernel, windows = found
         depth = [axis for axis in compute.reduce_axes if axis.extent > 1 and axis not in dict(windows).values()]
@@ -41,7 +42,7 @@ class TransformWindows:
 
 
 def _build(sch: Schedule, block: BlockRV, sides: list[Var], channel: Var) -> Schedule:
-    cpu = sch.state.target.cpu
+    cpu = cpu_of(sch.state.target)
     weights, tiles, products = sch.winograd(block)
     loop_of = loops_by_axis(sch, block)
     (rows, row), (columns, column) = (sch.split(loop_of.pop(axis), [None, 2]) for axis in sides)

@@ -8,18 +8,15 @@ import subprocess
 from contextlib import suppress
 
 import torch
-import torch.distributed as dist
 
-from torch_autosched.lowering.ir.target import Target, make_target
+from torch_autosched.lowering.backends.registry import make_target
+from torch_autosched.lowering.ir.target import Target
+from torch_autosched.search.ranks import has_peers
 
 _RANK_COUNTS = ("LOCAL_WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
 _QUERY = ("nvidia-smi", "--query-gpu=uuid,memory.used,utilization.gpu", "--format=csv,noheader,nounits")
 _QUERY_S = 20
 _MOST_IDLE_MIB = 64  # the driver keeps a little, and any process's context takes hundreds
-
-
-def has_peers() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def gpus_for(target: Target) -> list[int]:

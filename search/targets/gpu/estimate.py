@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from math import prod
 
 from torch_autosched.lowering.backends.triton.descriptors import has_aligned_rows, is_aligned
-from torch_autosched.lowering.backends.triton.gpus import Gpu
+from torch_autosched.lowering.backends.triton.gpus import Gpu, gpu_of
 from torch_autosched.lowering.backends.triton.reductions import MIN_DOT_DEPTH
 from torch_autosched.lowering.ir.expr import Buffer, Load, factors, free_vars, gathers, substitute
 from torch_autosched.lowering.ir.index import Scaled, Var, ceil_div, next_power_of_two
-from torch_autosched.lowering.ir.nest import Block, Loop, Nest, Node, blocks_under, loops_around, walk
+from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.tree import Block, Loop, Node, blocks_under, loops_around, walk
 from torch_autosched.search.rules.traits import COSTLY_OPERATIONS, cost_in_operations
 
 MOST_REGISTERS = 255
@@ -65,7 +66,7 @@ class Footprint:
 
 
 def estimate_us(nest: Nest) -> float:
-    return sum(kernel.microseconds(nest.target.gpu) for kernel in footprints(nest))
+    return sum(kernel.microseconds(gpu_of(nest.target)) for kernel in footprints(nest))
 
 
 def footprints(nest: Nest) -> list[Footprint]:
@@ -78,7 +79,7 @@ def footprints(nest: Nest) -> list[Footprint]:
 
 class _Kernel:
     def __init__(self, nest: Nest, root: Node) -> None:
-        self._nest, self._gpu, self._blocks = nest, nest.target.gpu, blocks_under(root)
+        self._nest, self._gpu, self._blocks = nest, gpu_of(nest.target), blocks_under(root)
         self._loops = [node for node in walk(root) if isinstance(node, Loop)]
         self._options = {key: value for node in walk(root) for key, value in node.annotations.items()}
         self._written = {block.output for block in self._blocks}

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from torch_autosched.lowering.codegen.lowered import Lowered
-from torch_autosched.search.candidate import Candidate
+from collections.abc import Sequence
+
+from torch_autosched.lowering.codegen.lowered import Lowered, Resources
 
 _MOST_SPILL_BYTES = 128  # a few spilt registers, outside the main loop, do no harm
 
 
-def flaw(candidate: Candidate) -> str | None:
-    lowered = candidate.lowering
-    for launch, used in zip(lowered.launches if isinstance(lowered, Lowered) else (), candidate.resources):
+def flaw(lowered: Lowered, resources: Sequence[Resources]) -> str | None:
+    for launch, used in zip(lowered.launches, resources):
         if used.spill_bytes > _MOST_SPILL_BYTES:
             return f"rejected: each thread spills {used.spill_bytes} bytes of registers"
         if "tl.dot(" in launch.source and '"ieee"' not in launch.source and not used.tensor_cores:

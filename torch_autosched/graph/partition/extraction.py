@@ -168,10 +168,10 @@ def _precision(group: Group, target: Target) -> str:
     """TF32 only if PyTorch would use it for each of the group's products."""
 
     def setting(product: Node) -> str:
-        is_cudnns = target.kind == "cuda" and is_convolution(product)
+        is_cudnns = not target.is_on_host and is_convolution(product)
         return convolution_precision() if is_cudnns else torch.backends.cuda.matmul.fp32_precision
 
     products = filter(is_product, group.computes)
     has_float32_product = any(buffer.dtype is DType.float32 for compute in products for buffer in compute.reads)
-    allowed = target.is_triton and all(setting(product) == "tf32" for product in group.products)
+    allowed = target.backend.has_tf32 and all(setting(product) == "tf32" for product in group.products)
     return "tf32" if allowed and has_float32_product else "ieee"

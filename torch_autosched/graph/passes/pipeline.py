@@ -21,6 +21,7 @@ from torch_autosched.graph.passes.narrowing import needless_rows, pick_first
 from torch_autosched.graph.sizes import expression, hint
 from torch_autosched.lowering.ir.target import Target
 from torch_autosched.ops.definition import DEFINITIONS
+from torch_autosched.search.targets.registry import tuner_for
 
 aten = torch.ops.aten
 
@@ -103,7 +104,9 @@ def _channels_last(target: Target, frozen: Collection[Node], editor: Editor, nod
     x, weight, *rest = map_arg(node.args, editor.copy)
     # On the CPU, filters that outnumber their uses would take longer to convert at each call than that saves.
     images, filters, height, width = map(hint, value_of(node).shape)
-    is_worth_it = target.is_triton or node.args[1] in frozen or images * height * width >= filters
+    is_worth_it = (
+        tuner_for(target).always_converts_filters or node.args[1] in frozen or images * height * width >= filters
+    )
     return editor.call(node.target, converted(x), converted(weight) if is_worth_it else weight, *rest)
 
 

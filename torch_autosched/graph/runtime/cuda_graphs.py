@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Graph
 
 from torch_autosched.graph.nodes import is_mutation, returns_a_view_of_an_input, tensors_of
-from torch_autosched.lowering.backends.triton.capture import captured
+from torch_autosched.lowering.runtime.recording import captured
 
 _MOST_RECORDINGS = 32  # of one graph, for different sizes, streams or instances
 _WAITING_TAGS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe)

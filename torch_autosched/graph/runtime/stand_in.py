@@ -16,9 +16,9 @@ from torch_autosched.graph.nodes import tensors_of
 from torch_autosched.graph.partition.extraction import Extraction, Site
 from torch_autosched.graph.runtime.substitution import substitute
 from torch_autosched.graph.sizes import Symbols, hint
+from torch_autosched.lowering.backends.registry import make_target, native_kind
 from torch_autosched.lowering.build import make_ready
 from torch_autosched.lowering.errors import CompileError, LoweringError
-from torch_autosched.lowering.ir.target import make_target
 from torch_autosched.lowering.runtime.kernel import Kernel
 from torch_autosched.search.space.default import default_schedule
 
@@ -53,9 +53,10 @@ def _default_kernels(sites: list[Site]) -> dict[Site, Kernel]:
     """For the device that holds the tensors, since the task's own target may be the interpreter, or absent."""
     kernels, by_key = {}, dict[str, Kernel]()
     for site in sites:
-        if (device := tensors_of(site.nodes[0])[0].device).type not in ("cpu", "cuda"):
+        device = tensors_of(site.nodes[0])[0].device
+        if (kind := native_kind(device.type)) is None:
             continue
-        task = replace(site.task, target=make_target(device.type, None, device.index or 0))
+        task = replace(site.task, target=make_target(kind, None, device.index or 0))
         with suppress(LoweringError, CompileError):
             kernel = by_key.get(task.key) or Kernel(default_schedule(task))
             make_ready(kernel.lowered)

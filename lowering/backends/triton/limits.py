@@ -10,7 +10,8 @@ from torch_autosched.lowering.codegen.plan import For, KernelPlan, Statement, St
 from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.expr import Load
 from torch_autosched.lowering.ir.index import Var, less_than, next_power_of_two
-from torch_autosched.lowering.ir.nest import Loop, Nest, walk
+from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.tree import Loop, walk
 
 MAX_TILE_ELEMENTS = 1 << 20
 MAX_GRID = ((1 << 31) - 1, 65_535, 65_535)

@@ -1,0 +1,121 @@
+"""Every private name of Triton's that the package uses. When a new Triton breaks something, look here first."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import product
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from triton._C.libtriton import get_cache_invalidating_env_vars
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from torch_autosched.lowering.backends.triton.gpus import Gpu
+
+# Compiling without a GPU
+
+
+def compile_target(gpu: Gpu) -> Any:
+    return GPUTarget(*(("hip", gpu.arch) if gpu.is_amd else ("cuda", gpu.capability)), gpu.warp_size)
+
+
+def settings_that_change_code() -> list[tuple[str, str]]:
+    """Environment variables."""
+    return sorted(get_cache_invalidating_env_vars().items())
+
+
+def compiler_input(function: Callable[..., Any], types: Sequence[str], hints: Mapping[Any, Any]) -> Any:
+    """What `triton.compile` takes. `hints` are attributes of the parameters, by their positions."""
+    jitted = JITFunction(function)
+    return ASTSource(jitted, dict(zip(jitted.arg_names, types, strict=True)), {}, hints)
+
+
+def compiled_files(kernel: Any) -> dict[str, str]:
+    """The path of each file that the compiler wrote, by its name."""
+    return kernel.metadata_group
+
+
+def kernel_from_files(source: Any, files: Mapping[str, str], name: str) -> Any:
+    """Triton's `CompiledKernel`. It reads them all at once."""
+    return _LoadedKernel(source, files, name)
+
+
+class _LoadedKernel(CompiledKernel):
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        """Triton 3.8 unloads a kernel here. At exit its own modules may be gone, and it would print an exception."""
+        if not is_exiting() and hasattr(CompiledKernel, "__del__"):
+            super().__del__()
+
+
+# Interpreting
+
+Handle = interpreter.TensorHandle  # a NumPy array, with the Triton type of its elements
+numpy_type = interpreter._get_np_dtype
+_builder = interpreter.interpreter_builder
+
+
+class Repairs(NamedTuple):
+    """Each of the first five is called in the place of the interpreter's own, which is its first argument."""
+
+    cast: Callable[..., Any]
+    dot: Callable[..., Any]
+    binary: Callable[..., Any]
+    load: Callable[..., Any]  # then the pointers and the mask
+    store: Callable[..., Any]  # then the pointers, the values and the mask
+    all_ones: Callable[..., Any]
+    libdevice: Mapping[str, Callable[..., Any]]
+
+
+def interpretable(function: Callable[..., Any]) -> Callable[..., Any]:
+    return interpreter.FunctionRewriter(function).rewrite_ast()
+
+
+_interpretable_helper = functools.cache(interpretable)
+
+
+def run_programs(function: Callable[..., Any], grid: Sequence[int], arguments: Sequence[Any]) -> None:
+    _builder.set_grid_dim(*grid)
+    for program in product(*map(range, grid)):
+        _builder.set_grid_idx(*program)
+        function(*arguments)
+
+
+@contextmanager
+def interpreting(function: Callable[..., Any], repairs: Repairs) -> Iterator[None]:
+    """Meanwhile `triton.language` computes with NumPy, in the whole process."""
+    with ExitStack() as undo:
+        patches = interpreter._LangPatchScope()
+        undo.callback(patches.restore)
+
+        def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+            patches.set_attr(owner, name, functools.partial(wrapper, getattr(owner, name)))
+
+        # tl.sum and its kin are jitted functions, which refuse to be called outside the compiler.
+        patches.set_attr(JITFunction, "__call__", lambda f, *args, **kw: _interpretable_helper(f.fn)(*args, **kw))
+        patches.set_attr(_builder, "options", dataclasses.replace(_builder.options, sanitize_overflow=False))
+        patches.set_attr(_builder, "get_all_ones_value", repairs.all_ones)
+        wrap(interpreter, "_patch_lang_tensor", _patch_tensor)
+        wrap(_builder, "cast_impl", repairs.cast)
+        wrap(_builder, "create_dot", repairs.dot)
+        wrap(_builder, "binary_op", repairs.binary)
+        wrap(_builder, "create_masked_load", repairs.load)
+        wrap(_builder, "create_masked_store", repairs.store)
+        for name, replacement in repairs.libdevice.items():
+            patches.set_attr(libdevice, name, replacement)
+        for user in (tl.sum.fn, function):  # one reaches the language as tl.core, the other as tl
+            undo.callback(interpreter._patch_lang(user).restore)
+        yield
+
+
+def _patch_tensor(original: Callable[..., None], tensor: Any, patches: Any) -> None:
+    """Triton 3.6 takes a loop's bound from an array in a way that NumPy 2.4 refuses."""
+    original(tensor, patches)
+    patches.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))

@@ -1,0 +1,13 @@
+"""The options that Triton's compiler gets, here and in standalone source."""
+
+from __future__ import annotations
+
+from torch_autosched.lowering.backends.triton.gpus import Gpu
+from torch_autosched.lowering.codegen.lowered import Launch
+
+
+def compiler_options(launch: Launch, gpu: Gpu) -> dict[str, int]:
+    # Contracting a * b + c would round a recomputed value differently from its first computation.
+    options = {"num_warps": launch.num_warps, "num_stages": launch.num_stages, "enable_fp_fusion": False}
+    # NVIDIA's math library would take denormals for zero, unlike in PyTorch. AMD's has no such option.
+    return options if gpu.is_amd else options | {"enable_reflect_ftz": False}

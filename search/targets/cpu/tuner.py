@@ -1,0 +1,65 @@
+"""The search's view of a processor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from torch_autosched.lowering.backends.cpu.hardware import cpu_of
+from torch_autosched.lowering.codegen.lowered import Lowered
+from torch_autosched.lowering.errors import LoweringError
+from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.program import Compute
+from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.search.rules.inlining import InlineElementwise
+from torch_autosched.search.rules.protocols import Phase, Rule
+from torch_autosched.search.targets.cpu.chain import FuseChain
+from torch_autosched.search.targets.cpu.contraction import TileContraction
+from torch_autosched.search.targets.cpu.elementwise import TileElementwise
+from torch_autosched.search.targets.cpu.features import cpu_features
+from torch_autosched.search.targets.cpu.limits import FitsRegisters
+from torch_autosched.search.targets.cpu.rows import FuseRows, SplitLongRows
+from torch_autosched.search.targets.cpu.timer import CpuTimer
+from torch_autosched.search.targets.cpu.windows import TileWindows
+from torch_autosched.search.targets.cpu.winograd import TransformWindows
+from torch_autosched.search.targets.interface import TargetTuner
+from torch_autosched.search.task import Task
+
+_FEWEST_PREDICTED_FLOPS = 1 << 22  # less work is not worth the time that predicting takes
+_SPILLING_PENALTY = 100
+
+
+class CpuTuner(TargetTuner):
+    rules: ClassVar[Mapping[Phase, Rule]] = {
+        Phase.CHAINS: FuseChain(),
+        Phase.INLINING: InlineElementwise(),
+        Phase.TRANSFORMS: TransformWindows(),
+        Phase.CONTRACTIONS: TileContraction(),
+        Phase.WINDOWS: TileWindows(),
+        Phase.LONG_REDUCTIONS: SplitLongRows(),
+        Phase.ROWS: FuseRows(),
+        Phase.ELEMENTWISE: TileElementwise(),
+    }
+    postprocs = (FitsRegisters(),)
+    timer = CpuTimer
+
+    def features(self, nest: Nest) -> list[float]:
+        return cpu_features(nest)
+
+    def prior_name(self, target_key: str) -> str:
+        """All processors share one. It is a better guide than a winner for other threads or vectors."""
+        return "cpu"
+
+    def is_worth_predicting(self, task: Task) -> bool:
+        return task.program.flops >= _FEWEST_PREDICTED_FLOPS
+
+    def overflow_penalty(self, sch: Schedule) -> float:
+        return 1 if FitsRegisters().apply(sch) else _SPILLING_PENALTY
+
+    def beats_library_untuned(self, products: Sequence[Compute]) -> bool:
+        return all(buffer.dtype is DType.float32 for compute in products for buffer in compute.reads)
+
+    def require_fit(self, sch: Schedule, lowered: Lowered) -> None:
+        if not FitsRegisters().apply(sch):
+            raise LoweringError(f"its tiles need more than {cpu_of(lowered.target).vector_registers} vector registers")

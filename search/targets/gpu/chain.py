@@ -1,0 +1,84 @@
+"""Attention and other chains of products in Triton: each block of a panel is one tile."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from torch_autosched.lowering.backends.triton.gpus import gpu_of
+from torch_autosched.lowering.errors import ScheduleError
+from torch_autosched.lowering.ir.index import Var, ceil_div, next_power_of_two
+from torch_autosched.lowering.ir.program import Compute
+from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
+from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.search.rules.chain import feeds_product, fuse_chain, rolling_choices, row_loop, rows_and_columns
+from torch_autosched.search.rules.steps import TileSizes, choose, extent, parallelize, powers_of_two
+from torch_autosched.search.rules.traits import as_contraction, is_product
+from torch_autosched.search.targets.gpu.estimate import WARP_GROUP_ROWS
+from torch_autosched.search.targets.gpu.steps import TMA_POINTS, offer_tma_loads, warp_counts
+
+_STEP = 64  # columns for each rolling update
+_LONGEST_TILE = 256  # the longest reduction, or row of the last result, that is held as one tile
+
+
+class FuseChain:
+    def apply(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
+        node = sch.get(block)
+        axes = rows_and_columns(node.compute) or _single_row_and_columns(node.compute)
+        if not axes or not feeds_product(sch.state, node):
+            return [sch]
+        rows, columns = axes
+        forms = [(is_rolling, 1) for is_rolling in rolling_choices(columns, _LONGEST_TILE, _STEP)]
+        # Where panels are too few to fill the GPU, as in decoding, programs share out the columns too.
+        panels = ceil_div(node.output.span // columns.extent, min(rows.extent, WARP_GROUP_ROWS))
+        parts = min(2 * gpu_of(sch.state.target).multiprocessors // panels, columns.extent // (2 * _STEP))
+        if parts > 1:
+            forms.append((True, parts))
+        spaces = []
+        for is_rolling, parts in forms:
+            with suppress(ScheduleError):
+                spaces.append(_build(sch.copy(), block, rows, columns, is_rolling, parts))
+        return spaces or [sch]
+
+
+def _single_row_and_columns(compute: Compute) -> tuple[Var, Var] | None:
+    """One query reuses no key, so its product is no contraction. Its chain is fused all the same."""
+    if as_contraction(compute) or not is_product(compute) or len(compute.axes) < 2:
+        return None
+    *_, rows, columns = compute.axes
+    return (rows, columns) if rows.extent == 1 < columns.extent else None
+
+
+def _build(sch: Schedule, block: BlockRV, rows: Var, columns: Var, is_rolling: bool, parts: int) -> Schedule:
+    heights = TileSizes(powers_of_two(16, 128, rows.extent) if rows.extent > 1 else [1], 128)
+    steps = TileSizes(powers_of_two(16, 128, columns.extent), _STEP) if is_rolling else None
+    chain = fuse_chain(sch, block, rows, columns, heights, steps, parts)
+    for member in chain.members:
+        _make_tile(sch, member, chain.own_loops(sch, member), chain.panel)
+    parallelize(sch, chain.grid)
+    _pipeline(sch, chain.products, chain.grid[-1], chain.step, columns)
+    return sch
+
+
+def _pipeline(sch: Schedule, products: list[BlockRV], program: LoopRV, step: LoopRV | None, columns: Var) -> None:
+    first, gpu = sch.get(products[0]).compute, gpu_of(sch.state.target)
+    if step:
+        for position in (n for n, load in enumerate(first.loads) if columns not in load.vars):
+            sch.compute_at(sch.cache_read(products[0], position, "local"), program)
+        sch.annotate(step, "peel", 1)
+        if as_contraction(first):
+            for product in products:
+                offer_tma_loads(sch, product, first.points >= TMA_POINTS)
+    is_wide = as_contraction(first) and first.reduce_axes[-1].extent > 64
+    sch.annotate(products[0], "num_warps", choose(sch, warp_counts(sch, 2, 8), 8 if is_wide else 4))
+    sch.annotate(products[0], "num_stages", choose(sch, [1, 2, 3, 4], 1 if gpu.is_amd else 3))
+
+
+def _make_tile(sch: Schedule, block: BlockRV, own: list[LoopRV], panel: LoopRV) -> None:
+    if any(next_power_of_two(extent(sch, loop)) > _LONGEST_TILE for loop in own):
+        raise ScheduleError(f"{sch.get(block)} is too large for one tile")
+    with suppress(ScheduleError):  # a single row has no loop
+        rows = row_loop(sch, block, own, panel)
+        if own[0] is not rows:
+            sch.reorder(rows, *(loop for loop in own if loop is not rows))
+    for loop in own:
+        sch.vectorize(loop)
