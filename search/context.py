@@ -16,11 +16,12 @@ from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.measure.results import Builder, Measurement, Runner
 from torch_autosched.search.model.cost_model import CostModel
+from torch_autosched.search.optional import Completed
 from torch_autosched.search.rules.protocols import Postproc
 from torch_autosched.search.space.generator import RuleSpace, ScheduleFn, SpaceGenerator
 from torch_autosched.search.space.mutators import Mutator, default_mutators
 from torch_autosched.search.space.postprocs import default_postprocs
-from torch_autosched.search.store.records import Database
+from torch_autosched.search.store.interface import Database
 from torch_autosched.search.targets.registry import tuner_for
 from torch_autosched.search.task import Task
 
@@ -67,6 +68,10 @@ class SearchStrategy(Protocol):
 
     def clone(self) -> SearchStrategy:
         """A strategy with the same settings, which shares no state with this one."""
+
+
+class StrategyTraits(Completed[SearchStrategy]):
+    proposes_ahead = False  # whether it may be asked for a round before it has heard of the last
 
 
 @dataclass

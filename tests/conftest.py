@@ -86,7 +86,7 @@ def launches(monkeypatch):
             del log[count:]
 
     monkeypatch.setattr(Launcher, "__call__", logged)
-    monkeypatch.setattr("torch_autosched.capture.wrapper.check_model", unlogged)
+    monkeypatch.setattr("torch_autosched.session.flows.check_model", unlogged)
     return log
 
 

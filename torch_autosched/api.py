@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from torch_autosched.capture.wrapper import Wrapper
+from torch_autosched.choices import Choices
 from torch_autosched.comparing.example import Example
-from torch_autosched.exports.file import Export
 from torch_autosched.exports.standalone import write_export
 from torch_autosched.graph.sizes import Parameters, Sizes
 from torch_autosched.lowering.backends.interface import backend_of
@@ -22,17 +22,18 @@ from torch_autosched.lowering.ir.signature import Signature
 from torch_autosched.lowering.names import Names
 from torch_autosched.ops.definition import OpBuilder, Operand
 from torch_autosched.options import Options
+from torch_autosched.process_choices import PROCESS_CHOICES
 from torch_autosched.reporting.progress import progress_bar
 from torch_autosched.reporting.report import Report, show
 from torch_autosched.search.context import TuneContext
-from torch_autosched.search.store.records import Database
+from torch_autosched.search.measure.results import WholeRunner
+from torch_autosched.search.store.interface import Database, as_store
 from torch_autosched.search.task import Task
 from torch_autosched.search.tuning.choice import TuneResult, choose
 from torch_autosched.search.tuning.scheduler import tune_tasks
-from torch_autosched.session.session import REPORTS, Session
+from torch_autosched.session.session import Session
 
 _PARTS = [part.name for part in fields(TuneContext) if part.name not in ("task", "seed")]
-_TUNED = Export()  # by `tune`, in this process
 
 
 def optimize(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None, **options: Any) -> Any:
@@ -45,8 +46,8 @@ def optimize(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
     session = Session(Options.parse(options))
     wrapper, example = Wrapper(model, session), Example(model, args, kwargs or {})
     wrapper.capture(example)
-    if session.foreign_device and not session.pending_tasks():
-        raise AutoschedError(f"target={session.options.target!r} cannot run tensors on {session.foreign_device}")
+    if (device := session.extractor.foreign_device) and not session.router.pending_tasks():
+        raise AutoschedError(f"target={session.options.target!r} cannot run tensors on {device}")
     wrapper.tune(example)
     return wrapper.wrap(model)
 
@@ -65,7 +66,7 @@ def extract_tasks(
     options = Options.parse({"target": target, "arch": arch, "freeze": freeze, "dynamic": dynamic})
     session = Session(options, runs_kernels=False)
     Wrapper(fn, session).capture(Example(fn, args, kwargs or {}))
-    return session.pending_tasks()
+    return session.router.pending_tasks()
 
 
 def define_task(
@@ -110,20 +111,20 @@ def tune(tasks: Task | TuneContext | Iterable[Task | TuneContext], **options: An
         results = server.results([context.task for context in contexts])
     else:
         results = _searched(contexts, parts.get("database") or settings.open_database(), settings)
-    _TUNED.entries |= Report.of(results).choices.entries
+    PROCESS_CHOICES.add_tuned(Choices.of(results))
     return results
 
 
 def _searched(contexts: list[TuneContext], database: Database, settings: Options) -> list[TuneResult]:
     if (budget := settings.budget()).is_spent:
-        return [choose(context.task, context.database or database, settings.library) for context in contexts]
+        return [choose(context.task, as_store(context.database or database), settings.library) for context in contexts]
     for target in {context.task.target for context in contexts if context.runner is None}:
         if target.is_on_host or not settings.ray_address:  # a cluster's GPUs need none here
             backend_of(target).require_runnable()
     torch.cuda.empty_cache()  # what PyTorch keeps there for later, a runner may need now
     with settings.workers(contexts) as workers, progress_bar(budget, settings.verbose) as advance:
-        if placed := getattr(workers.runner, "on_its_hardware", None):
-            contexts = [replace(context, task=placed(context.task)) for context in contexts]
+        runner = WholeRunner(workers.runner)
+        contexts = [replace(context, task=runner.on_its_hardware(context.task)) for context in contexts]
         results = tune_tasks(contexts, budget, database, settings.policy(), workers, advance)
     if settings.verbose and results:
         show(Report.of(results))
@@ -135,15 +136,12 @@ def export(path: AnyPath, sources: AnyPath | None = None) -> None:
 
     `sources` names a folder for the kernels' own source, with launchers that run without this package.
     """
-    best = Export()
-    for choices in [_TUNED, *(report.choices for report in REPORTS)][::-1]:  # a tie goes to the latest
-        best.add(choices.entries.values(), choices.verdicts)
-    write_export(best, path, sources)
+    write_export(PROCESS_CHOICES.export(), path, sources)
 
 
 def report() -> Report:
     """Everything that `optimize` and `torch.compile` have compiled in this process."""
-    return Report.merged(REPORTS)
+    return Report.viewing(PROCESS_CHOICES.of_models())
 
 
 def _retargeted(task: Task, settings: Options) -> Task:

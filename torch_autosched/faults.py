@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch._dynamo import exc
 
+from torch_autosched import torch_internals
 from torch_autosched.lowering.errors import (
     AutoschedError,
     CompileError,
@@ -17,9 +17,6 @@ from torch_autosched.lowering.errors import (
     MachineError,
     ScheduleError,
 )
-
-# Dynamo steers by these: it traces again, or leaves a function uncompiled.
-_DYNAMOS_SIGNALS = (exc.TorchDynamoException, *exc.exceptions_allowed_to_be_fallback)
 
 
 class FallbackWarning(UserWarning):
@@ -50,7 +47,9 @@ class Faults:
 
 def is_our_fault(error: Exception) -> bool:
     """Errors about the user's files, options or machine are the user's to see."""
-    if isinstance(error, (Warning, MachineError, MemoryError, torch.OutOfMemoryError, *_DYNAMOS_SIGNALS)):
+    if isinstance(
+        error, (Warning, MachineError, MemoryError, torch.OutOfMemoryError, *torch_internals.dynamos_signals())
+    ):
         return False
     is_the_compilers = isinstance(error, (DefinitionError, ScheduleError, LoweringError, CompileError))
     return is_the_compilers or not isinstance(error, AutoschedError)

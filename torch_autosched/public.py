@@ -34,7 +34,8 @@ from torch_autosched.search.rules.protocols import Postproc, Rule
 from torch_autosched.search.space.generator import RuleSpace, ScheduleFn, SpaceGenerator, default_rules
 from torch_autosched.search.space.mutators import Mutator, default_mutators
 from torch_autosched.search.space.postprocs import default_postprocs
-from torch_autosched.search.store.records import Database, Record, Winner
+from torch_autosched.search.store.interface import Database
+from torch_autosched.search.store.records import Record, Winner
 from torch_autosched.search.store.schema import DatabaseError
 from torch_autosched.search.store.sqlite import SqliteDatabase
 from torch_autosched.search.strategy.evolutionary import EvolutionarySearch

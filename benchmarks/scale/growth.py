@@ -23,6 +23,7 @@ from torch_autosched.lowering.cache import compiled_bytes
 from torch_autosched.search.measure.workers.memory_use import resident_bytes
 from torch_autosched.search.tuning import scheduler
 from torch_autosched.search.tuning.choice import choose
+from torch_autosched.session.routing import Router
 from torch_autosched.session.session import Session
 
 _NODES_IN_BLOCK, _TASKS = 12, 100
@@ -52,7 +53,7 @@ def graph(nodes):
 
         return call
 
-    Session.add, Session.settle = map(timed, (Session.add, Session.settle))
+    Router.add, Session.settle = map(timed, (Router.add, Session.settle))
     tas.optimize(Block().eval(), (x := torch.randn(16, 64),), trials=0)  # imports and compiles
     model, before = nn.Sequential(*(Block() for _ in range(nodes // _NODES_IN_BLOCK))).eval(), _peak_mib()
     ours.clear()
@@ -61,7 +62,7 @@ def graph(nodes):
     with torch.no_grad():
         result, seconds = fast(x), time.perf_counter() - start
         torch.testing.assert_close(result, model(x), rtol=1e-3, atol=1e-3)
-    (compiled,) = fast._autosched_wrapper.session.graphs.values()
+    (compiled,) = fast._autosched_wrapper.session.graphs
     sizes = {"nodes": len(compiled.extraction.module.graph.nodes), "added MiB": _peak_mib() - before}
     return sizes | {"s in all": seconds, "s outside Dynamo and AOTAutograd": sum(ours)}
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from torch_autosched.lowering.codegen.lowered import Lowered, Resources
+from torch_autosched.lowering.ir.target import Target
+from torch_autosched.search.optional import Completed
 from torch_autosched.search.task import Task
 
 UNCHECKABLE = "no kernel can be checked"  # starts an error that is no fault of the candidate
@@ -34,21 +37,47 @@ class Measurement:
 
 
 class Builder(Protocol):
-    """With `concurrency()`, so many threads may call `build` at once, each for one kernel."""
+    """It may also have the other methods of `WholeBuilder`."""
 
     def build(self, kernels: Sequence[Lowered]) -> list[BuildResult]:
         """Compile each kernel into the cache."""
 
 
 class Runner(Protocol):
-    """A runner may also have `least_us(task)`, a time that no kernel can beat. A search stops near it.
-
-    With `width(task)`, so many threads call `run` at once. `searching(targets)` gives a context manager that lasts
-    for a search.
-    """
+    """It may also have the other methods of `WholeRunner`."""
 
     def run(self, task: Task, kernels: Sequence[Lowered | None]) -> list[Measurement]:
         """Check each kernel's results, then time them in turns. None stands for the task's library call."""
+
+
+class WholeBuilder(Completed[Builder]):
+    def build(self, kernels: Sequence[Lowered]) -> list[BuildResult]:
+        return self.part.build(kernels)
+
+    def concurrency(self) -> int | None:
+        """So many threads may call `build` at once, each for one kernel. With None, one thread passes batches."""
+        return None
+
+
+class WholeRunner(Completed[Runner]):
+    def run(self, task: Task, kernels: Sequence[Lowered | None]) -> list[Measurement]:
+        return self.part.run(task, kernels)
+
+    def least_us(self, task: Task) -> float:
+        """A time that no kernel can beat, or 0. A search stops near it."""
+        return 0.0
+
+    def width(self, task: Task) -> int:
+        """So many threads may call `run` at once."""
+        return 1
+
+    def searching(self, targets: Collection[Target]) -> AbstractContextManager[object]:
+        """It lasts for one search."""
+        return nullcontext()
+
+    def on_its_hardware(self, task: Task) -> Task:
+        """The task for the very hardware that this runner would measure it on."""
+        return task
 
 
 class Workers(NamedTuple):

@@ -16,6 +16,7 @@ from torch_autosched.search.measure.results import Measurement
 from torch_autosched.search.model import prior
 from torch_autosched.search.model.gaussian_process import Beliefs, GaussianProcess
 from torch_autosched.search.model.trees import Array, Samples, corrections, train
+from torch_autosched.search.optional import Completed
 from torch_autosched.search.targets.features import COMPILED_WIDTH, compiled_features
 from torch_autosched.search.task import Task
 
@@ -41,16 +42,23 @@ _FROM_AN_ESTIMATE = _Learning(4, 0.0, Beliefs(relevance=20, noise=0.09, least_de
 
 
 class CostModel(Protocol):
-    """A model may also have `upper_bounds`, as `LightGbmModel` does. The search then explores where it is unsure.
-
-    With `expected_us`, the report shows its predictions against the measurements.
-    """
+    """It may also have the methods of `WholeCostModel`."""
 
     def update(self, task: Task, candidates: Sequence[Candidate], results: Sequence[Measurement]) -> None:
         """Learn from measurements, failed ones included."""
 
     def predict(self, task: Task, candidates: Sequence[Candidate]) -> Sequence[float]:
         """A score for each candidate: the higher, the faster it is expected to be."""
+
+
+class WholeCostModel(Completed[CostModel]):
+    def upper_bounds(self, task: Task, candidates: Sequence[Candidate], deviations: float) -> Sequence[float]:
+        """Each score, raised by so many standard deviations of doubt. The search then explores where it is unsure."""
+        return self.part.predict(task, candidates)
+
+    def expected_us(self, task: Task, candidates: Sequence[Candidate]) -> Sequence[float]:
+        """The scores as times, or none. The report shows them against the measurements."""
+        return []
 
 
 @dataclass

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from torch_autosched.lowering.schedule.instruction import BlockRV
 from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.search.optional import Completed
 from torch_autosched.search.rules.protocols import Phase, Rule
 from torch_autosched.search.rules.traits import is_untouched
 from torch_autosched.search.targets.registry import tuner_for
@@ -19,6 +20,14 @@ MAX_SPACES = 16
 class SpaceGenerator(Protocol):
     def generate(self, task: Task, seed: int) -> list[Schedule]:
         """The task's design spaces. The decisions that each has taken are its first guess."""
+
+
+class GeneratorTraits(Completed[SpaceGenerator]):
+    fixes_decisions = False  # whether it takes the same decisions whatever the seed
+
+
+class _RuleTraits(Completed[Rule]):
+    consumers_first = False  # whether it is offered the blocks from the last to the first
 
 
 @dataclass(frozen=True)
@@ -61,7 +70,7 @@ def _apply_everywhere(rule: Rule, start: Schedule) -> list[Schedule]:
         return rule.apply(sch, sch.get_block(name)) if is_waiting else [sch]
 
     names, spaces = [block.name for block in start.state.blocks], [start]
-    for name in reversed(names) if getattr(rule, "consumers_first", False) else names:
+    for name in reversed(names) if _RuleTraits(rule).consumers_first else names:
         spaces = [result for sch in spaces for result in offer(sch, name)][:MAX_SPACES]
     return spaces
 

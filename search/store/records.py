@@ -1,17 +1,15 @@
-"""What a database holds, and what any database must do."""
+"""What a database holds."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Protocol
 
 from torch_autosched.lowering.ir.target import Target
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.lowering.versions import toolchain, versions_for
 from torch_autosched.search.measure.results import Measurement
-from torch_autosched.search.task import Task
 
 
 @dataclass(frozen=True)
@@ -68,32 +66,3 @@ class Verdict:
     @property
     def keeps_original(self) -> bool:
         return self.original_us <= self.tuned_us
-
-
-class Database(Protocol):
-    def add(self, task: Task, record: Record) -> None: ...
-
-    def records(self, task: Task) -> list[Record]:
-        """All trials of the task on its target, oldest first."""
-
-    def set_winner(self, task: Task, winner: Winner) -> None: ...
-
-    def winner(self, task: Task) -> Winner | None: ...
-
-
-class MemoryDatabase:
-    def __init__(self) -> None:
-        self._records: dict[tuple[str, str], list[Record]] = {}
-        self._winners: dict[tuple[str, str], Winner] = {}
-
-    def add(self, task: Task, record: Record) -> None:
-        self.records(task).append(record)
-
-    def records(self, task: Task) -> list[Record]:
-        return self._records.setdefault(task.identity, [])
-
-    def set_winner(self, task: Task, winner: Winner) -> None:
-        self._winners[task.identity] = winner
-
-    def winner(self, task: Task) -> Winner | None:
-        return self._winners.get(task.identity)

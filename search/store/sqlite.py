@@ -20,6 +20,7 @@ from torch_autosched.lowering.ir.serialize import program_from_json, program_to_
 from torch_autosched.lowering.ir.signature import Signature
 from torch_autosched.lowering.ir.target import SIMULATED, is_simulated
 from torch_autosched.lowering.schedule.trace import Trace
+from torch_autosched.search.store.interface import Sample, Store
 from torch_autosched.search.store.records import Record, Verdict, Winner
 from torch_autosched.search.store.schema import (
     FORMAT_VERSION,
@@ -30,8 +31,8 @@ from torch_autosched.search.store.schema import (
     require_whole,
 )
 from torch_autosched.search.store.similarity import distance, likeness
-from torch_autosched.search.store.trials_in_memory import GENERATED
-from torch_autosched.search.store.trials_in_sqlite import StoredHistory
+from torch_autosched.search.store.trials import GENERATED
+from torch_autosched.search.store.trials_in_sqlite import TrialsInSqlite
 from torch_autosched.search.targets.features import FEATURE_SET
 from torch_autosched.search.task import Task
 
@@ -61,8 +62,10 @@ def default_database_path() -> Path:
     return cache_folder() / "measurements.sqlite"
 
 
-class SqliteDatabase:
+class SqliteDatabase(Store):
     """Holds no connection between calls, so threads, forks and other processes can share the file."""
+
+    keeps_samples = True
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.path = default_database_path() if path is None else Path(path).expanduser().absolute()
@@ -109,13 +112,17 @@ class SqliteDatabase:
         )
 
     @contextmanager
-    def history(self, task: Task) -> Iterator[StoredHistory]:
+    def history(self, task: Task) -> Iterator[TrialsInSqlite]:
         with self._transaction() as connection:
-            yield StoredHistory(connection, task.identity)
+            yield TrialsInSqlite(connection, task.identity)
 
     def records(self, task: Task) -> list[Record]:
         with self.history(task) as history:
             return history.all()
+
+    def latest_by_any_process(self, task: Task, fingerprint: str) -> Record | None:
+        with self.history(task) as history:
+            return history.latest(fingerprint)
 
     def best(self, task: Task) -> Record | None:
         """The fastest trial of a generated kernel that has not failed since."""
@@ -140,7 +147,6 @@ class SqliteDatabase:
         return None if row is None else Winner(row[0], Trace.from_json(row[1]), *row[2:])
 
     def winners_elsewhere(self, task: Task) -> list[tuple[str, Winner]]:
-        """The task's winners on the other targets of its kind, each with that target's key, the most alike first."""
         with self._transaction() as connection:
             rows = connection.execute(
                 "SELECT target, source, trace, time_us, default_us, library_us, noise FROM winners "
@@ -154,7 +160,6 @@ class SqliteDatabase:
         return found
 
     def add_use(self, task: Task, library: bool, least_us: float | None = None) -> None:
-        """Note that a search met the task, and whether the library competed, so that its choice can be exported."""
         self._write(
             task,
             "INSERT INTO uses VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (task, target) DO UPDATE SET "
@@ -164,7 +169,6 @@ class SqliteDatabase:
         )
 
     def least_us(self, task: Task) -> float | None:
-        """The latest roofline that `add_use` was given."""
         with self._transaction() as connection:
             row = connection.execute(
                 "SELECT least_us FROM uses WHERE task = ? AND target = ?", task.identity
@@ -193,8 +197,7 @@ class SqliteDatabase:
             for statement in _ABSORBING:
                 connection.execute(statement, {"with_simulated": with_simulated})
 
-    def samples(self, target: str, tasks: Sequence[str], count: int) -> list[tuple[str, list[float], float | None]]:
-        """Task, features and time of the latest `count` trials on the target, and of as many on these tasks."""
+    def samples(self, target: str, tasks: Sequence[str], count: int) -> list[Sample]:
         latest = "id IN (SELECT id FROM measurements WHERE target = :target AND {} ORDER BY id DESC LIMIT :count)"
         chosen = " OR ".join(
             map(latest.format, ["feature_set = :features", "task IN (SELECT value FROM json_each(:tasks))"])
@@ -208,7 +211,6 @@ class SqliteDatabase:
         return [(task, np.frombuffer(features, _FEATURE).tolist(), time_us) for task, features, time_us in rows]
 
     def similar(self, task: Task, count: int) -> list[Trace]:
-        """The fastest searched trace of each of the tasks that are nearest to this one, on its target."""
         (family, extents), traces = likeness(task.program), []
         with self._transaction() as connection:
             others = connection.execute(

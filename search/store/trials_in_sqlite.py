@@ -16,7 +16,7 @@ _STANDS = """(fingerprint IS NULL OR (SELECT later.time_us FROM measurements AS 
     ORDER BY later.id DESC LIMIT 1) IS NOT NULL)"""
 
 
-class StoredHistory:
+class TrialsInSqlite:
     def __init__(self, connection: sqlite3.Connection, identity: tuple[str, str]) -> None:
         self._connection, self._own = connection, dict(zip(("task", "target"), identity))
 

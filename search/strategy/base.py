@@ -14,7 +14,8 @@ from torch_autosched.search.candidate import Candidate, trace_of
 from torch_autosched.search.context import TuneContext
 from torch_autosched.search.measure.results import Measurement
 from torch_autosched.search.model.cost_model import CostModel
-from torch_autosched.search.store.records import Database, settled_fingerprints
+from torch_autosched.search.store.interface import Database
+from torch_autosched.search.store.records import settled_fingerprints
 
 
 @dataclass(eq=False)

@@ -11,7 +11,8 @@ from torch_autosched.lowering.errors import ScheduleError
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.measure.results import Measurement
-from torch_autosched.search.store.trials_in_memory import GENERATED, History
+from torch_autosched.search.model.cost_model import WholeCostModel
+from torch_autosched.search.store.trials import GENERATED, TrialsInMemory
 from torch_autosched.search.strategy.base import Strategy
 
 Scores = dict[Candidate, float]
@@ -49,7 +50,7 @@ class EvolutionarySearch(Strategy):
         self._guesses = [found for space in self.spaces if (found := self._replay(space, id(space)))]
         self._seeds = iter([found for seed in self.context.seed_traces if (found := self._adopt(seed))])
         records = self.database.records(self.context.task) if self.database else []
-        for record in islice(History(records).fastest_first(*GENERATED), self.population_size):
+        for record in islice(TrialsInMemory(records).fastest_first(*GENERATED), self.population_size):
             try:
                 candidate = record.trace and self._adopt(record.trace)
             except ScheduleError:  # it uses a primitive that this process has not registered
@@ -124,10 +125,7 @@ class EvolutionarySearch(Strategy):
         model, task, candidates = self.cost_model, self.context.task, list(dict.fromkeys(candidates))
         if not model or not candidates:
             return dict.fromkeys(candidates, 0.0)
-        bounds = getattr(model, "upper_bounds", None)
-        return dict(
-            zip(candidates, bounds(task, candidates, self.optimism) if bounds else model.predict(task, candidates))
-        )
+        return dict(zip(candidates, WholeCostModel(model).upper_bounds(task, candidates, self.optimism)))
 
     def _mutate(self, parent: Candidate) -> Candidate:
         """One change, and sometimes more, since sizes often pay only together."""

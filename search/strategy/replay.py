@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch_autosched.lowering.errors import ScheduleError
 from torch_autosched.search.candidate import Candidate, trace_of
+from torch_autosched.search.space.generator import GeneratorTraits
 from torch_autosched.search.strategy.base import Strategy
 
 
@@ -39,4 +40,4 @@ class ReplayFunc(ReplayTrace):
         except ScheduleError:
             return None
         trace = trace_of(self.context.rng.choice(spaces)).simplified(remove_postproc=True)
-        return self.context.replay(trace, resample=getattr(self.context.space_generator, "fixes_decisions", False))
+        return self.context.replay(trace, resample=GeneratorTraits(self.context.space_generator).fixes_decisions)

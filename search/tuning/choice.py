@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import log
@@ -16,9 +16,9 @@ from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.rules.traits import is_product
 from torch_autosched.search.space.default import default_schedule
-from torch_autosched.search.store.records import Database, Record, Winner
-from torch_autosched.search.store.sqlite import SqliteDatabase
-from torch_autosched.search.store.trials_in_memory import GENERATED, History, Trials, fastest_us
+from torch_autosched.search.store.interface import Store
+from torch_autosched.search.store.records import Record, Winner
+from torch_autosched.search.store.trials import GENERATED, Trials, fastest_us
 from torch_autosched.search.targets.registry import tuner_for
 from torch_autosched.search.task import Task
 
@@ -95,11 +95,11 @@ def history_of(records: Iterable[Record]) -> tuple[Trial, ...]:
     return tuple(Trial(record.measurement.time_us, record.predicted_us) for record in records if record.trace_json)
 
 
-def choose(task: Task, database: Database, library: bool) -> TuneResult:
+def choose(task: Task, database: Store, library: bool) -> TuneResult:
     """Decide from what is stored, and failing that from the rules. This measures nothing."""
     winner = stored_winner(task, database)
     holder = _replayed(task, winner)
-    with stored_trials(task, database) as stored:  # briefly, as no other process can write meanwhile
+    with database.history(task) as stored:
         if holder and holder.schedule and has_failed(stored, Candidate(holder.schedule)):
             winner = holder = None
         count, versions, error = len(stored), stored.versions(), stored.last_error("default")
@@ -109,17 +109,16 @@ def choose(task: Task, database: Database, library: bool) -> TuneResult:
         return carried
     result = _uncompared(task, rival, default_us, library_us) or holder
     result = _against_library(result or _unmeasured(task, None if default_us else error, library_us), library)
-    roofline_us = database.least_us(task) if isinstance(database, SqliteDatabase) else None
-    return replace(result, reused=count, versions=versions, roofline_us=roofline_us)
+    return replace(result, reused=count, versions=versions, roofline_us=database.least_us(task))
 
 
-def choose_despite_loss(task: Task, database: Database, library: bool, memory: Database) -> TuneResult:
+def choose_despite_loss(task: Task, database: Store, library: bool, memory: Store) -> TuneResult:
     with surviving("stored trials are not used"):
         return choose(task, database, library)
     return choose(task, memory, library)
 
 
-def stored_winner(task: Task, database: Database) -> Winner | None:
+def stored_winner(task: Task, database: Store) -> Winner | None:
     with suppress(ScheduleError):  # such as a trace with a primitive that is not registered here
         return database.winner(task)
     return None
@@ -130,20 +129,14 @@ def has_failed(trials: Trials, candidate: Candidate) -> bool:
     return latest is not None and latest.measurement.time_us is None
 
 
-def stored_trials(task: Task, database: Database) -> AbstractContextManager[Trials]:
-    return (
-        database.history(task) if isinstance(database, SqliteDatabase) else nullcontext(History(database.records(task)))
-    )
-
-
 def _against_library(result: TuneResult, library: bool) -> TuneResult:
     if not library_competes(result.task, library):
         return replace(result, library_us=None)
     return replace(result, source="library") if _library_wins(result) else result
 
 
-def _from_other_hardware(task: Task, database: Database, library: bool) -> TuneResult | None:
-    if tuner_for(task.target).trusts_other_hardware and isinstance(database, SqliteDatabase):
+def _from_other_hardware(task: Task, database: Store, library: bool) -> TuneResult | None:
+    if tuner_for(task.target).trusts_other_hardware:
         for target, winner in database.winners_elsewhere(task):
             with suppress(ScheduleError, LoweringError, CompileError):
                 require_fit(replay(task, winner.trace))

@@ -12,7 +12,7 @@ from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.measure.results import Measurement
 from torch_autosched.search.measure.timing import CHOOSING_S, expected_seconds
 from torch_autosched.search.store.records import Record, Winner
-from torch_autosched.search.store.trials_in_memory import GENERATED, History
+from torch_autosched.search.store.trials import GENERATED, TrialsInMemory
 from torch_autosched.search.task import Task
 from torch_autosched.search.tuning.choice import has_failed, replay
 
@@ -21,12 +21,12 @@ _CLOSE = 1.2  # a candidate measured within this of the best may only have been 
 _TIE = 1.005  # goes to the default schedule
 
 
-def _close_to_best(history: History) -> list[Record]:
+def _close_to_best(history: TrialsInMemory) -> list[Record]:
     best = list(islice(history.fastest_first(*GENERATED), _FINALISTS))
     return [r for r in best if (r.measurement.time_us or 0) <= _CLOSE * (best[0].measurement.time_us or 0)]
 
 
-def finalists(task: Task, history: History, holder: Winner | None) -> dict[Candidate, str]:
+def finalists(task: Task, history: TrialsInMemory, holder: Winner | None) -> dict[Candidate, str]:
     """The fastest few, the last winner and the default schedule, each with its source."""
     found: dict[str, tuple[Candidate, str]] = {}
     entrants: list[Record | Winner | None] = [holder, *_close_to_best(history), history.last_passed("default")]
@@ -38,7 +38,7 @@ def finalists(task: Task, history: History, holder: Winner | None) -> dict[Candi
     return dict(found.values())
 
 
-def comparing_seconds(history: History, with_library: bool, least_seconds_each: float) -> float:
+def comparing_seconds(history: TrialsInMemory, with_library: bool, least_seconds_each: float) -> float:
     times = [record.measurement.time_us or 0 for record in _close_to_best(history)]
     if not times:
         return 0.0

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from torch_autosched.lowering.codegen.lowered import Lowered
-from torch_autosched.search.measure.results import Builder, BuildResult, Measurement, Runner
+from torch_autosched.search.measure.results import BuildResult, Measurement, WholeBuilder, WholeRunner
 from torch_autosched.search.measure.workers.waiting import concurrently
 from torch_autosched.search.task import Task
 
@@ -21,8 +21,8 @@ class Job:
     """
 
     task: Task
-    builder: Builder
-    runner: Runner
+    builder: WholeBuilder
+    runner: WholeRunner
     kernels: Sequence[Lowered]
     measure: Callable[[Sequence[BuildResult]], Sequence[Measurement]]
     take: Callable[[Sequence[Measurement] | None], Sequence[Job]]
@@ -34,15 +34,11 @@ class Job:
 IsWanted = Callable[[Job], bool]  # asked just before a job's turn, in any thread
 
 
-def runner_width(runner: Runner, task: Task) -> int:
-    return getattr(runner, "width", lambda task: 1)(task)
-
-
 def build_together(jobs: Sequence[Job]) -> None:
     """In one call of each builder."""
     by_builder = defaultdict(list)
     for job in (job for job in jobs if job.kernels):
-        by_builder[id(job.builder)].append(job)
+        by_builder[job.builder].append(job)
     for together in by_builder.values():
         results = iter(together[0].builder.build([kernel for job in together for kernel in job.kernels]))
         for job in together:
@@ -60,4 +56,4 @@ def run_in_turn(jobs: Sequence[Job], is_wanted: IsWanted, on_taken: Callable[[Jo
         on_taken(job)
 
     build_together(jobs)
-    concurrently(measure, jobs, min((runner_width(job.runner, job.task) for job in jobs), default=1), take)
+    concurrently(measure, jobs, min((job.runner.width(job.task) for job in jobs), default=1), take)

@@ -15,20 +15,27 @@ from torch_autosched.lowering.errors import LoweringError, MachineError, Schedul
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.candidate import Candidate, trace_of
-from torch_autosched.search.context import TuneContext
-from torch_autosched.search.measure.results import NO_ROOM, UNCHECKABLE, BuildResult, Measurement
+from torch_autosched.search.context import StrategyTraits, TuneContext
+from torch_autosched.search.measure.results import (
+    NO_ROOM,
+    UNCHECKABLE,
+    BuildResult,
+    Measurement,
+    WholeBuilder,
+    WholeRunner,
+)
 from torch_autosched.search.measure.workers.waiting import OutOfTime
-from torch_autosched.search.model.cost_model import learnt_row
+from torch_autosched.search.model.cost_model import WholeCostModel, learnt_row
 from torch_autosched.search.space.default import default_schedule
 from torch_autosched.search.space.transfer import adapted
+from torch_autosched.search.store.interface import as_store
 from torch_autosched.search.store.records import Record
-from torch_autosched.search.store.sqlite import SqliteDatabase
-from torch_autosched.search.store.trials_in_memory import GENERATED, fastest_us
+from torch_autosched.search.store.trials import GENERATED, fastest_us
 from torch_autosched.search.targets.registry import tuner_for
 from torch_autosched.search.tuning.choice import TuneResult, library_competes, replay
 from torch_autosched.search.tuning.finals import comparing_seconds, finalists, winner_among
-from torch_autosched.search.tuning.jobs import Job, runner_width
-from torch_autosched.search.tuning.trial_log import Ledger, record_of
+from torch_autosched.search.tuning.jobs import Job
+from torch_autosched.search.tuning.trial_log import TrialLog, record_of
 
 _LARGEST_ROUND = 64
 _EMPTY_ROUNDS = 3
@@ -57,21 +64,21 @@ class TaskOptimizer:
         assert context.builder and context.runner
         self.task = context.task
         self._context = context
-        self._strategy, self._model, self._database = context.search_strategy, context.cost_model, context.database
-        self._builder, self._runner = context.builder, context.runner
+        self._strategy, self._model = context.search_strategy, context.cost_model
+        self._database = as_store(context.database)
+        self._builder, self._runner = WholeBuilder(context.builder), WholeRunner(context.runner)
+        self._proposes_ahead = StrategyTraits(self._strategy).proposes_ahead
         self._library, self._with_library = library, library_competes(self.task, library)
         self._remembers = remembers
-        self._ledger = Ledger(self.task, self._database)
-        self._history = self._ledger.history
+        self._log = TrialLog(self.task, self._database)
+        self._history = self._log.history
         self._is_searching = False
-        self._needs_finals = self._with_library and not self._ledger.has_tried("library")
+        self._needs_finals = self._with_library and not self._log.has_tried("library")
         self._is_default_suspect = False
         self._empty_rounds = 0
         self._flaw: LoweringError | None = None  # of the first design space, as it was generated
         self._last_gain = 0, inf  # the trial, and the time that it reached
-        self._elsewhere = (
-            self._database.winners_elsewhere(self.task) if isinstance(self._database, SqliteDatabase) else []
-        )
+        self._elsewhere = self._database.winners_elsewhere(self.task)
         self._under_way: set[str] = set()  # the fingerprints of candidates
         self._built: set[str] = set()
         self._quickest_trial_s = inf
@@ -82,7 +89,7 @@ class TaskOptimizer:
         self.rounds_begun = 0
         self.trials = 0
         self.best_by_round: list[float] = []
-        self._ledger.note_use(self._with_library)
+        self._log.note_use(self._with_library)
 
     @property
     def best_us(self) -> float | None:
@@ -95,7 +102,7 @@ class TaskOptimizer:
     @cached_property
     def least_us(self) -> float:
         """The task's roofline, or 0 if the runner knows none."""
-        return getattr(self._runner, "least_us", lambda task: 0.0)(self.task)
+        return self._runner.least_us(self.task)
 
     @property
     def has_converged(self) -> bool:
@@ -109,7 +116,7 @@ class TaskOptimizer:
 
     @property
     def can_propose(self) -> bool:
-        return not self._under_way or getattr(self._strategy, "proposes_ahead", False)
+        return not self._under_way or self._proposes_ahead
 
     @property
     def finals_seconds(self) -> float:
@@ -125,7 +132,7 @@ class TaskOptimizer:
             candidate = Candidate(default_schedule(self.task))
         except LoweringError:
             return []
-        return [] if self._ledger.knows(candidate) else self._trials([candidate], "default")
+        return [] if self._log.knows(candidate) else self._trials([candidate], "default")
 
     def next_round(self, trials_left: int) -> list[Job]:
         if not self._is_searching and (carried := self._carried_over()[:trials_left]):
@@ -138,7 +145,7 @@ class TaskOptimizer:
         self.rounds_begun += 1
         self._empty_rounds = 0 if new else self._empty_rounds + 1
         self.is_done |= proposed is None or self._empty_rounds >= _EMPTY_ROUNDS
-        has_none = not self._ledger.has_tried("search") and self.rounds_begun == self._empty_rounds
+        has_none = not self._log.has_tried("search") and self.rounds_begun == self._empty_rounds
         if self._empty_rounds >= _EMPTY_ROUNDS and self._flaw and has_none:
             warnings.warn(f"no candidate for {self.task.name} could be built: {self._flaw}", stacklevel=1)
         if not new:
@@ -146,7 +153,7 @@ class TaskOptimizer:
         return self._trials(new, "search", is_proposed=True)
 
     def _is_untried(self, candidate: Candidate) -> bool:
-        return candidate.fingerprint not in self._under_way and not self._ledger.knows(candidate)
+        return candidate.fingerprint not in self._under_way and not self._log.knows(candidate)
 
     def _carried_over(self) -> list[Candidate]:
         """The task's winners on other hardware or another Triton, until they have been tried here."""
@@ -158,27 +165,29 @@ class TaskOptimizer:
         return list(filter(self._is_untried, found.values()))
 
     def _begin_search(self, max_trials: int) -> None:
-        earlier = [record for record in self._history.records[: self._ledger.reused] if record.trace_json][-_RELEARNED:]
-        for record in () if self._remembers else earlier:
-            with suppress(ScheduleError):
-                assert record.trace is not None
-                self._model.update(
-                    self.task, [Candidate(record.trace.apply(Schedule(self.task)))], [record.measurement]
-                )
+        if not self._remembers:
+            self._teach_earlier_trials()
         spaces = self._context.generate_design_spaces()
         self._context.seed_traces = [*self._context.seed_traces, *self._borrowed(spaces)]
         self._strategy.initialize(self._context)
-        width = runner_width(self._runner, self.task)
+        width = self._runner.width(self.task)
         round_size = min(max(tuner_for(self.task.target).round_size, 2 * width), _LARGEST_ROUND, max_trials)
-        self._strategy.pre_tuning(max_trials, round_size, spaces, self._database, self._model)
+        self._strategy.pre_tuning(max_trials, round_size, spaces, self._context.database, self._model)
         if isinstance(first := Candidate(spaces[0]).lowering, LoweringError):
             self._flaw = first
         self._is_searching = True
 
+    def _teach_earlier_trials(self) -> None:
+        earlier = [record for record in self._history.records[: self._log.reused] if record.trace_json]
+        for record in earlier[-_RELEARNED:]:
+            with suppress(ScheduleError):
+                assert record.trace is not None
+                candidate = Candidate(record.trace.apply(Schedule(self.task)))
+                self._model.update(self.task, [candidate], [record.measurement])
+
     def _borrowed(self, spaces: Sequence[Schedule]) -> list[Trace]:
         """The best traces of the most similar tasks, adapted to this one."""
-        donors = self._database.similar(self.task, _DONORS) if isinstance(self._database, SqliteDatabase) else []
-        donors = [winner.trace for _, winner in self._elsewhere[:1]] + donors
+        donors = [winner.trace for _, winner in self._elsewhere[:1]] + self._database.similar(self.task, _DONORS)
         traces = [trace_of(space).simplified(remove_postproc=True) for space in spaces]
         return [trace for donor in donors if (trace := adapted(donor, traces))]
 
@@ -229,7 +238,7 @@ class TaskOptimizer:
             if _is_uncheckable(result):
                 self._note_uncheckable(result)
             else:
-                result = (self._ledger.failure_elsewhere(candidate) if result.time_us else None) or result
+                result = (self._log.failure_elsewhere(candidate) if result.time_us else None) or result
                 self._add_trial(round_.source, candidate, result)
                 round_.results[candidate] = result
         round_.waiting -= 1
@@ -237,7 +246,7 @@ class TaskOptimizer:
             self._conclude(round_)
         if not (had_none and self.best_us):
             return []
-        # The first kernel that works meets the library at once, so the task is settled even if its finals never come.
+        # The first kernel that works is compared with the library's now, in case the budget leaves no time for finals.
         _ = self.least_us  # while the runner has the task's inputs at hand
         return self._comparison({candidate: round_.source}, is_final=self.trials == 1 and not self._under_way)
 
@@ -260,10 +269,10 @@ class TaskOptimizer:
 
     def _add_trial(self, source: str, candidate: Candidate, result: Measurement) -> None:
         """The model has not heard of this result yet, so its prediction is a fair one."""
-        expected_us = getattr(self._model, "expected_us", None) if source == "search" else None
-        predicted_us = next(iter(expected_us(self.task, [candidate])), None) if expected_us else None
+        expected = WholeCostModel(self._model).expected_us(self.task, [candidate]) if source == "search" else []
+        predicted_us = next(iter(expected), None)
         record = record_of(source, candidate, result)
-        self._ledger.add(replace(record, features=learnt_row(candidate), predicted_us=predicted_us))
+        self._log.add(replace(record, features=learnt_row(candidate), predicted_us=predicted_us))
         self.trials, self._needs_finals, self._trials_without_room = self.trials + 1, True, 0
         if result.time_us and result.time_us * _GAIN < self._last_gain[1]:
             self._last_gain = self.trials, result.time_us
@@ -272,12 +281,14 @@ class TaskOptimizer:
         """Times taken minutes apart are not comparable, so the best few meet their rivals in one run."""
         self.is_judged = True
         if self._needs_finals and self.best_us:
-            return self._comparison(finalists(self.task, self._history, self._ledger.winner()), is_final=True)
+            return self._comparison(finalists(self.task, self._history, self._log.winner()), is_final=True)
         return []
 
     def _comparison(self, sources: dict[Candidate, str], is_final: bool) -> list[Job]:
         """One that `is_final` has all the kernels that could win."""
-        entrants = [*_kernels(list(sources)), *[None] * self._with_library]
+        entrants: list[Lowered | None] = [*_kernels(list(sources))]
+        if self._with_library:
+            entrants.append(None)
         trials_before = self.trials
         if len(entrants) < 2:
             self._needs_finals &= not is_final
@@ -298,23 +309,23 @@ class TaskOptimizer:
     def _judge(self, sources: dict[Candidate, str], results: Sequence[Measurement], names_winner: bool) -> None:
         library = results[-1] if self._with_library else None
         if library and not _is_uncheckable(library):
-            self._ledger.add(Record("library", None, None, library))
+            self._log.add(Record("library", None, None, library))
         for (candidate, source), result in zip(sources.items(), results):
             if result.time_us is None and not _is_uncheckable(result):  # it passed once, by luck
-                self._ledger.add(record_of(source, candidate, result))
+                self._log.add(record_of(source, candidate, result))
         if names_winner:
             self._needs_finals = False
             is_fair = not any(map(_is_uncheckable, results[: len(sources)]))  # or the best may have been left out
             if is_fair and (winner := winner_among(sources, results, library)):
-                self._ledger.set_winner(winner)
+                self._log.set_winner(winner)
 
     def finish(self) -> TuneResult:
         if self._is_searching:
             self._strategy.post_tuning()
         roofline_us = vars(self).get("least_us") or None
         with suppress(MachineError):  # the search has said so
-            self._ledger.note_use(self._with_library, roofline_us)
-        result = self._ledger.result(self._library)
+            self._log.note_use(self._with_library, roofline_us)
+        result = self._log.result(self._library)
         result = replace(result, trials=self.trials, roofline_us=roofline_us or result.roofline_us)
         if self._is_default_suspect and result.source == "default" and result.generated_us is None:
             return replace(result, source="library", error="the budget ran out during the default schedule's trial")

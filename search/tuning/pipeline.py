@@ -12,7 +12,7 @@ from statistics import mean
 
 from torch_autosched.search.measure.results import Measurement
 from torch_autosched.search.measure.workers.waiting import TICK_S, abandoning_when, require_time
-from torch_autosched.search.tuning.jobs import IsWanted, Job, build_together, run_in_turn, runner_width
+from torch_autosched.search.tuning.jobs import IsWanted, Job, build_together, run_in_turn
 
 _BATCH = 16  # kernels for one call of a builder that does not say how many calls it can take
 _JOBS_FOR_EACH_BUILDER = 3  # one building, one waiting for that, and one with the runner
@@ -114,10 +114,10 @@ class Pipeline:
             self._stage(self._runners, self._runner_key(job), self._measure, 1)
             if not job.kernels:
                 self._to_runner(job)
-            elif concurrency := getattr(job.builder, "concurrency", None):
-                self._stage(self._builders, id(job.builder), self._build, 1).add(job, concurrency())
+            elif concurrency := job.builder.concurrency():
+                self._stage(self._builders, job.builder, self._build, 1).add(job, concurrency)
             else:
-                self._stage(self._builders, id(job.builder), self._build, _BATCH).add(job, 1)
+                self._stage(self._builders, job.builder, self._build, _BATCH).add(job, 1)
 
     def take_finished(self, waits: bool = False) -> None:
         """If it `waits`, that is for one job to finish, or for a moment to pass."""
@@ -159,7 +159,7 @@ class Pipeline:
 
     @staticmethod
     def _runner_key(job: Job) -> Hashable:
-        return id(job.runner), job.task.target.key
+        return job.runner, job.task.target.key
 
     def _build(self, jobs: list[Job]) -> None:
         start = time.monotonic()
@@ -169,7 +169,7 @@ class Pipeline:
             self._to_runner(job)
 
     def _to_runner(self, job: Job) -> None:
-        self._runners[self._runner_key(job)].add(job, runner_width(job.runner, job.task))
+        self._runners[self._runner_key(job)].add(job, job.runner.width(job.task))
 
     def _measure(self, jobs: list[Job]) -> None:
         for job in jobs:

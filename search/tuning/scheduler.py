@@ -12,11 +12,10 @@ from math import inf
 
 from torch_autosched.lowering.errors import surviving
 from torch_autosched.search.context import TuneContext
-from torch_autosched.search.measure.results import Workers
+from torch_autosched.search.measure.results import WholeRunner, Workers
 from torch_autosched.search.measure.workers.waiting import OutOfTime, giving_up_at
 from torch_autosched.search.model.cost_model import LightGbmModel
-from torch_autosched.search.store.records import Database
-from torch_autosched.search.store.sqlite import SqliteDatabase
+from torch_autosched.search.store.interface import Database, Store, as_store
 from torch_autosched.search.strategy.evolutionary import EvolutionarySearch
 from torch_autosched.search.task import Task
 from torch_autosched.search.tuning.choice import TuneResult
@@ -87,16 +86,16 @@ def tune_tasks(
 ) -> list[TuneResult]:
     """Time each task's default schedule, give out rounds until the budget is spent, and compare the finalists."""
     start = time.monotonic()
-    model, is_taught = _warm_model(contexts, database)
+    store = as_store(database)
+    model = _warm_model(contexts, store)
     completed = [_completed(context, database, model, workers) for context in contexts]
     optimizers = [
-        TaskOptimizer(whole, policy.library, is_taught and not (given.cost_model or given.database))
+        TaskOptimizer(whole, policy.library, store.keeps_samples and not (given.cost_model or given.database))
         for whole, given in zip(completed, contexts)
     ]
     with ExitStack() as stack:
-        for runner in {id(context.runner): context.runner for context in completed}.values():
-            if searching := getattr(runner, "searching", None):
-                stack.enter_context(searching({c.task.target for c in completed if c.runner is runner}))
+        for runner in dict.fromkeys(WholeRunner(context.runner) for context in completed if context.runner is not None):
+            stack.enter_context(runner.searching({c.task.target for c in completed if c.runner is runner.part}))
         _Search(optimizers, start, budget, policy, on_progress).run()
     results = [optimizer.finish() for optimizer in optimizers]
     if not any(result.trials for result in results) and any(not (r.time_us or r.error) for r in results):
@@ -195,15 +194,13 @@ class _Search:
         self._on_progress(job.task, sum(optimizer.trials for optimizer in self._optimizers))
 
 
-def _warm_model(contexts: Sequence[TuneContext], database: Database) -> tuple[LightGbmModel, bool]:
-    """The model that the tasks share, and whether it could learn from the database's earlier runs."""
+def _warm_model(contexts: Sequence[TuneContext], store: Store) -> LightGbmModel:
+    """The model that the tasks share, which has learnt from earlier runs."""
     model = LightGbmModel(contexts[0].seed if contexts else 0)
-    if not isinstance(database, SqliteDatabase):
-        return model, False
     for target in {context.task.target.key for context in contexts}:
         own = [context.task.key for context in contexts if context.task.target.key == target]
-        model.remember(target, database.samples(target, own, _REMEMBERED))
-    return model, True
+        model.remember(target, store.samples(target, own, _REMEMBERED))
+    return model
 
 
 def _completed(context: TuneContext, database: Database, model: LightGbmModel, workers: Workers) -> TuneContext:

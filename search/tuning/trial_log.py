@@ -1,4 +1,4 @@
-"""One task's account during a search. It is stored as it grows, and outlasts the loss of the database."""
+"""One task's trials during a search. Each is stored as it comes, and kept in memory in case the database is lost."""
 
 from __future__ import annotations
 
@@ -8,23 +8,18 @@ from dataclasses import replace
 from torch_autosched.lowering.versions import versions_for
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.measure.results import Measurement
-from torch_autosched.search.store.records import Database, MemoryDatabase, Record, Winner, failure_versions
-from torch_autosched.search.store.sqlite import SqliteDatabase
-from torch_autosched.search.store.trials_in_memory import History
+from torch_autosched.search.store.interface import Store
+from torch_autosched.search.store.memory import MemoryDatabase
+from torch_autosched.search.store.records import Record, Winner, failure_versions
+from torch_autosched.search.store.trials import TrialsInMemory
 from torch_autosched.search.task import Task
-from torch_autosched.search.tuning.choice import (
-    TuneResult,
-    choose_despite_loss,
-    history_of,
-    stored_trials,
-    stored_winner,
-)
+from torch_autosched.search.tuning.choice import TuneResult, choose_despite_loss, history_of, stored_winner
 
 
-class Ledger:
-    def __init__(self, task: Task, database: Database) -> None:
+class TrialLog:
+    def __init__(self, task: Task, database: Store) -> None:
         self._task, self._database = task, database
-        self.history = History(database.records(task))
+        self.history = TrialsInMemory(database.records(task))
         self.reused = len(self.history)
         self._winner = self.winner()
 
@@ -38,10 +33,7 @@ class Ledger:
 
     def failure_elsewhere(self, candidate: Candidate) -> Measurement | None:
         """Another process may have caught it out meanwhile, and a lucky pass here must not undo that."""
-        if not isinstance(self._database, SqliteDatabase):
-            return None
-        with self._database.history(self._task) as stored:
-            tried = stored.latest(candidate.fingerprint)
+        tried = self._database.latest_by_any_process(self._task, candidate.fingerprint)
         return tried.measurement if tried and self._still_fails(tried) else None
 
     def _still_fails(self, record: Record) -> bool:
@@ -60,14 +52,13 @@ class Ledger:
         return stored_winner(self._task, self._database)
 
     def set_winner(self, winner: Winner) -> None:
-        with stored_trials(self._task, self._database) as stored:  # other processes add theirs too
+        with self._database.history(self._task) as stored:  # other processes add theirs too
             count = len(stored)
         self._database.set_winner(self._task, replace(winner, records=count))
         self._winner = replace(winner, records=len(self.history))
 
     def note_use(self, with_library: bool, roofline_us: float | None = None) -> None:
-        if isinstance(self._database, SqliteDatabase):
-            self._database.add_use(self._task, with_library, roofline_us)
+        self._database.add_use(self._task, with_library, roofline_us)
 
     def result(self, library: bool) -> TuneResult:
         memory = MemoryDatabase()

@@ -17,7 +17,7 @@ from torch_autosched.lowering.cache import fetch
 from torch_autosched.lowering.errors import MachineError
 from torch_autosched.search.measure.workers.turns import timing_turn_within, turn
 from torch_autosched.search.store.records import Winner
-from torch_autosched.search.tuning.trial_log import Ledger
+from torch_autosched.search.tuning.trial_log import TrialLog
 
 RANKS = """
 import json, os, sys, torch, torch_autosched as tas
@@ -79,7 +79,7 @@ def test_the_users_process_does_not_wait_for_ever_for_its_turn():
 
 def test_a_winner_counts_the_trials_of_other_processes(task, database):
     store = tas.SqliteDatabase(database)
-    ledger = Ledger(task, store)
+    ledger = TrialLog(task, store)
     store.add(task, tas.Record("library", None, None, tas.Measurement(1.0, 0.0)))
     ledger.set_winner(Winner("default", tas.Schedule(task).trace, 1.0, None, None))
     assert store.winner(task).records == 1

@@ -17,7 +17,7 @@ import torch_autosched as tas
 from torch_autosched.lowering import cache as caching
 from torch_autosched.lowering.build import compile_to_cache, load, lower
 from torch_autosched.search.space.default import default_schedule
-from torch_autosched.session import session
+from torch_autosched.session import verdicts
 
 ON_SMALL_DISKS = """
 import os, subprocess, warnings, torch, torch_autosched as tas
@@ -115,7 +115,7 @@ def test_a_database_that_is_lost_during_the_search_ends_only_the_search(database
         database.write_bytes(b"lost" * 999)
 
     monkeypatch.setattr(tas.SqliteDatabase, "add", add_and_lose)
-    monkeypatch.setattr(session, "race", lambda *_: None)
+    monkeypatch.setattr(verdicts, "race", lambda *_: None)
     model, x = torch.nn.Linear(16, 28).eval(), torch.randn(4, 16)
     with pytest.warns(UserWarning, match="not a database"), torch.no_grad():
         fast = tas.optimize(model, (x,), trials=5, database=database)

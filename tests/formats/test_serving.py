@@ -61,7 +61,7 @@ def test_library_winners_their_remainders_and_the_verdict_are_served(tmp_path, d
     assert [source for _, source, _ in choices(forced.report)] == ["default"]
 
     session = served._autosched_wrapper.session
-    fast.report.choices.verdicts[session._key(list(session.graphs.values()))] = Verdict(original_us=5, tuned_us=9)
+    fast.report.add_verdict(session.referee.key(session.graphs), Verdict(original_us=5, tuned_us=9))
     fast.export(path)
     assert torch.equal(tas.optimize(function, args, kernels=path)(*args), function(*args)) and len(launches) == 2
 

@@ -10,20 +10,20 @@ from random_schedules import can_run, random_schedule
 import torch_autosched as tas
 from fuzzer.comparing import failure_of, is_pytorchs_too
 from fuzzer.shrinking import shrunk
-from torch_autosched.graph.partition import extraction
-from torch_autosched.graph.partition import grouping as fusion
+from torch_autosched.graph.partition import extraction, fusion_rules, grouping
 from torch_autosched.graph.passes import folding, pipeline
 from torch_autosched.lowering.runtime.launcher import Launcher
 from torch_autosched.search.space.default import default_schedule
 from torch_autosched.search.tuning import choice
-from torch_autosched.session import session
+from torch_autosched.session import graphs
 
 _FOLDS = {"_merged_linears": "fold: merged linears", "_folded_norm": "fold: batch norm"}
 # All that the fuzzer must reach.
 PARTS = [
     *(f"pass: {name}" for name in pipeline.PASSES),
     *_FOLDS.values(),
-    *(f"fusion: {name}" for name in fusion.RULES),
+    *(f"fusion: {rule.__name__}" for rule in fusion_rules.RULES),
+    f"fusion: {grouping.HANDED_ON_TAIL}",
 ]
 
 
@@ -99,7 +99,7 @@ def _watched(reached):
         stack.enter_context(patch.object(owner, name, noted))
 
     with ExitStack() as stack:
-        noting(session, "rewritten", lambda result: (f"pass: {name}" for name in result[1]))
+        noting(graphs, "rewritten", lambda result: (f"pass: {name}" for name in result[1]))
         noting(extraction, "partition", lambda result: (f"fusion: {name}" for name in result.rules_used))
         noting(Launcher, "__call__", lambda _: ["programs that ran generated kernels"])
         for function, part in _FOLDS.items():

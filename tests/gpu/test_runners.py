@@ -139,7 +139,7 @@ def test_another_gpus_arch_is_refused():
 THREE_CARDS = """
 import json, pickle, subprocess, sys, warnings, torch, torch_autosched as tas
 from simulated_gpu import card
-from torch_autosched.session import session
+from torch_autosched.session import verdicts
 from torch_autosched.search.targets.gpu.cards import gpus_for
 
 holding = "import ctypes; ctypes.CDLL(None).cudaSetDevice(0); print(flush=True); input()"
@@ -149,8 +149,8 @@ neighbour.stdout.readline()
 def function(x):
     return torch.where(x > 0, x, torch.zeros((), device=x.device)).to(x.device, torch.half).softmax(-1)
 
-x, locked, turn = torch.ones(64, 64, device="cuda:1"), [], session.timing_turn_within
-session.timing_turn_within = lambda seconds, gpus: locked.append(gpus) or turn(seconds, gpus)
+x, locked, turn = torch.ones(64, 64, device="cuda:1"), [], verdicts.timing_turn_within
+verdicts.timing_turn_within = lambda seconds, gpus: locked.append(gpus) or turn(seconds, gpus)
 (task,) = tas.extract_tasks(function, (x,))
 seen = {"runners": gpus_for(task.target), "names a card": b"cuda" in pickle.dumps(task.library)}
 report = tas.optimize(function, (x,), trials=3, verbose=False).report.to_dict()

@@ -91,5 +91,5 @@ def test_the_tuned_sizes_keep_their_kernels_after_a_call_with_others(database, l
         torch.testing.assert_close(fast(value), model(value))
     assert len(launches) == 3
     session = fast._autosched_wrapper.session
-    tuned, in_range, again = (graph.extraction.sites[0].task for graph in session.graphs.values())
+    tuned, in_range, again = (graph.extraction.sites[0].task for graph in session.graphs)
     assert again.key == tuned.key and in_range.program.sizes

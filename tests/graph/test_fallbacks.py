@@ -12,7 +12,7 @@ from torch import nn
 import torch_autosched as tas
 from torch_autosched.comparing.rounding import Yardstick
 from torch_autosched.graph.partition import extraction
-from torch_autosched.graph.passes import pipeline
+from torch_autosched.graph.passes import channels_last
 from torch_autosched.lowering.runtime import kernel
 from torch_autosched.session import checking
 
@@ -46,14 +46,14 @@ def broken(*args, **kwargs):
     ("part", "runs_kernels"),
     [
         ("capture.dynamo.traced_if_pure", False),
-        ("graph.passes.pipeline._channels_last", True),
-        ("graph.partition.grouping._fusing_rule", True),
+        ("graph.passes.channels_last._channels_last", True),
+        ("graph.partition.grouping.fusing_rule", True),
         ("graph.partition.extraction.partition", False),
         ("graph.partition.extraction._site", False),
         ("search.tuning.choice.default_schedule", False),
-        ("session.session.tune_tasks", True),
+        ("session.kernels.tune_tasks", True),
         ("lowering.runtime.kernel.lower", False),
-        ("session.session.substitute", False),
+        ("session.installing.substitute", False),
     ],
 )
 @pytest.mark.parametrize("entry", ["optimize", "compile"])
@@ -107,8 +107,8 @@ def test_a_wrong_pass_is_found_and_dropped_and_serving_repeats_that(untuned, mon
         found = original(target, frozen, editor, node)
         return found and editor.call(torch.ops.aten.mul.Tensor, found, 2)
 
-    original, (model, x) = pipeline._channels_last, convolutional()
-    monkeypatch.setattr(pipeline, "_channels_last", with_doubled_filters)
+    original, (model, x) = channels_last._channels_last, convolutional()
+    monkeypatch.setattr(channels_last, "_channels_last", with_doubled_filters)
     with pytest.warns(tas.FallbackWarning, match="with the graph pass channels_last"):
         fast = untuned(model, x, freeze=True)
     fast.export(tmp_path / "kernels.json")

@@ -8,7 +8,7 @@ import torch_autosched as tas
 from torch_autosched.comparing import race
 from torch_autosched.search.store.records import Verdict
 from torch_autosched.search.tuning import optimizer
-from torch_autosched.session import session
+from torch_autosched.session import verdicts
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def dictate(monkeypatch):
             races.append(race.race(*arguments))
             return Verdict(100, tuned_us)
 
-        monkeypatch.setattr(session, "race", dictated)
+        monkeypatch.setattr(verdicts, "race", dictated)
         return races
 
     return dictate

@@ -6,11 +6,11 @@ from helpers import matmul_task
 
 import torch_autosched as tas
 from torch_autosched.search.model import cost_model
-from torch_autosched.search.store.trials_in_memory import GENERATED, History
+from torch_autosched.search.store.trials import GENERATED, TrialsInMemory
 
 
 def test_both_histories_agree(database):
-    rng, task, store, history = random.Random(0), matmul_task(), tas.SqliteDatabase(database), History()
+    rng, task, store, history = random.Random(0), matmul_task(), tas.SqliteDatabase(database), TrialsInMemory()
     for number in range(120):
         source = rng.choice(["search"] * 4 + ["default", "library"])
         code = None if source == "library" else str(rng.randrange(25))

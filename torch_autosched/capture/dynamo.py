@@ -13,19 +13,12 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 from weakref import WeakValueDictionary, ref
 
 import torch
-from torch._dynamo.utils import flatten_graph_inputs
-from torch._functorch import config as functorch_config
-from torch._functorch._aot_autograd import graph_compile
-from torch._functorch.aot_autograd import aot_module_simplified
-from torch._guards import TracingContext
-from torch.autograd import forward_ad
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import _disable_current_modes
 
+from torch_autosched import torch_internals
 from torch_autosched.capture.pure_tracing import static_inputs, traced_if_pure
 from torch_autosched.exports.serving import MissingKernelError
 from torch_autosched.faults import Faults
@@ -36,7 +29,10 @@ from torch_autosched.graph.sizes import Sizes, Symbols, Values
 from torch_autosched.lowering.collector import collector_paused
 from torch_autosched.ops.decompositions import decompositions
 from torch_autosched.search.tuning.scheduler import Budget
-from torch_autosched.session.session import Compiled, GraphKey, Session
+from torch_autosched.session.graphs import Compiled
+from torch_autosched.session.routing import GraphKey
+from torch_autosched.session.session import Session
+from torch_autosched.torch_internals import is_autocast_on, without_autocast, without_modes
 
 ACTIVE_SESSION: ContextVar[Session | None] = ContextVar("autosched_session", default=None)
 SESSIONS_BY_PLACE: WeakValueDictionary[str, Session] = WeakValueDictionary()  # "file:line" of what the backend traced
@@ -76,11 +72,11 @@ class Frame:
         return len(self.graphs) == 1 and not self.graphs[0].inputs.change
 
     def settled(self, session: Session) -> list[Compiled]:
-        return [compiled for (graph, *_), compiled in session.graphs.items() if graph in self.graphs]
+        return [compiled for (graph, *_), compiled in session.router.graphs.items() if graph in self.graphs]
 
     def compile(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         if any(isinstance(value, (list, tuple, dict)) for value in example_inputs):
-            return flatten_graph_inputs(module, example_inputs, self.compile)
+            return torch_internals.with_flat_inputs(module, example_inputs, self.compile)
         session, compiled = self.owner or ACTIVE_SESSION.get(), None
         with (session.faults if session else Faults()).contained("tracing a graph", "it stays with PyTorch"):
             compiled = self._traced(module, example_inputs)
@@ -90,8 +86,7 @@ class Frame:
 
         def call(*args: Any) -> Any:
             # Dynamo may reuse this for a call under forward-mode autograd or a functorch transform, which kernels skip.
-            is_transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-            return module.forward(*args) if is_transformed else compiled(*args)
+            return module.forward(*args) if torch_internals.is_under_a_transform() else compiled(*args)
 
         return call
 
@@ -104,31 +99,14 @@ class Frame:
 
     def _through_autograd(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         def forward(graph: GraphModule, _: object) -> CapturedGraph:
-            traced: Any = TracingContext.get().fw_metadata
-            mutated = frozenset(n for n, info in enumerate(traced.input_info) if info.mutates_data)
-            are_reshaped = any(info.mutates_metadata for info in traced.input_info)
-            return self._capture(graph, Inputs(frozenset(traced.static_input_indices), mutated, are_reshaped))
+            return self._capture(graph, Inputs(*torch_internals.inputs_being_traced()))
 
         def backward(graph: GraphModule, _: object) -> Callable[..., Any]:
             return torch.compiler.disable(self._capture(graph, Inputs()))
 
-        # Dynamo's own `aot_autograd` would import much of Inductor, only to set up its logging.
-        compilers: dict[str, Any] = {"fw_compiler": forward, "inference_compiler": forward, "bw_compiler": backward}
         # An assignment to `.data` can be done only inside the graph. Other writes stay outside, so that it is pure.
         sets_data = any(_name_of(node.target) in _SETTING_DATA for node in module.graph.nodes)
-        # By default the backward graph appears at the first backward pass, too late to share the search. Compiled so
-        # early, it would be promised what the forward saves, and a backward pass that retains the graph be refused.
-        with (
-            functorch_config.patch(force_non_lazy_backward_lowering=True),
-            patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *graphs: []),
-        ):
-            return aot_module_simplified(
-                module,
-                example_inputs,
-                decompositions=decompositions(),
-                keep_inference_input_mutations=sets_data,
-                **compilers,
-            )
+        return torch_internals.through_autograd(module, example_inputs, forward, backward, decompositions(), sets_data)
 
     def _capture(self, module: GraphModule, inputs: Inputs) -> CapturedGraph:
         self.graphs.append(CapturedGraph(module, inputs, self))
@@ -137,7 +115,7 @@ class Frame:
 
 class CapturedGraph:
     def __init__(self, module: GraphModule, inputs: Inputs, frame: Frame) -> None:
-        self._boxed_call = True  # on the instance, so that the wrappers around a backward graph copy it
+        torch_internals.mark_as_taking_a_list(self)
         self.inputs = inputs
         self._module = module
         self._frame = frame
@@ -148,8 +126,8 @@ class CapturedGraph:
         self._has_gpu_convolution = any(tensor.is_cuda for node in convolutions for tensor in tensors_of(node))
 
     def __call__(self, args: list[Any]) -> Any:
-        if torch._C._is_any_autocast_enabled():  # the graph holds the casts that were asked for when it was traced
-            with torch._C._DisableAutocast():
+        if is_autocast_on():  # the graph holds the casts that were asked for when it was traced
+            with without_autocast():
                 return self._run(args)
         return self._run(args)
 
@@ -163,16 +141,16 @@ class CapturedGraph:
         if session is None:
             return self._module.forward(*args)
         values = self._symbols.read(args)
-        compiled = session.routes.get(self._key(values)) or self._add(session, values, args)
+        compiled = session.router.routes.get(self._key(values)) or self._add(session, values, args)
         if session.is_capturing:
             for graph in self._with_backward(values):
-                session.routes[graph._key(values)].calls += 1
+                session.router.routes[graph._key(values)].calls += 1
         return compiled.run(args)
 
     def _key(self, values: Values) -> GraphKey:
         # Dynamo traces again when matmul's precision is changed, but not when cuDNN's is.
         precision = convolution_precision() if self._has_gpu_convolution else None
-        return self, tuple(values[symbol] for symbol in self._symbols.all), precision
+        return GraphKey(self, tuple(values[symbol] for symbol in self._symbols.all), precision)
 
     def _with_backward(self, values: Values) -> list[CapturedGraph]:
         graphs = self._frame.graphs if self._is_forward else [self]
@@ -180,22 +158,22 @@ class CapturedGraph:
 
     def _add(self, session: Session, values: Values, args: Sequence[Any]) -> Compiled:
         # Compiling is no part of the call, so a mode that watches the call must not see it.
-        with session.lock, _disable_current_modes():
+        with session.lock, without_modes():
             parameters = frozenset(n for n, arg in enumerate(args) if isinstance(arg, torch.nn.Parameter))
             fixed = parameters | self.inputs.static
             is_inference = len(self._frame.graphs) == 1
             freezes = session.options.freeze and is_inference
             weights = Weights(parameters, fixed - self.inputs.mutated if freezes else frozenset(), fixed)
             for graph in self._with_backward(values):
-                if (key := graph._key(values)) not in session.routes:
+                if (key := graph._key(values)) not in session.router.routes:
                     own = {symbol: values[symbol] for symbol in graph._symbols.all}
                     sizes = Sizes(own, graph._broadcasts.symbols_to_fix(own) if graph._broadcasts else ())
                     its_weights = weights if graph is self else Weights()
-                    session.add(key, graph._module, graph._symbols, sizes, its_weights, is_inference)
+                    session.router.add(key, graph._module, graph._symbols, sizes, its_weights, is_inference)
             if not session.is_capturing:
                 allowance, self._frame.allowance = self._frame.allowance, None
                 session.settle(allowance() if allowance else None)
-            return session.routes[self._key(values)]
+            return session.router.routes[self._key(values)]
 
 
 def _name_of(target: Any) -> str:
@@ -216,9 +194,9 @@ def _report_recompile_limit(record: logging.LogRecord) -> bool:
         reason = "Dynamo reached its recompile limit, so some calls run uncompiled"
         if session.options.strict:
             raise MissingKernelError(f"{reason}; run with TORCH_LOGS=recompiles to see why")
-        session.note_fallback("a whole function", reason)
+        session.choices.note_fallback("a whole function", reason)
         warnings.warn(f"{reason}; run with TORCH_LOGS=recompiles to see why", stacklevel=1)
     return True
 
 
-logging.getLogger("torch._dynamo.convert_frame").addFilter(_report_recompile_limit)
+torch_internals.RECOMPILE_LOGGER.addFilter(_report_recompile_limit)

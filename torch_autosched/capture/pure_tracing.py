@@ -6,19 +6,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import TracingContext
-from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_leaves
 
+from torch_autosched import torch_internals
 from torch_autosched.graph.nodes import is_item, is_mutation, is_static, returns_a_view_of_an_input, tensors_of
 from torch_autosched.ops.decompositions import decompositions
-
-# Others, such as custom operators and `allow_in_graph` functions, may do more than their results show.
-_OPERATOR_MODULES = frozenset(
-    ["_operator", "torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._ops.aten"]
+from torch_autosched.torch_internals import (
+    FakeTensor,
+    enable_python_dispatcher,
+    is_autocast_on,
+    tree_leaves,
+    version_of,
 )
 
 
@@ -26,10 +25,9 @@ def traced_if_pure(module: GraphModule, example_inputs: Sequence[Any]) -> GraphM
     """Its ATen graph, or None if AOTAutograd is needed: for gradients, mutation, aliases, autocast or dynamic sizes."""
     if any(type(value) not in (torch.Tensor, torch.nn.Parameter) for value in example_inputs):
         return None
-    if torch._C._is_any_autocast_enabled() or not all(map(_looks_pure, module.graph.nodes)):
+    if is_autocast_on() or not all(map(_looks_pure, module.graph.nodes)):
         return None
-    fake_mode = TracingContext.get().fake_mode
-    assert fake_mode is not None
+    fake_mode = torch_internals.fake_mode_being_traced()
     inputs = [fake_mode.from_tensor(tensor, static_shapes=True) for tensor in example_inputs]
     with fake_mode, enable_python_dispatcher():
         traced = make_fx(lambda *args: module.forward(*args), decompositions())(*inputs)
@@ -42,19 +40,19 @@ def traced_if_pure(module: GraphModule, example_inputs: Sequence[Any]) -> GraphM
 
 def static_inputs(module: GraphModule) -> frozenset[int]:
     """The positions that Dynamo has marked as parameters and buffers."""
-    marks = (node.meta.get("tensor_dict", {}) for node in module.graph.find_nodes(op="placeholder"))
-    return frozenset(n for n, mark in enumerate(marks) if mark.get("_dynamo_static_input_type"))
+    inputs = module.graph.find_nodes(op="placeholder")
+    return frozenset(n for n, node in enumerate(inputs) if torch_internals.is_marked_static(node))
 
 
 def _looks_pure(node: Node) -> bool:
     """Of Dynamo's nodes. One that switches a mode has no tensors, and a mutated tensor has a later version."""
     if node.op == "output":
         return True
-    is_operator = node.op == "call_function" and getattr(node.target, "__module__", None) in _OPERATOR_MODULES
+    is_operator = node.op == "call_function" and torch_internals.is_plain_operator(node.target)
     return (is_operator or node.op in ("placeholder", "call_method")) and all(
         type(value) is FakeTensor
         and is_static(value)
-        and not (value.is_inference() or value._version)
+        and not (value.is_inference() or version_of(value))
         and not (value.requires_grad and torch.is_grad_enabled())
         for value in tree_leaves(node.meta.get("example_value"))
     )

@@ -4,30 +4,23 @@ from __future__ import annotations
 
 import functools
 import itertools
-import time
 import types
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
-from torch._dynamo import config
-from torch._dynamo.utils import counters
 
+from torch_autosched import torch_internals
 from torch_autosched.capture.dynamo import ACTIVE_SESSION, shared_backend
 from torch_autosched.capture.twin import twin_of
 from torch_autosched.comparing.example import Example
-from torch_autosched.comparing.race import Entrant, reserved_seconds
 from torch_autosched.exports.standalone import write_export
-from torch_autosched.faults import brief
 from torch_autosched.lowering.collector import collector_paused
 from torch_autosched.lowering.files import AnyPath
-from torch_autosched.session.checking import check_model
+from torch_autosched.session.flows import capture_example, tune_captured
 from torch_autosched.session.session import Session
 
-_RECOMPILE_LIMITS = ("recompile_limit", "accumulated_recompile_limit")
 _serial_numbers = itertools.count()
 _wrappers_by_kind: Counter[str] = Counter()
 
@@ -57,16 +50,13 @@ class Wrapper:
     @torch.compiler.disable
     def run(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         token, sharers = ACTIVE_SESSION.set(self.session), _wrappers_by_kind[self._kind]
-        # Code after a graph break belongs to the class, so its wrappers pool their recompile limits.
-        # `config.patch` would cost more than a small kernel does.
-        limits = {name: getattr(config, name) for name in _RECOMPILE_LIMITS} if sharers > 1 else {}
         try:
-            for name, limit in limits.items():
-                setattr(config, name, limit * sharers)
-            return self._compiled(model, args, kwargs)
+            if sharers == 1:
+                return self._compiled(model, args, kwargs)
+            # Code after a graph break belongs to the class, so its wrappers pool their recompile limits.
+            with torch_internals.recompile_limits_multiplied(sharers):
+                return self._compiled(model, args, kwargs)
         finally:
-            for name, limit in limits.items():
-                setattr(config, name, limit)
             ACTIVE_SESSION.reset(token)
 
     def wrap(self, model: Any) -> Any:
@@ -83,37 +73,14 @@ class Wrapper:
     def export(self, path: AnyPath, sources: AnyPath | None = None) -> None:
         """Write the model's choices to one JSON file, and if `sources` names a folder, its kernels' source there."""
         with self.session.lock:
-            write_export(self.session.report.choices, path, sources)
+            write_export(self.session.choices.export(), path, sources)
 
     @collector_paused()
     def capture(self, example: Example) -> None:
-        """Make the example call, so that the session sees its graphs."""
-        self.session.is_capturing, earlier_breaks = True, Counter(counters["unimplemented"] + counters["graph_break"])
-        try:
-            example.run(self.wrap)
-        finally:
-            self.session.is_capturing = False
-        for message in counters["unimplemented"] + counters["graph_break"] - earlier_breaks:
-            self.session.note_fallback("Python code", f"Dynamo cannot trace it: {message.strip().splitlines()[0]}")
+        capture_example(self.session, example, self.wrap)
 
     def tune(self, example: Example) -> None:
-        """Search for the captured graphs, and then keep the original unless the result is right and faster."""
-        session, call_s = self.session, None
-        graphs, allowance = list(session.graphs.values()), replace(session.budget)
-        entrants: tuple[Entrant, Entrant] | str = "nothing was searched"
-        if session.may_race and session.pending_tasks() and not allowance.is_spent:
-            start = time.monotonic()
-            try:
-                call_s = example.rehearse()
-                entrants = partial(example.prepared, lambda model: model), partial(example.prepared, self.wrap)
-            except Exception as error:  # such as a backward pass that PyTorch does not implement
-                entrants = f"the original raised {brief(error)}"
-            session.budget.spend(time.monotonic() - start, 0)
-        if session.budget.seconds and call_s:
-            allowance.seconds = session.budget.seconds - reserved_seconds(call_s, session.budget.seconds)
-        session.settle(allowance)
-        is_wrong = bool(graphs) and not check_model(session, example, self.wrap, has_run_eager=bool(call_s))
-        self.keeps_original = session.conclude(graphs, entrants, is_wrong)
+        self.keeps_original = tune_captured(self.session, example, self.wrap)
 
 
 class TunedFunction:

@@ -14,10 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
 
 from torch_autosched.comparing.sharing import is_plain, is_wrapper, written_by
+from torch_autosched.torch_internals import OpOverload, TorchDispatchMode, tree_map
 
 # Relative. Half types are rounded at every step, by us as by eager. The others allow for sums in another order.
 _NOISE = {torch.float64: 2.0**-44, torch.float32: 2.0**-17, torch.float16: 2.0**-10, torch.bfloat16: 2.0**-7}
@@ -143,7 +142,7 @@ class _Disturbance(TorchDispatchMode):
         kwargs = kwargs or {}
         if any(map(is_wrapper, types)):
             return NotImplemented  # it comes back as operators on the tensors inside
-        if isinstance(func, torch._ops.OpOverload) and not func.is_view and torch.Tag.inplace_view not in func.tags:
+        if isinstance(func, OpOverload) and not func.is_view and torch.Tag.inplace_view not in func.tags:
             spared = set(map(id, written_by(func, args, kwargs)))
             is_product = bool(_PRODUCT.search(func.overloadpacket.__name__))
             if is_product or func is torch.ops.aten.embedding.default:

@@ -13,10 +13,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+
+from torch_autosched.torch_internals import (
+    FakeTensor,
+    OpOverload,
+    TorchDispatchMode,
+    has_storage,
+    schema_of,
+    tree_leaves,
+    without_modes,
+)
 
 aten = torch.ops.aten
 # Small state, such as a counter or a bias, is the likeliest to be written in some way that the mode cannot see.
@@ -70,7 +77,7 @@ class CopyOnWrite(TorchDispatchMode):
 
     def twin(self, tensor: Tensor) -> Tensor:
         lender, source = storage_id(tensor), tensor.untyped_storage()
-        with _disable_current_modes():
+        with without_modes():
             if lender not in self._storages:
                 self._storages[lender] = source.clone() if lender in self.written else source[0 : source.nbytes()]
             twin = _moved(torch.empty(0, dtype=tensor.dtype, device=tensor.device), self._storages[lender], tensor)
@@ -131,7 +138,7 @@ def is_plain(value: object) -> bool:
     """Whether it is a tensor with one storage of its own."""
     if not isinstance(value, Tensor) or is_wrapper(type(value)):
         return False
-    return value.layout == torch.strided and not value.is_nested and torch._C._has_storage(value)
+    return value.layout == torch.strided and not value.is_nested and has_storage(value)
 
 
 def can_share(tensor: Tensor) -> bool:
@@ -148,16 +155,16 @@ def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if operator is aten.detach.default:  # all that can be seen of `Tensor.numpy`, whose array may then be written
         callers = islice(traceback.walk_stack(inspect.currentframe()), _FRAMES_TO_THE_CALLER)
         return [args[0]] if args[0].is_cpu and any("numpy" in frame.f_code.co_names for frame, _ in callers) else []
-    written = _written_arguments(operator) if isinstance(operator, torch._ops.OpOverload) else ()
+    written = _written_arguments(operator) if isinstance(operator, OpOverload) else ()
     return tree_leaves([args[position] if position < len(args) else kwargs.get(name) for position, name in written])
 
 
 @cache
-def _written_arguments(operator: torch._ops.OpOverload) -> list[tuple[int, str]]:
+def _written_arguments(operator: OpOverload) -> list[tuple[int, str]]:
     is_in_place_collective = operator.namespace == "c10d" and operator.overloadpacket.__name__.endswith("_")
     return [
         (position, argument.name)
-        for position, argument in enumerate(operator._schema.arguments)
+        for position, argument in enumerate(schema_of(operator).arguments)
         if (argument.alias_info and argument.alias_info.is_write)
         or argument.name in _WRITTEN_WITHOUT_SAYING
         or is_in_place_collective  # their schemas mark nothing either

@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 
 from torch_autosched.graph.nodes import operator_name, shares_memory, tensors_of
 from torch_autosched.graph.sizes import Values, expression
+from torch_autosched.torch_internals import OpOverload
 
 _WITH_WINDOWS = ("convolution", "avg_pool", "max_pool")  # their results' sizes differ, and they broadcast nothing
 
@@ -28,7 +29,7 @@ class Broadcasts:
 
 
 def _may_broadcast(node: Node) -> bool:
-    if not isinstance(node.target, torch._ops.OpOverload) or not tensors_of(node):
+    if not isinstance(node.target, OpOverload) or not tensors_of(node):
         return False
     if node.target.namespace != "aten":
         return True

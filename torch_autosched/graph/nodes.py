@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from torch_autosched.graph.sizes import Sizes
+from torch_autosched.torch_internals import OpOverload, schema_of, tree_leaves
 
 aten = torch.ops.aten
 _UNMARKED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor)
@@ -35,7 +35,7 @@ def is_static(tensor: torch.Tensor) -> bool:
 
 
 def is_mutation(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
 
 
 def is_convolution(node: Node) -> bool:
@@ -70,7 +70,7 @@ def is_view(node: Node, sizes: Sizes) -> bool:
     if is_item(node):
         return isinstance(node.args[0], Node) and is_view(node.args[0], sizes)
     target = node.target
-    if not isinstance(target, torch._ops.OpOverload) or not (target.is_view or target in _UNMARKED_VIEWS):
+    if not isinstance(target, OpOverload) or not (target.is_view or target in _UNMARKED_VIEWS):
         return False
     # as_strided may reach elements that its argument does not have.
     if target is aten.as_strided.default or [n for n in node.all_input_nodes if tensors_of(n)] != list(node.args[:1]):
@@ -88,7 +88,7 @@ def is_view(node: Node, sizes: Sizes) -> bool:
 
 def operator_name(node: Node) -> str:
     """`softmax` for `aten._softmax.default`, and `attention` for each of its long-named forms."""
-    assert isinstance(node.target, torch._ops.OpOverload)
+    assert isinstance(node.target, OpOverload)
     name = node.target.overloadpacket.__name__.strip("_").removeprefix("native_")
     return "attention" if name.startswith("scaled_dot_product_") else name.partition("_legit")[0]
 
@@ -96,7 +96,7 @@ def operator_name(node: Node) -> str:
 def flops(node: Node, sizes: Sizes) -> int:
     """Two for each multiply-add of a product; for other operators, one for each element of the result."""
     touched = [tensor for other in (node, *node.all_input_nodes) for tensor in tensors_of(other)]
-    if not isinstance(node.target, torch._ops.OpOverload) or not all(map(sizes.knows, touched)):
+    if not isinstance(node.target, OpOverload) or not all(map(sizes.knows, touched)):
         return 0
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
     if operator_name(node) == "attention":  # PyTorch's formulas lack the CPU's, and in torch 2.11 refuse grouped heads

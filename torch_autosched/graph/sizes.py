@@ -11,11 +11,11 @@ import sympy
 import torch
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import is_nested_int
-from torch.utils._sympy.printers import PythonPrinter
 
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import ALIGNMENT, Buffer
 from torch_autosched.lowering.ir.index import Extent, Size, next_power_of_two
+from torch_autosched.torch_internals import PythonPrinter
 
 _SMALLEST_RANGE = 8
 Number = int | torch.SymInt

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._decomp import get_decompositions
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_autosched.ops.definition import DEFINITIONS
 from torch_autosched.ops.layouts import with_eagers_layouts
 from torch_autosched.ops.rejection import rejection
+from torch_autosched.torch_internals import get_decompositions
 
 aten = torch.ops.aten
 _MOST_SCORES = 1 << 24

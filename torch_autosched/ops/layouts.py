@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import compute_elementwise_output_logical_to_physical_perm, suggest_memory_format
+
+from torch_autosched.torch_internals import elementwise_dimension_order, suggest_memory_format
 
 aten = torch.ops.aten
 Rule = Callable[..., Any]  # a decomposition
@@ -51,7 +52,7 @@ def _floor_divide(a: Any, b: Any) -> Any:
     if not all(isinstance(x, Tensor) and x.dim() for x in (a, b)) or all(map(_is_row_major, (a, b))):
         return NotImplemented
     a, b = torch.broadcast_tensors(a, b)
-    order = compute_elementwise_output_logical_to_physical_perm(a, b)[0]
+    order = elementwise_dimension_order(a, b)[0]
     a, b = a.permute(order), b.permute(order)
     result = aten.floor_divide.default(a.flatten(), b.flatten()).view(a.shape)
     return result.permute([order.index(dim) for dim in range(len(order))]).clone()

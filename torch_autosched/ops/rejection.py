@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 from torch.fx.node import map_aggregate
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
+
+from torch_autosched.torch_internals import tree_leaves, without_autocast, without_modes
 
 _UNKNOWN = object()  # a number that depends on data
 _MOST_ELEMENTS = 1 << 12  # a call with a larger tensor is tried with all its sizes cut down
@@ -69,7 +69,7 @@ def _traced(value: Any) -> Any:
 
 @lru_cache(maxsize=1 << 12)
 def _rejection(call: _Call, is_cut: bool) -> str | None:
-    with _disable_current_modes(), torch._C._DisableAutocast(), warnings.catch_warnings(action="ignore"):
+    with without_modes(), without_autocast(), warnings.catch_warnings(action="ignore"):
         # Zeros are valid positions, and ones are valid divisors.
         if (error := _error(call, torch.zeros)) is None or _error(call, torch.ones) is None:
             return None

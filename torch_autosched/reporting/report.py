@@ -5,13 +5,13 @@ from __future__ import annotations
 import html
 import json
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from math import inf
 from pathlib import Path
 from typing import Any
 
-from torch_autosched.exports.entry import Entry
+from torch_autosched.choices import Choices, Identity
 from torch_autosched.exports.file import Export, is_export
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.files import AnyPath, write_atomically
@@ -21,12 +21,13 @@ from torch_autosched.search.store.records import Verdict
 from torch_autosched.search.store.schema import is_database
 from torch_autosched.search.tuning.choice import Trial, TuneResult
 
-Identity = tuple[str, str]
-
 
 @dataclass
 class Report:
-    """Prints as a table, and shows in a notebook as a page. `to_dict()` gives the same as JSON-ready data."""
+    """Prints as a table, and shows in a notebook as a page. `to_dict()` gives the same as JSON-ready data.
+
+    It is a view of its `record`: `refresh` fills in the other fields from that, and nothing is read back from them.
+    """
 
     target: str | None = None
     tasks: dict[Identity, TaskRow] = field(default_factory=dict)
@@ -36,58 +37,41 @@ class Report:
     verdicts: list[Verdict] = field(default_factory=list)  # on each model, or under `torch.compile` on each graph
     choices: Export = field(default_factory=Export)
     histories: dict[Identity, tuple[Trial, ...]] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)  # on faults that were worked around, and checks that were not made
+    notes: list[str] = field(default_factory=list)
+    record: Choices = field(default_factory=Choices, compare=False)
+
+    @staticmethod
+    def viewing(record: Choices) -> Report:
+        report = Report(record=record)
+        report.refresh()
+        return report
 
     @staticmethod
     def of(results: Iterable[TuneResult], verdicts: Mapping[str, Verdict] | None = None) -> Report:
         """Of tasks with no model around them."""
-        report = Report()
-        for result in sorted(results, key=lambda result: -result.task.work):
-            report.add(result, result.task.count)
-            report.target = report.target or result.task.target.kind
-            report.total_flops += (flops := result.task.count * result.task.program.flops)
-            report.generated_flops += flops * (result.source != "library")
-        for model, verdict in (verdicts or {}).items():
-            report.add_verdict(model, verdict)
-        return report
+        return Report.viewing(Choices.of(results, verdicts))
 
     @staticmethod
     def merged(reports: Sequence[Report]) -> Report:
-        total = Report(next((report.target for report in reversed(reports) if report.target), None))
-        for report in reports:
-            for identity, row in report.tasks.items():
-                if known := total.tasks.get(identity):
-                    row = replace(
-                        row, count=row.count + known.count, trials=row.trials + known.trials, reused=known.reused
-                    )
-                total.tasks[identity] = row
-            for fallback, count in report.fallbacks.items():
-                total.fallbacks[fallback] = total.fallbacks.get(fallback, 0) + count
-            total.generated_flops += report.generated_flops
-            total.total_flops += report.total_flops
-            total.verdicts += report.verdicts
-            total.choices.entries |= report.choices.entries
-            total.choices.verdicts |= report.choices.verdicts
-            total.histories |= report.histories
-            total.notes += [note for note in report.notes if note not in total.notes]
-        return total
+        return Report.viewing(Choices.merged(report.record for report in reports))
 
-    def add(self, result: TuneResult, count: int, skipped_passes: Collection[str] = ()) -> None:
-        identity = result.task.identity
-        self.tasks[identity] = TaskRow.of(result, count)
-        if not result.miss:
-            self.choices.entries[identity] = Entry.of_this_release(result, count, skipped_passes)
-        if result.history:
-            self.histories[identity] = result.history
-
-    def forget_tasks(self) -> None:
-        """Before the same graphs are added again, with other tasks or kernels."""
-        self.tasks, self.histories, self.choices.entries = {}, {}, {}
-        self.generated_flops = self.total_flops = 0
+    def add(self, result: TuneResult, count: int) -> None:
+        self.record.add(result, count)
+        self.refresh()
 
     def add_verdict(self, model: str, verdict: Verdict) -> None:
-        self.verdicts.append(verdict)
-        self.choices.verdicts[model] = verdict
+        self.record.verdicts.append((model, verdict))
+        self.refresh()
+
+    def refresh(self) -> None:
+        record = self.record
+        self.target = record.target or self.target
+        self.tasks = {identity: TaskRow.of(choice) for identity, choice in record.tasks.items()}
+        self.histories = {identity: choice.history for identity, choice in record.tasks.items() if choice.history}
+        self.generated_flops, self.total_flops = record.generated_flops, record.total_flops
+        self.verdicts = [verdict for _, verdict in record.verdicts]
+        self.choices = record.export()
+        self.fallbacks, self.notes = record.fallbacks, record.notes  # not copied, since any call may add to them
 
     def to_dict(self) -> dict[str, Any]:
         rows = self.tasks.values()
@@ -123,17 +107,21 @@ class Report:
         return page(self.to_dict(), self.tasks, self.choices.entries, self.histories)
 
     def __str__(self) -> str:
-        data, rows = self.to_dict(), self.tasks.values()
+        data, tasks = self.to_dict(), self.tasks
+        rows = tasks.values()
         kinds = " and ".join(dict.fromkeys(row.target for row in rows)) or self.target or "no target"
         lines = [
             f"{len(rows)} tasks for {kinds}: {data['trials']} trials, "
             f"{data['reused']} reused; {data['generated_flop_share']:.1%} of the FLOPs in generated kernels"
         ]
-        targets = list(dict.fromkeys(target for _, target in self.tasks))
+        targets = list(dict.fromkeys(target for _, target in tasks))
         for target in targets:
-            own = [row for (_, key), row in self.tasks.items() if key == target]
-            lines += [f"\n{target}"] * (len(targets) > 1) + [_task_table(own)]
-            lines += [f"Times are {row.clock}." for row in own if row.measured_on][:1]
+            own = [row for (_, key), row in tasks.items() if key == target]
+            if len(targets) > 1:
+                lines.append(f"\n{target}")
+            lines.append(_task_table(own))
+            if measured := next((row for row in own if row.measured_on), None):
+                lines.append(f"Times are {measured.clock}.")
         if any(r.source == "library" and (r.generated_us or inf) < (r.library_us or 0) for r in rows):
             lines.append("The library keeps a task unless it loses by more than 2% and by twice the timings' noise.")
         for note in dict.fromkeys(row.note for row in rows if row.note):
@@ -145,7 +133,7 @@ class Report:
                 f"{verdict.original_us:,.0f} us: {outcome}."
             )
         for reason in dict.fromkeys(reason for _, reason in self.fallbacks):
-            ops = (op + f" x{n}" * (n > 1) for (op, why), n in self.fallbacks.items() if why == reason)
+            ops = (f"{op} x{n}" if n > 1 else op for (op, why), n in self.fallbacks.items() if why == reason)
             lines.append(f"Left to PyTorch ({reason}): {', '.join(ops)}")
         return "\n".join([*lines, *(f"{note}." for note in self.notes)])
 

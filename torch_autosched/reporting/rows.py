@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from torch_autosched.choices import Choice
 from torch_autosched.lowering.backends.registry import BACKENDS
 from torch_autosched.lowering.ir.target import SIMULATED
-from torch_autosched.search.tuning.choice import TuneResult
 
 
 @dataclass(frozen=True)
@@ -32,16 +32,27 @@ class TaskRow:
     note: str | None
 
     @staticmethod
-    def of(result: TuneResult, count: int) -> TaskRow:
-        task, trace = result.task, result.schedule.trace if result.schedule else None
-        note = result.tuned_on and f"unmeasured here, tuned on {result.tuned_on}"
-        note = "unmeasured, as it has changed since the file was exported" if result.has_changed else note
+    def of(choice: Choice) -> TaskRow:
+        entry = choice.entry
         return TaskRow(
-            *(task.name, task.key, task.target.kind, task.target.hardware, list(task.ops), count, result.source),
-            *(result.time_us, result.default_us, result.library_us, result.trials, result.reused),
-            *(None if trace is None else trace.as_python(), result.generated_us, result.roofline_us),
-            *(task.target.key if result.generated_us or result.library_us else None, dict(result.versions)),
-            f"missing from the exported file: {result.miss}" if result.miss else note,
+            name=entry.name,
+            key=entry.key,
+            target=entry.kind,
+            hardware=choice.hardware,
+            ops=list(entry.ops),
+            count=entry.count,
+            source=entry.source,
+            time_us=entry.time_us,
+            default_us=entry.default_us,
+            library_us=entry.library_us,
+            trials=choice.trials,
+            reused=choice.reused,
+            trace=choice.trace_text,
+            generated_us=entry.generated_us,
+            roofline_us=entry.roofline_us,
+            measured_on=entry.target if entry.generated_us or entry.library_us else None,
+            versions=dict(choice.measured_with),
+            note=_note(choice),
         )
 
     @property
@@ -53,3 +64,11 @@ class TaskRow:
         if self.hardware.startswith(SIMULATED):
             return f"invented, not a GPU's, by the {self.hardware}"
         return ", ".join([f"measured on {self.hardware}", *backend.conditions(self.measured_on or "")])
+
+
+def _note(choice: Choice) -> str | None:
+    if choice.miss:
+        return f"missing from the exported file: {choice.miss}"
+    if choice.has_changed:
+        return "unmeasured, as it has changed since the file was exported"
+    return choice.tuned_on and f"unmeasured here, tuned on {choice.tuned_on}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,6 +17,14 @@ from torch_autosched.graph.runtime.stand_in import stores_far_more
 from torch_autosched.lowering.errors import MachineError
 from torch_autosched.search.ranks import has_peers
 from torch_autosched.session.session import Session
+from torch_autosched.session.suspects import (
+    drop_kernel,
+    drop_pass,
+    kernels_in_use,
+    passes_in_use,
+    with_only_kernels,
+    with_only_passes,
+)
 
 Difference = Callable[[], str | None]  # calls the tuned model as it now is, and says how it differs from eager
 _NOT_REPEATABLE = "the call is not the same each time"
@@ -34,7 +42,7 @@ def check_model(session: Session, example: Example, tuned: Wrap, has_run_eager: 
             return _mended(session, _comparison(session, example, tuned))
         except (_Uncheckable, MemoryError, torch.OutOfMemoryError) as obstacle:
             reason = obstacle if isinstance(obstacle, _Uncheckable) else "there is no memory for that"
-            session.report.notes.append(f"The results were not compared with eager's, as {reason}")
+            session.choices.note(f"The results were not compared with eager's, as {reason}")
     return not session.has_differed
 
 
@@ -43,7 +51,7 @@ def _require_checkable(session: Session, example: Example, has_run_eager: bool) 
         raise _Uncheckable("other ranks would wait for ever in any collective that they did not call as often")
     if not example.has_values:
         raise _Uncheckable("the example's tensors hold no values")
-    sites = (site for graph in session.graphs.values() for site in graph.extraction.sites)
+    sites = (site for graph in session.graphs for site in graph.extraction.sites)
     if not has_run_eager and any(stores_far_more(site, least_bytes=256 << 20) for site in sites):
         raise _Uncheckable("eager would need far more memory than the tuned model does")
 
@@ -82,19 +90,19 @@ def _comparison(session: Session, example: Example, tuned: Wrap) -> Difference:
 def _mended(session: Session, difference: Difference) -> bool:
     while found := difference():
         session.has_differed = True
-        with session.trying(kernels=()):
+        with with_only_kernels(session, ()):
             is_a_kernels_fault = not difference()
         if is_a_kernels_fault:
-            result = _first_that_spoils(session.generated, lambda chosen: session.trying(kernels=chosen), difference)
-            session.drop(kernel=result)
+            result = _first_that_spoils(kernels_in_use(session), partial(with_only_kernels, session), difference)
+            drop_kernel(session, result)
             session.faults.add(f"with the kernel {result.task.name}, {_unlike(found)}", "PyTorch takes its place")
             continue
-        with session.trying(passes=()):
+        with with_only_passes(session, ()):
             if difference():
                 session.faults.add(f"even as it was traced, {_unlike(found)}", "the original is kept")
                 return False
-        name = _first_that_spoils(session.applied_passes, lambda chosen: session.trying(passes=chosen), difference)
-        session.drop(graph_pass=name)
+        name = _first_that_spoils(passes_in_use(session), partial(with_only_passes, session), difference)
+        drop_pass(session, name)
         session.faults.add(f"with the graph pass {name}, {_unlike(found)}", "the graph is used without it")
     return True
 

@@ -12,8 +12,9 @@ from torch.fx import GraphModule, Node
 
 from torch_autosched.faults import Faults
 from torch_autosched.graph.nodes import flops, is_convolution, operator_name, tensors_of, value_of
+from torch_autosched.graph.partition.drafts import Partition
 from torch_autosched.graph.partition.group import Group
-from torch_autosched.graph.partition.grouping import Partition, partition
+from torch_autosched.graph.partition.grouping import partition
 from torch_autosched.graph.partition.library_call import LibraryCall
 from torch_autosched.graph.sizes import Sizes
 from torch_autosched.lowering.ir.dtype import DType

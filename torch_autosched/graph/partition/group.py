@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
-from torch.utils._pytree import tree_map_only
 
 from torch_autosched.graph.nodes import is_item, operator_name, tensors_of, value_of
 from torch_autosched.graph.partition.task_algebra import only_needed, products_last, scaling_last
@@ -24,6 +23,7 @@ from torch_autosched.lowering.names import Names
 from torch_autosched.ops.definition import DEFINITIONS, OpBuilder, Operand
 from torch_autosched.ops.rejection import rejection
 from torch_autosched.search.rules.traits import is_product
+from torch_autosched.torch_internals import OpOverload, schema_of, tree_map_only
 
 _NAMED_OPERATORS = 4
 
@@ -47,8 +47,8 @@ class Group:
             self.add(node)
 
     def add(self, node: Node) -> None:
-        assert isinstance(node.target, torch._ops.OpOverload)
-        parameters = [argument.name for argument in node.target._schema.arguments]
+        assert isinstance(node.target, OpOverload)
+        parameters = [argument.name for argument in schema_of(node.target).arguments]
         args = [self._argument(name, value) for name, value in zip(parameters, node.args)]
         kwargs = {name: self._argument(name, value) for name, value in node.kwargs.items()}
         layouts = [cache(partial(self.parameters.buffer, "result", tensor)) for tensor in tensors_of(node)]
@@ -64,7 +64,8 @@ class Group:
                     raise DefinitionError(f"its result {item.args[1]} has no definition")
                 self.results[item] = defined[item.args[1]]  # type: ignore[index]
         self.nodes.append(node)
-        self.products += [node] * any(map(is_product, op.computes))
+        if any(map(is_product, op.computes)):
+            self.products.append(node)
         self._trusted_positions |= op.trusted_positions
         self.computes += op.computes
 

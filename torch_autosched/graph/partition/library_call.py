@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_map_only
 
 from torch_autosched.graph.sizes import Sizes
+from torch_autosched.torch_internals import tree_map_only
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from torch_autosched.graph.nodes import first_argument, is_item, operator_name, shares_memory, tensors_of, value_of
 from torch_autosched.graph.sizes import expression, hint
 from torch_autosched.ops.definition import DEFINITIONS
+from torch_autosched.torch_internals import FakeTensor, without_autocast
 
 aten = torch.ops.aten
 # The views whose values do not depend on their argument's strides.
@@ -44,7 +44,7 @@ class Editor:
         """Add an operator, on nodes of the new graph."""
         shapes = self._fake_mode.shape_env
         unguarded = shapes.suppress_guards() if shapes else nullcontext()
-        with self._fake_mode, unguarded, torch.no_grad(), torch._C._DisableAutocast():
+        with self._fake_mode, unguarded, torch.no_grad(), without_autocast():
             value = target(*map_arg(args, value_of), **map_arg(kwargs, value_of))
         node = self._graph.call_function(target, args, kwargs)
         node.meta["val"] = value

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch_autosched.graph.nodes import value_of
 from torch_autosched.graph.sizes import Sizes, Values
+from torch_autosched.torch_internals import FakeTensorMode, without_autocast
 
 
 def with_fixed_sizes(module: GraphModule, values: Values) -> GraphModule | None:
@@ -18,7 +18,7 @@ def with_fixed_sizes(module: GraphModule, values: Values) -> GraphModule | None:
     graph, copies, sizes = Graph(), dict[Node, Any](), Sizes(values, fixed=values)
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(allow_dynamic_output_shape_ops=False))
     try:
-        with mode, torch.no_grad(), torch._C._DisableAutocast():
+        with mode, torch.no_grad(), without_autocast():
             for node in module.graph.nodes:
                 copy, value = graph.node_copy(node, copies.__getitem__), value_of(node)
                 if isinstance(value, torch.SymInt):

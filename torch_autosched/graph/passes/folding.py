@@ -12,9 +12,15 @@ from torch.fx import GraphModule, Node, map_arg
 
 from torch_autosched.graph.nodes import first_argument, is_item, shares_memory, value_of
 from torch_autosched.graph.passes.editor import Editor
+from torch_autosched.graph.passes.setting import Setting
 from torch_autosched.graph.sizes import expression
 
 aten = torch.ops.aten
+
+
+def fold_weights(module: GraphModule, setting: Setting) -> GraphModule:
+    frozen = setting.frozen_nodes(module.graph)
+    return Editor(module, Folding(module, frozen)).edited() if frozen else module
 
 
 class Folding:

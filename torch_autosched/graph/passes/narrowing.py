@@ -6,15 +6,21 @@ from math import prod
 from typing import Any
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import GraphModule, Node, map_arg
 
 from torch_autosched.graph.nodes import is_item, is_static, tensors_of, value_of
 from torch_autosched.graph.passes.editor import Editor
+from torch_autosched.graph.passes.setting import Setting
 from torch_autosched.ops.definition import DEFINITIONS
 
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.addmm.default)
 _SAME_ROWS = (aten.view.default, aten._unsafe_view.default, aten.alias.default, aten.clone.default)
+
+
+def narrow_rows(module: GraphModule, setting: Setting) -> GraphModule:
+    applies = setting.is_inference and any(map(needless_rows, module.graph.nodes))
+    return Editor(module, pick_first).edited() if applies else module
 
 
 def needless_rows(pick: Any) -> list[Node]:

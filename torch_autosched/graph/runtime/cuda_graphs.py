@@ -14,6 +14,7 @@ from torch.fx import Graph
 
 from torch_autosched.graph.nodes import is_mutation, returns_a_view_of_an_input, tensors_of
 from torch_autosched.lowering.runtime.recording import captured
+from torch_autosched.torch_internals import OperatorBase, OpOverload
 
 _MOST_RECORDINGS = 32  # of one graph, for different sizes, streams or instances
 _WAITING_TAGS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe)
@@ -26,8 +27,8 @@ def replay_obstacle(graph: Graph) -> str | None:
         return "its tensors are sparse, or on several devices"
     for node in graph.nodes:
         operator: Any = node.target
-        if not isinstance(operator, torch._ops.OpOverload):
-            if isinstance(operator, torch._ops.OperatorBase):
+        if not isinstance(operator, OpOverload):
+            if isinstance(operator, OperatorBase):
                 return f"{operator} runs Python"
         elif operator.namespace not in ("aten", "prims") or is_mutation(node):
             return f"{operator} may have effects of its own"

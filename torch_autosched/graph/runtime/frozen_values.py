@@ -14,6 +14,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from torch_autosched.graph.runtime.stamps import Stamps, stamp
+from torch_autosched.torch_internals import without_autocast
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class FrozenValues:
             known = None  # so that the old results are freed before the new ones are made
             self._known.pop(owner, None)
             keys: dict[Recipe | Weight, Any] = {}
-            with torch._C._DisableAutocast():
+            with without_autocast():
                 values = [_evaluate(recipe, inputs, keys, {}) for recipe in self.recipes]
             self._known[owner] = known = Stamps(weights), values, self._forgetting(owner, weights)
         return known[1]

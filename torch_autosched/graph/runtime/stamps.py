@@ -13,6 +13,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from torch_autosched.torch_internals import version_of
+
 _SAMPLE_BYTES = 32
 _version_of = attrgetter("_version")
 _frozen: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()  # by their ids
@@ -27,7 +29,7 @@ def refresh_frozen_weights() -> None:
 
 def stamp(weight: torch.Tensor) -> Hashable:
     layout = weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
-    return id(weight), _refreshes, layout, None if weight.is_inference() else weight._version, bytes(_sample(weight))
+    return id(weight), _refreshes, layout, None if weight.is_inference() else version_of(weight), bytes(_sample(weight))
 
 
 class Stamps:

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
 
 from torch_autosched.faults import Faults
@@ -21,6 +20,7 @@ from torch_autosched.lowering.build import make_ready
 from torch_autosched.lowering.errors import CompileError, LoweringError
 from torch_autosched.lowering.runtime.kernel import Kernel
 from torch_autosched.search.space.default import default_schedule
+from torch_autosched.torch_internals import FakeTensor
 
 _LEAST_BYTES = 16 << 20  # less is not worth compiling a kernel for
 _LEAST_GROWTH = 2  # over the largest tensor that the kernel reads or writes

@@ -23,6 +23,7 @@ from torch_autosched.lowering.ir.signature import Signature
 from torch_autosched.lowering.runtime.kernel import Kernel
 from torch_autosched.lowering.runtime.launcher import Call, Launcher
 from torch_autosched.lowering.runtime.preconditions import ValueCheck
+from torch_autosched.torch_internals import nested_attribute, without_autocast
 
 _LONGEST_RUN = 256
 _MOST_HELD_BYTES = 64 << 20  # a run holds on to all its arguments until it ends, such as a backward's activations
@@ -103,7 +104,7 @@ class _GraphBuilder:
             self._launch_waiting()
         self._wait_for(node.all_input_nodes)
         if node.op == "get_attr":
-            self._copies[node] = self._hold(torch.fx.graph_module._get_attr(self._extraction.module, str(node.target)))
+            self._copies[node] = self._hold(nested_attribute(self._extraction.module, str(node.target)))
         else:
             self._copy(node)
 
@@ -115,7 +116,7 @@ class _GraphBuilder:
         """Views are copied only on demand, since kernels read through them."""
         if node not in self._copies and node in self._extraction.constants:
             # If PyTorch rejects it, each call is to raise as it does in eager.
-            with suppress(RuntimeError, IndexError), torch.inference_mode(False), torch._C._DisableAutocast():
+            with suppress(RuntimeError, IndexError), torch.inference_mode(False), without_autocast():
                 self._copies[node] = self._hold(self._evaluate(node))
         if node not in self._copies and node in self._extraction.frozen:
             self._copies[node] = self._once(self._recipe(node))

@@ -35,9 +35,7 @@ def fastest_us(trials: Trials, *sources: str) -> float | None:
     return record.measurement.time_us if record else None
 
 
-class History:
-    """`Trials` in memory."""
-
+class TrialsInMemory:
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self.records: list[Record] = []
         self._by_time: dict[str, list[tuple[float, int]]] = defaultdict(list)  # by source

@@ -1,0 +1,123 @@
+"""The record of what was chosen for a model. A report and an exported file are views of it.
+
+It holds no kernel and no tensor, so it may outlive the model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from torch_autosched.exports.entry import Entry
+from torch_autosched.exports.file import Export
+from torch_autosched.search.store.records import Verdict
+from torch_autosched.search.tuning.choice import Trial, TuneResult
+
+Identity = tuple[str, str]  # a task's key and its target's
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What runs for one task. `entry` is the part that an exported file holds."""
+
+    entry: Entry
+    hardware: str
+    measured_with: Mapping[str, str]  # versions
+    trials: int
+    reused: int
+    history: tuple[Trial, ...]
+    tuned_on: str | None
+    miss: str | None
+    has_changed: bool
+
+    @staticmethod
+    def of(result: TuneResult, count: int, skipped_passes: Collection[str] = ()) -> Choice:
+        return Choice(
+            Entry.of_this_release(result, count, skipped_passes),
+            hardware=result.task.target.hardware,
+            measured_with=dict(result.versions),
+            trials=result.trials,
+            reused=result.reused,
+            history=result.history,
+            tuned_on=result.tuned_on,
+            miss=result.miss,
+            has_changed=result.has_changed,
+        )
+
+    @cached_property
+    def trace_text(self) -> str | None:
+        return None if self.entry.trace is None else self.entry.trace.as_python()
+
+    def after(self, earlier: Choice) -> Choice:
+        """For a task that two models have met."""
+        return replace(
+            self,
+            entry=replace(self.entry, count=self.entry.count + earlier.entry.count),
+            trials=self.trials + earlier.trials,
+            reused=earlier.reused,
+            history=self.history or earlier.history,
+        )
+
+
+@dataclass
+class Choices:
+    target: str | None = None  # its kind
+    tasks: dict[Identity, Choice] = field(default_factory=dict)
+    verdicts: list[tuple[str, Verdict]] = field(default_factory=list)  # by a key for a model, or for a graph
+    fallbacks: dict[tuple[str, str], int] = field(default_factory=dict)  # how often, by operator and reason
+    generated_flops: int = 0
+    total_flops: int = 0
+    notes: list[str] = field(default_factory=list)  # on faults that were worked around, and checks that were not made
+
+    @staticmethod
+    def of(results: Iterable[TuneResult], verdicts: Mapping[str, Verdict] | None = None) -> Choices:
+        """Of tasks with no model around them."""
+        choices = Choices(verdicts=list((verdicts or {}).items()))
+        for result in sorted(results, key=lambda result: -result.task.work):
+            choices.add(result, result.task.count)
+            choices.target = choices.target or result.task.target.kind
+            choices.total_flops += (flops := result.task.count * result.task.program.flops)
+            if result.source != "library":
+                choices.generated_flops += flops
+        return choices
+
+    @staticmethod
+    def merged(records: Iterable[Choices]) -> Choices:
+        """Where they have a task in common, the later one's choice stands."""
+        total = Choices()
+        for record in records:
+            total.target = record.target or total.target
+            for identity, choice in record.tasks.items():
+                total.tasks[identity] = choice.after(total.tasks[identity]) if identity in total.tasks else choice
+            for fallback, count in record.fallbacks.items():
+                total.fallbacks[fallback] = total.fallbacks.get(fallback, 0) + count
+            total.verdicts += record.verdicts
+            total.generated_flops += record.generated_flops
+            total.total_flops += record.total_flops
+            for note in record.notes:
+                total.note(note)
+        return total
+
+    def add(self, result: TuneResult, count: int, skipped_passes: Collection[str] = ()) -> None:
+        self.tasks[result.task.identity] = Choice.of(result, count, skipped_passes)
+
+    def count_of(self, identity: Identity) -> int:
+        return self.tasks[identity].entry.count if identity in self.tasks else 0
+
+    def forget_tasks(self) -> None:
+        """Before the same graphs are added again, with other tasks or kernels."""
+        self.tasks, self.generated_flops, self.total_flops = {}, 0, 0
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def note_fallback(self, op: str, reason: str, count: int = 1) -> None:
+        """A recompiled graph leaves the same operators to PyTorch again, so counts are not added up."""
+        self.fallbacks[op, reason] = max(count, self.fallbacks.get((op, reason), 0))
+
+    def export(self) -> Export:
+        """Without the tasks that were missing from the file that was served, as nothing was chosen for those."""
+        entries = {identity: choice.entry for identity, choice in self.tasks.items() if not choice.miss}
+        return Export(entries=entries, verdicts=dict(self.verdicts))

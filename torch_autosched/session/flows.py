@@ -1,0 +1,73 @@
+"""The two ways in which a session is driven, and how each shares out the budget.
+
+`optimize` sees a whole model before it searches. `torch.compile` sees one graph at a time, at its first call.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from torch_autosched import torch_internals
+from torch_autosched.comparing.example import Example, Wrap
+from torch_autosched.comparing.race import reserved_seconds
+from torch_autosched.faults import brief
+from torch_autosched.search.tuning.scheduler import Budget
+from torch_autosched.session.checking import check_model
+from torch_autosched.session.graphs import Compiled
+from torch_autosched.session.session import Session
+from torch_autosched.session.verdicts import Entrants
+
+_RACE_SHARE = 0.1  # of a graph's allowance
+_NOT_REPEATABLE = "a graph records gradients or changes its inputs"
+
+
+def capture_example(session: Session, example: Example, tuned: Wrap) -> None:
+    """Make the example call, so that the session sees all its graphs."""
+    session.is_capturing, earlier_breaks = True, torch_internals.graph_breaks()
+    try:
+        example.run(tuned)
+    finally:
+        session.is_capturing = False
+    for message in torch_internals.graph_breaks() - earlier_breaks:
+        session.choices.note_fallback("Python code", f"Dynamo cannot trace it: {message.strip().splitlines()[0]}")
+
+
+def tune_captured(session: Session, example: Example, tuned: Wrap) -> bool:
+    """Search for the captured graphs. Returns whether to keep the original, as the result is wrong or no faster."""
+    graphs, allowance, call_s = session.graphs, replace(session.budget), None
+    entrants: Entrants = "nothing was searched"
+    if session.referee.may_race and session.router.pending_tasks() and not allowance.is_spent:
+        start = time.monotonic()
+        try:
+            call_s = example.rehearse()
+            entrants = partial(example.prepared, lambda model: model), partial(example.prepared, tuned)
+        except Exception as error:  # such as a backward pass that PyTorch does not implement
+            entrants = f"the original raised {brief(error)}"
+        session.budget.spend(time.monotonic() - start, 0)
+    if session.budget.seconds and call_s:
+        allowance.seconds = session.budget.seconds - reserved_seconds(call_s, session.budget.seconds)
+    session.settle(allowance)
+    is_wrong = bool(graphs) and not check_model(session, example, tuned, has_run_eager=bool(call_s))
+    return session.conclude(graphs, entrants, is_wrong)
+
+
+def allowance_for_graph(session: Session, more_may_follow: bool, is_repeatable: bool) -> Budget:
+    """What one graph's search may spend under `torch.compile`."""
+    allowance = session.budget.half() if more_may_follow else replace(session.budget)
+    if allowance.seconds and session.referee.may_race and is_repeatable:
+        allowance.spend(_RACE_SHARE * allowance.seconds, 0)
+    return allowance
+
+
+def keeps_original_graph(
+    session: Session,
+    graphs: Sequence[Compiled],
+    original: Callable[[], object],
+    tuned: Callable[[], object],
+    is_repeatable: bool,
+) -> bool:
+    """No whole model is in sight under `torch.compile`, so each graph is timed against its own original."""
+    return session.conclude(graphs, (lambda: original, lambda: tuned) if is_repeatable else _NOT_REPEATABLE)

@@ -1,0 +1,53 @@
+"""Put the chosen kernels into a graph, and record what is left to PyTorch."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+
+from torch_autosched.choices import Choices
+from torch_autosched.faults import Faults
+from torch_autosched.graph.partition.extraction import Extraction
+from torch_autosched.graph.runtime.cuda_graphs import replay_obstacle
+from torch_autosched.graph.runtime.substitution import substitute
+from torch_autosched.graph.sizes import Symbols
+from torch_autosched.lowering.collector import collector_paused
+from torch_autosched.session.graphs import Compiled
+from torch_autosched.session.kernels import Kernels
+
+
+@collector_paused()
+def install(graph: Compiled, kernels: Kernels, cuda_graphs: bool, faults: Faults, choices: Choices) -> None:
+    extraction, replays = graph.extraction, cuda_graphs and _can_replay(graph)
+    traced, used = graph.traced, {}
+    graph.run = lambda args: traced.forward(*args)
+    with faults.contained("putting kernels into a graph", "it stays with PyTorch"):
+        chosen = kernels.of(extraction)
+        graph.run = substitute(extraction, chosen, Symbols(extraction.module.graph), replays)
+        used = chosen
+
+    calls = max(1, graph.calls)
+    for (op, reason), count in _left_to_pytorch(extraction, kernels).items():
+        choices.note_fallback(op, reason, count * calls)
+    graph.generated_flops = calls * sum(site.flops for site in used)
+    choices.generated_flops += graph.generated_flops
+    choices.total_flops += calls * sum(site.flops for site in extraction.sites)
+    choices.total_flops += calls * sum(fallback.flops for fallback in extraction.fallbacks)
+
+
+def _can_replay(graph: Compiled) -> bool:
+    """As a CUDA graph."""
+    if not graph.setting.is_inference or graph.setting.target.is_on_host:
+        return False
+    if obstacle := replay_obstacle(graph.extraction.module.graph):
+        warnings.warn(f"a graph runs without a CUDA graph, as {obstacle}", stacklevel=1)
+    return not obstacle
+
+
+def _left_to_pytorch(extraction: Extraction, kernels: Kernels) -> Counter[tuple[str, str]]:
+    """By operator and reason."""
+    left = Counter((fallback.op, fallback.reason) for fallback in extraction.fallbacks)
+    for site in extraction.sites:
+        if error := kernels.results[site.task.identity].error:
+            left.update((str(node.target), f"no generated kernel works: {error}") for node in site.nodes)
+    return left

@@ -1,0 +1,149 @@
+"""The kernel for each of a model's tasks: searched for, taken from a database or a file, or the default."""
+
+from __future__ import annotations
+
+import os
+import time
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from torch_autosched.choices import Identity
+from torch_autosched.exports.serving import Server
+from torch_autosched.faults import Faults
+from torch_autosched.graph.partition.extraction import Extraction, Site
+from torch_autosched.lowering.build import make_ready
+from torch_autosched.lowering.collector import collector_paused
+from torch_autosched.lowering.errors import MachineError, surviving
+from torch_autosched.lowering.runtime.kernel import Kernel
+from torch_autosched.options import Options
+from torch_autosched.reporting.progress import progress_bar
+from torch_autosched.search.context import TuneContext
+from torch_autosched.search.measure.workers.waiting import map_concurrently
+from torch_autosched.search.store.memory import MemoryDatabase
+from torch_autosched.search.store.sqlite import SqliteDatabase
+from torch_autosched.search.task import Task
+from torch_autosched.search.tuning.choice import TuneResult, borrowing, choose_despite_loss, library_competes
+from torch_autosched.search.tuning.scheduler import Budget, tune_tasks
+
+_PYTORCH_INSTEAD = "it stays with PyTorch"
+_GRADIENTS = "This call records gradients; if the file was tuned for inference, call under torch.no_grad()."
+_RUN_TIME_SIZES = "This call's sizes are dynamic; tune for them, or for their range with dynamic=True."
+
+
+class Kernels:
+    """With a `server`, everything comes from its file and nothing is measured."""
+
+    def __init__(self, options: Options, faults: Faults, server: Server | None) -> None:
+        self._options, self._faults, self.server = options, faults, server
+        self.results: dict[Identity, TuneResult] = {}
+
+    @cached_property
+    def database(self) -> SqliteDatabase:
+        return self._options.open_database()
+
+    # What is known
+
+    def unknown(self, tasks: Iterable[Task]) -> list[Task]:
+        return [task for task in tasks if task.identity not in self.results]
+
+    def tuned_share(self, extraction: Extraction) -> float:
+        """Of its work, that which was tuned. A range of sizes may have been settled with nothing measured."""
+
+        def is_tuned(task: Task) -> bool:
+            if self.server:
+                return self.server.has(task)
+            known = self.results.get(task.identity)
+            return bool(known and (known.time_us or not task.program.sizes))
+
+        tasks = [site.task for site in extraction.sites]
+        return sum(task.work for task in tasks if is_tuned(task)) / max(1, sum(task.work for task in tasks))
+
+    def known_tasks(self) -> Iterable[Task]:
+        return self.server.tasks() if self.server else [result.task for result in self.results.values()]
+
+    def is_split(self, site: Site) -> bool:
+        """Whether the library has its product, and its remainders are tasks of their own."""
+        return not self._kernel(site) and not self.results[site.task.identity].miss
+
+    def of(self, extraction: Extraction) -> dict[Site, Kernel]:
+        """The places where generated kernels run."""
+        parts = (part for site in extraction.sites for part in (site.remainders if self.is_split(site) else [site]))
+        return {part: kernel for part in parts if (kernel := self._kernel(part))}
+
+    def _kernel(self, site: Site) -> Kernel | None:
+        result = self.results[site.task.identity]
+        return None if result.source == "library" else result.kernel
+
+    # Choosing
+
+    def search(self, tasks: Sequence[Task], allowance: Budget, budget: Budget) -> None:
+        """Within the `allowance`, which is paid out of the `budget`. After a fault the tasks are still unknown."""
+        options, results = self._options, []
+        with self._faults.contained("the search", "its tasks take what is stored, or their defaults"):
+            start = time.monotonic()
+            torch.cuda.empty_cache()  # what the example call has left there, a runner may need
+            contexts = [TuneContext(task, seed=options.seed + number) for number, task in enumerate(tasks)]
+            with options.workers(contexts) as workers, progress_bar(allowance, options.verbose) as advance:
+                results = tune_tasks(contexts, allowance, self.database, options.policy(), workers, advance)
+            budget.spend(time.monotonic() - start, sum(result.trials for result in results))
+        self._build(results)
+
+    def choose_unmeasured(self, tasks: Sequence[Task], records_gradients: bool) -> None:
+        """For those of the tasks that are still unknown."""
+        tasks = self.unknown(tasks)
+        with collector_paused():
+            results = (
+                self.server.results(tasks, _hint(tasks, records_gradients)) if self.server else self._stored(tasks)
+            )
+        self._build(results)
+
+    def note_uses(self, tasks: Iterable[Task]) -> None:
+        """So that an export from the database has them too, though no search met them."""
+        with surviving("some tasks will be missing from the database"):
+            for task in tasks:
+                self.database.add_use(task, library_competes(task, self._options.library))
+
+    def leave_to_pytorch(self, result: TuneResult, reason: str) -> None:
+        self.results[result.task.identity] = _left_to_pytorch(result, reason)
+
+    def _stored(self, tasks: Sequence[Task]) -> list[TuneResult]:
+        return list(map(self._stored_or_default, tasks))
+
+    def _stored_or_default(self, task: Task) -> TuneResult:
+        with self._faults.contained(f"scheduling {task.name}", _PYTORCH_INSTEAD):
+            result = choose_despite_loss(task, self.database, self._options.library, MemoryDatabase())
+            if result.error and not result.reused:  # else a search has said so
+                self._faults.add(f"no schedule of {task.name} can run ({result.error})", _PYTORCH_INSTEAD)
+            return borrowing(result, self.results.values()) if task.program.sizes else result
+        return TuneResult(task, "library", None, error="scheduling it failed")
+
+    def _build(self, results: Sequence[TuneResult]) -> None:
+        built = map_concurrently(self._built, results, len(os.sched_getaffinity(0)))
+        self.results.update((result.task.identity, result) for result in built)
+
+    def _built(self, result: TuneResult) -> TuneResult:
+        with self._faults.contained(f"building {result.task.name}", _PYTORCH_INSTEAD):
+            try:
+                if result.source != "library" and result.kernel:
+                    make_ready(result.kernel.lowered)
+            except MachineError as error:
+                warnings.warn(f"{result.task.name} stays with PyTorch: {error}", stacklevel=1)
+                return _left_to_pytorch(result, str(error))
+            return result
+        return _left_to_pytorch(result, "building it failed")
+
+
+def _hint(tasks: Sequence[Task], records_gradients: bool) -> str:
+    """The likely reasons why a file would lack these tasks."""
+    hints = [_GRADIENTS] if records_gradients else []
+    if any(task.program.sizes for task in tasks):
+        hints.append(_RUN_TIME_SIZES)
+    return " ".join(hints)
+
+
+def _left_to_pytorch(result: TuneResult, error: str) -> TuneResult:
+    return replace(result, source="library", schedule=None, generated_us=None, error=error)

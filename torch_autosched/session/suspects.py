@@ -1,0 +1,73 @@
+"""Run a model without some of its kernels or passes, to find the one that gives a wrong result, and drop that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+
+from torch_autosched.graph.partition.extraction import Extraction, Site
+from torch_autosched.graph.passes.pipeline import PASSES
+from torch_autosched.graph.runtime.substitution import substitute
+from torch_autosched.graph.sizes import Symbols
+from torch_autosched.lowering.runtime.kernel import Kernel
+from torch_autosched.search.tuning.choice import TuneResult
+from torch_autosched.session.graphs import Compiled, Run
+from torch_autosched.session.session import Session
+
+
+def kernels_in_use(session: Session) -> list[TuneResult]:
+    used = (site.task.identity for graph in session.graphs for site in session.kernels.of(graph.extraction))
+    return [session.kernels.results[identity] for identity in dict.fromkeys(used)]
+
+
+def passes_in_use(session: Session) -> list[str]:
+    return [name for name in PASSES if any(name in graph.passes for graph in session.graphs)]
+
+
+def with_only_kernels(session: Session, kernels: Collection[TuneResult]) -> AbstractContextManager[None]:
+    """Meanwhile PyTorch does all the rest."""
+    wanted = {result.task.identity for result in kernels}
+
+    def variant(graph: Compiled) -> Run:
+        every = session.kernels.of(graph.extraction)
+        return _run(graph.extraction, {site: every[site] for site in every if site.task.identity in wanted})
+
+    return _running(session, variant)
+
+
+def with_only_passes(session: Session, passes: Collection[str]) -> AbstractContextManager[None]:
+    """Meanwhile no generated kernel runs."""
+
+    def variant(graph: Compiled) -> Run:
+        extraction, _ = session.extractor.without(graph, PASSES.keys() - set(passes))
+        return _run(extraction, {})
+
+    return _running(session, variant)
+
+
+def drop_kernel(session: Session, result: TuneResult) -> None:
+    session.kernels.leave_to_pytorch(result, "it gave a wrong result in the model")
+    session.settle_again()
+
+
+def drop_pass(session: Session, name: str) -> None:
+    session.extractor.skipped_passes.add(name)
+    for graph in session.graphs:
+        graph.extraction, graph.passes = session.extractor.without(graph, session.extractor.skipped_passes)
+    session.settle_again()
+
+
+def _run(extraction: Extraction, kernels: Mapping[Site, Kernel]) -> Run:
+    return substitute(extraction, kernels, Symbols(extraction.module.graph), replays=False)
+
+
+@contextmanager
+def _running(session: Session, variant: Callable[[Compiled], Run]) -> Iterator[None]:
+    settled = {graph: graph.run for graph in session.graphs}
+    try:
+        for graph in settled:
+            graph.run = variant(graph)
+        yield
+    finally:
+        for graph, run in settled.items():
+            graph.run = run

@@ -1,0 +1,168 @@
+"""Every private name of torch's that the package uses. When a new torch breaks something, look here first.
+
+Dynamo and AOTAutograd take a second to import, and a runner's process needs neither, so functions import them.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import attrgetter
+from types import CodeType
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch._decomp import get_decompositions as get_decompositions
+from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
+from torch._guards import TracingContext
+from torch._ops import OperatorBase as OperatorBase
+from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket as OpOverloadPacket
+from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
+from torch._prims_common import suggest_memory_format as suggest_memory_format
+from torch._subclasses import FakeTensor as FakeTensor
+from torch._subclasses import FakeTensorMode as FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._sympy.printers import PythonPrinter as PythonPrinter
+
+# Tensors, operators and modes
+
+elementwise_dimension_order = compute_elementwise_output_logical_to_physical_perm
+has_storage = torch._C._has_storage
+is_autocast_on = torch._C._is_any_autocast_enabled
+nested_attribute = torch.fx.graph_module._get_attr
+schema_of = attrgetter("_schema")  # an operator's
+version_of = attrgetter("_version")  # a tensor's, which each write in place raises
+without_autocast = torch._C._DisableAutocast
+without_modes = _disable_current_modes
+
+
+def is_under_a_transform() -> bool:
+    """Such as `vmap`, or forward-mode autograd."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+# Dynamo
+
+RECOMPILE_LOGGER = logging.getLogger("torch._dynamo.convert_frame")
+_RECOMPILE_LIMITS = ("recompile_limit", "accumulated_recompile_limit")
+_OPERATOR_MODULES = frozenset(
+    ["_operator", "torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._ops.aten"]
+)
+
+
+class TracedFrame(NamedTuple):
+    owner: Any  # one object for each call of `torch.compile`, which Dynamo wraps the backend in
+    code: CodeType
+    ends_in_graph_break: bool
+
+
+def frame_being_traced() -> TracedFrame:
+    """Only while Dynamo calls a backend."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return TracedFrame(tracer.output.compiler_fn, tracer.f_code, tracer.output.compile_subgraph_reason.graph_break)
+
+
+def fake_mode_being_traced() -> FakeTensorMode:
+    mode = TracingContext.get().fake_mode
+    assert mode is not None
+    return mode
+
+
+def is_plain_operator(function: object) -> bool:
+    """Others, such as custom operators and `allow_in_graph` functions, may do more than their results show."""
+    return getattr(function, "__module__", None) in _OPERATOR_MODULES
+
+
+def is_marked_static(placeholder: Node) -> bool:
+    """Whether Dynamo takes it for a parameter or a buffer."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def with_flat_inputs(module: GraphModule, inputs: Sequence[Any], compiler: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a graph that takes lists or dicts as one that takes their items."""
+    from torch._dynamo.utils import flatten_graph_inputs
+
+    return flatten_graph_inputs(module, inputs, compiler)
+
+
+def graph_breaks() -> Counter[str]:
+    """How often Dynamo has given each reason so far."""
+    from torch._dynamo.utils import counters
+
+    return Counter(counters["unimplemented"] + counters["graph_break"])
+
+
+def dynamos_signals() -> tuple[type[Exception], ...]:
+    """Dynamo steers by these exceptions: it traces again, or leaves a function uncompiled."""
+    from torch._dynamo import exc
+
+    return exc.TorchDynamoException, *exc.exceptions_allowed_to_be_fallback
+
+
+@contextmanager
+def recompile_limits_multiplied(factor: int) -> Iterator[None]:
+    """`config.patch` would cost more than a small kernel does."""
+    config = torch._dynamo.config
+    limits = {name: getattr(config, name) for name in _RECOMPILE_LIMITS}
+    try:
+        for name, limit in limits.items():
+            setattr(config, name, limit * factor)
+        yield
+    finally:
+        for name, limit in limits.items():
+            setattr(config, name, limit)
+
+
+# AOTAutograd
+
+
+def through_autograd(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    decompositions: Any,
+    keeps_mutations: bool,
+) -> Callable[..., Any]:
+    """`forward` and `backward` compile its ATen graphs.
+
+    Dynamo's own `aot_autograd` would import much of Inductor, only to set up its logging.
+    """
+    from torch._functorch import config
+    from torch._functorch._aot_autograd import graph_compile
+    from torch._functorch.aot_autograd import aot_module_simplified
+
+    compilers: dict[str, Any] = {"fw_compiler": forward, "inference_compiler": forward, "bw_compiler": backward}
+    # By default the backward graph appears at the first backward pass, too late to share the search. Compiled so
+    # early, it would be promised what the forward saves, and a backward pass that retains the graph be refused.
+    with (
+        config.patch(force_non_lazy_backward_lowering=True),
+        patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *graphs: []),
+    ):
+        return aot_module_simplified(
+            module, inputs, decompositions=decompositions, keep_inference_input_mutations=keeps_mutations, **compilers
+        )
+
+
+def inputs_being_traced() -> tuple[frozenset[int], frozenset[int], bool]:
+    """The positions of the static inputs and of the mutated ones, and whether any is reshaped in place."""
+    traced: Any = TracingContext.get().fw_metadata
+    mutated = frozenset(n for n, info in enumerate(traced.input_info) if info.mutates_data)
+    return frozenset(traced.static_input_indices), mutated, any(info.mutates_metadata for info in traced.input_info)
+
+
+def mark_as_taking_a_list(function: Any) -> None:
+    """AOTAutograd then passes its arguments as one list. The mark is on the instance, as wrappers copy only that."""
+    function._boxed_call = True
