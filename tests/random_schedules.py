@@ -8,18 +8,29 @@ import torch.nn.functional as F
 
 import torch_autosched as tas
 from torch_autosched.lowering.build import lower
+from torch_autosched.lowering.ir.contraction import as_contraction
 from torch_autosched.lowering.ir.tree import loops_around
 from torch_autosched.lowering.schedule.winograd import sliding_windows
+from torch_autosched.search.rules.contraction import fastest_instruction
 
 SIZES = (1, 2, 3, 5, 7, 8, 13, 16, 17, 19, 33)
 _MORE_ONES = 0.1  # a loop over one element is a special case in most primitives
 _MOST_INTERPRETED_STEPS = 1500
+
+
+def _product_of_halves(a, b):
+    return a.float() @ b.float().t()
+
 
 # Each function with its arguments' dimensions, in order of first use. Each gives one task.
 WORKLOADS = [
     (lambda a, b: a @ b, "mk kn"),
     (lambda a, b: a.bmm(b), "bmk bkn"),
     (lambda c, a, b: torch.addmm(c, a, b).relu(), "n mk kn"),
+    *[(lambda a, b, w: (a[:, :, None] * b * w[:, None]).sum(1), "mk kn k")] * 2,
+    *[(lambda a, b, c: (a[:, :, None] * b * c[:, None] * 0.5).sum(1), "mk kn mn")] * 2,
+    (lambda a, b: (a * 9).to(torch.int8).int() @ (b * 9).to(torch.int8).int(), "mk kn"),
+    *[(_product_of_halves, "mk nk")] * 4,
     (lambda a, b: (a @ b).t().contiguous() * 2, "mk kn"),
     (lambda a, b: (a + b).tanh() * 3 - 1, "bmn n"),
     (lambda a: (a.cos().permute(2, 0, 1).reshape(-1) + 1).abs(), "bmn"),
@@ -50,7 +61,10 @@ def random_workload(rng, target):
         sizes |= {name: rng.choice(SIZES[:6]) for name in "st"}
         sizes |= {name: 1 if rng.random() < _MORE_ONES else rng.choice(SIZES) for name in "mnk"}
         plain = function is F.scaled_dot_product_attention  # PyTorch picks its kernel by the strides
-        args = tuple(_awkward(rng, [sizes[name] for name in dims], plain) for dims in layout.split())
+        if function is _product_of_halves:  # in whole pairs, side by side
+            args = tuple(torch.randn(sizes[rows], 2 * sizes["k"]).bfloat16() for rows in "mn")
+        else:
+            args = tuple(_awkward(rng, [sizes[name] for name in dims], plain) for dims in layout.split())
         torch.compiler.reset()
         tasks = tas.extract_tasks(function, args, target=target)
         wanted = function(*args)
@@ -78,6 +92,8 @@ def random_schedule(rng, task):
             space.with_decisions(dict.fromkeys(space.decisions)).simplified().apply(sch)
     elif windowed := [block for block in sch.state.blocks if sliding_windows(block.compute) and rng.random() < 0.8]:
         sch.winograd(sch.get_block(windowed[0].name))
+    elif rng.random() < 0.7:
+        sch = _as_a_product(rng, sch.copy()) or sch
     for _ in range(rng.randint(6, 40)):
         before = str(sch.mod)
         trial = sch.copy()
@@ -92,7 +108,31 @@ def random_schedule(rng, task):
             sch = best = trial
         elif rng.random() < 0.3:  # later steps may mend it
             sch = trial
-    return best
+    # Replayed, since a new schedule is refused if an annotation changes nothing.
+    return best and best.trace.apply(tas.Schedule(task))
+
+
+def _as_a_product(rng, sch):
+    """Random steps seldom make a contraction of the blocks, or a tile that an instruction takes. None if it is none."""
+    for block in reversed(sch.state.blocks):
+        with suppress(tas.ScheduleError):
+            sch.compute_inline(sch.get_block(block.name))
+    found = next((block for block in sch.state.blocks if as_contraction(block.compute)), None)
+    if found is None:
+        return None
+    block = sch.get_block(found.name)
+    if not as_contraction(found.compute).is_as_written and rng.random() < 0.8:
+        sch.regroup(block)
+    instruction, tiled = fastest_instruction(sch, block), sch.copy()
+    if instruction and rng.random() < 0.8:
+        with suppress(tas.ScheduleError):
+            *_, rows, columns, depth = tiled.get_loops(block)
+            steps, terms = tiled.split(depth, [None, instruction.depth])
+            tile = [rows, columns, terms] if instruction.multiplies_matrices else [columns, terms]
+            tiled.reorder(steps, *tile)
+            tiled.tensorize(tile[0], instruction.name)
+            return tiled
+    return sch
 
 
 def can_run(sch):
@@ -164,6 +204,8 @@ def _random_step(rng, sch):
         *[lambda: sch.decompose_reduction(block, loop)] * 2,
         *[lambda: sch.rfactor(rng.choice(loops[-2:]), rng.choice([0, -1]))] * 3,
         *[roll] * 5,
+        lambda: sch.regroup(block),
+        lambda: sch.tensorize(loop, rng.choice(sch.task.target.intrinsics)),
         *[annotate] * 2,
         *[unannotate] * 2,
         lambda: rng.choice([sch.enter_postproc, lambda: sch.get_child_blocks(loop)])(),

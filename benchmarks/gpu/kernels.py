@@ -16,9 +16,9 @@ from benchmarks.gpu.workloads import WORKLOADS
 from torch_autosched.lowering.backends.triton.backend import CudaBackend
 from torch_autosched.lowering.backends.triton.descriptors import has_aligned_rows
 from torch_autosched.lowering.backends.triton.gpus import GPU_PRESETS
+from torch_autosched.lowering.ir.contraction import as_contraction
 from torch_autosched.lowering.ir.target import Target
 from torch_autosched.search.candidate import Candidate
-from torch_autosched.search.rules.traits import as_contraction
 from torch_autosched.search.space.default import default_schedule
 from torch_autosched.search.targets.gpu.estimate import footprints
 

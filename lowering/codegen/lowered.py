@@ -50,6 +50,7 @@ class Launch:
     num_warps: int
     num_stages: int
     descriptors: tuple[tuple[int, Descriptor], ...] = ()
+    needs_tensor_cores: bool = False  # it has a dot that should run on them
 
 
 @dataclass(frozen=True)

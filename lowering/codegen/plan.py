@@ -13,6 +13,7 @@ from typing import Any
 from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.expr import Buffer, Expr, Load, loads, rewrite, substitute
 from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, substitute_guards
+from torch_autosched.lowering.ir.intrinsic import Intrinsic, SummedTile, instruction_for, mismatch
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.tree import Block, LoopKind, Node, kernel_of, loops_around
 
@@ -41,6 +42,18 @@ class Statement:
     @property
     def reducer(self) -> str | None:
         return self.block.compute.reducer
+
+    @property
+    def summed_tile(self) -> SummedTile:
+        return SummedTile(self.value, self.tile, self.reduce_vars, self.term_guards)
+
+    def instruction(self, intrinsics: Sequence[Intrinsic]) -> Intrinsic | None:
+        """The one of these that does its sum. Raises if it was tensorized, and later steps have spoilt that."""
+        found = instruction_for(self.block, self.summed_tile, intrinsics)
+        if found is None and (name := self.block.intrinsic):
+            reason = next(mismatch(one, self.summed_tile) for one in intrinsics if one.name == name)
+            raise LoweringError(f"{name} can no longer do {self.block}, so tensorize it later: {reason}")
+        return found
 
     def substitute(self, values: Mapping[Var, Index]) -> None:
         self.store, self.value = self.store.substitute(values), substitute(self.value, values)
@@ -143,6 +156,8 @@ def _statement(block: Block, around: tuple[For, ...]) -> Statement:
         tuple(loop.var for loop in loops if loop.kind == "vector" and loop.extent > 1 and block.uses(loop.var)),
         block.reduce_vars,
     )
+    if block.intrinsic and block.compute.reducer != "add":
+        raise LoweringError(f"{block} was tensorized, and is no longer a sum; tensorize it later")
     if units := {loop.var: ZERO for loop in loops if loop.extent == 1}:
         statement.substitute(units)
     return statement

@@ -13,8 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch_autosched.lowering.codegen.plan import For, Statement, statements_in
-from torch_autosched.lowering.ir.expr import factors, free_vars
-from torch_autosched.lowering.ir.program import Compute
+from torch_autosched.lowering.ir.contraction import reuses_a_factor
 
 # The most additions in a row. A matrix product has no time or registers to spare, and libraries allow it as many.
 LONGEST_CHAIN = 64
@@ -34,15 +33,8 @@ def longest_chain(statement: Statement) -> int | None:
         return None
     outermost = next((loop for loop in statement.loops if loop.var in statement.reduce_vars), None)
     in_the_same_loop = statements_in(outermost.body) if outermost else [statement]
-    has_product = any(is_matrix_product(other.block.compute) for other in in_the_same_loop)
+    has_product = any(reuses_a_factor(other.block.compute) for other in in_the_same_loop)
     return LONGEST_PRODUCT_CHAIN if has_product else LONGEST_CHAIN
-
-
-def is_matrix_product(compute: Compute) -> bool:
-    """Whether it sums products of which a factor serves several results."""
-    results = {axis for axis in compute.axes if axis.extent > 1}
-    pair = factors(compute.body) if compute.reducer == "add" else None
-    return pair is not None and any(results - free_vars(factor) for factor in pair)
 
 
 def blocks_for(loops: Sequence[For], longest: int | None) -> Blocks | None:

@@ -345,10 +345,3 @@ def substitute(expr: Expr, values: Mapping[Var, Index]) -> Expr:
         return node.substitute(values) if isinstance(node, Load) else node
 
     return rewrite(expr, leaf)
-
-
-def factors(expr: Expr) -> tuple[Expr, Expr] | None:
-    """The two operands of a floating-point product."""
-    if isinstance(expr, Op) and expr.name == "mul" and expr.dtype.is_float:
-        return expr.args[0], expr.args[1]
-    return None

@@ -34,6 +34,8 @@ def _lines(node: Node, depth: int, marked: Collection[Node]) -> Iterator[str]:
     notes = [f"{key}={value}" for key, value in node.annotations.items()]
     if isinstance(node, Block):
         notes = [f"block {node.name}", *([node.scope] if node.scope else []), *notes]
+        if node.intrinsic:
+            notes.append(f"on {node.intrinsic}")
         notes += [f"stride {dim} % {factor} == {offset}" for dim, factor, offset in node.alignment]
     yield indent + text + (f"  # {', '.join(notes)}" if notes else "")
     if node in marked:

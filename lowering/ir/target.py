@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
+
+from torch_autosched.lowering.ir.intrinsic import Intrinsic
 
 HOST = "cpu"  # torch's name for the device whose tensors are in the process's own memory
 NO_DEVICE = "no device"  # the hardware of a target that can be compiled for, but is not in this machine
@@ -15,6 +17,7 @@ SIMULATED = "Simulated "  # starts the name of a GPU whose times are invented, s
 class AnnotationKey:
     values: Collection[Any]
     on: tuple[type, ...]  # `Block`, `Loop` or both
+    needs_a_loop: bool = False  # it goes to the compiler, which can do nothing with it in a kernel that has none
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Abilities:
     language: ClassVar[str]  # of its source, as `Kernel.stage` takes it
     device: ClassVar[str] = HOST  # the type of torch device that holds its tensors
     annotation_keys: ClassVar[Mapping[str, AnnotationKey]] = {}
+    intrinsics: ClassVar[Sequence[Intrinsic]] = ()  # the fastest first
     has_grid: ClassVar[bool] = False  # its kernels are launched as programs that share no registers
     lays_out_tiles: ClassVar[bool] = False  # its compiler, and not the schedule, decides how local values are stored
     has_tf32: ClassVar[bool] = False
@@ -59,6 +63,11 @@ class Target:
     @property
     def device(self) -> str:
         return self.backend.device
+
+    @property
+    def intrinsics(self) -> tuple[str, ...]:
+        """The names that `tensorize` takes."""
+        return tuple(intrinsic.name for intrinsic in self.backend.intrinsics)
 
     @property
     def is_on_host(self) -> bool:

@@ -11,6 +11,7 @@ from torch_autosched.lowering.backends.interface import backend_of
 from torch_autosched.lowering.build import compile_to_cache, lower
 from torch_autosched.lowering.codegen.lowered import Resources
 from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.runtime.idle_annotations import refuse_idle_annotations
 from torch_autosched.lowering.runtime.launcher import Launcher, check_arguments, input_views
 from torch_autosched.lowering.runtime.preconditions import check_values
 from torch_autosched.lowering.schedule.schedule import Schedule
@@ -20,6 +21,7 @@ def build(schedule: Schedule) -> Kernel:
     """Lower and compile a schedule. Later changes to the schedule do not affect the kernel."""
     if not isinstance(schedule, Schedule):
         raise AutoschedError(f"build takes a Schedule, not {type(schedule).__name__}")
+    refuse_idle_annotations(schedule)
     return Kernel(schedule)
 
 

@@ -11,5 +11,6 @@ from torch_autosched.lowering.schedule import (  # noqa: F401
     reductions,
     rolling,
     sampling,
+    tensorizing,
     winograd,
 )

@@ -86,6 +86,7 @@ def rfactor(nest: Nest, loop: Loop, factor_axis: int) -> Block:
     bindings |= {axis: var.index for var, axis in axis_of.items()}
     partials = Block(partial, bindings, block.spatial_guards, block.annotations, factored=(compute, old_axes))
 
+    partials.intrinsic, block.intrinsic = block.intrinsic, None
     after = place_of(kernel_of(block))[1] + 1
     parent, slot = place_of(block)
     del parent.children[slot]

@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-from torch_autosched.lowering.ir.expr import Buffer, Expr, Load, Op, apply, factors, loads, nodes, rewrite, substitute
+from torch_autosched.lowering.ir.contraction import written_factors
+from torch_autosched.lowering.ir.expr import Buffer, Expr, Load, Op, apply, loads, nodes, rewrite, substitute
 from torch_autosched.lowering.ir.index import ZERO, Index, Var, substitute_guards
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import Compute, identity
@@ -176,7 +177,7 @@ def _match(nest: Nest, compute: Compute, peak: Compute) -> _Term | None:
 
     if compute.reducer != "add" or [a.extent for a in compute.reduce_axes] != [a.extent for a in peak.reduce_axes]:
         return None
-    pair = factors(compute.body)
+    pair = written_factors(compute.body)
     for factor, other in [(compute.body, None), *([pair, pair[::-1]] if pair else [])]:
         weight = rewrite(factor, expanded)
         for row in (load for load in loads(weight) if load.buffer == peak.output):

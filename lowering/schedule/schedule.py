@@ -73,6 +73,8 @@ class Schedule:
         self._instructions: list[Instruction] | None = [] if traced else None
         self._values: dict[Handle, Any] = {}
         self._random = random.Random(seed)
+        self.called: tuple[Instruction, ...] = ()  # the steps that were not replayed from a trace
+        self.is_design_space = False  # it stands for other schedules too, as one that has sampled does
         self._debug = debug
         self._error_level = error_render_level
 
@@ -160,7 +162,8 @@ class Schedule:
         """Apply one instruction and record it."""
         result, decision = self._apply(kind, inputs, attrs, decision)
         outputs = None if result is None else map_leaves(self._new_handle, result)
-        self._record(Instruction(kind, inputs, attrs, decision, outputs))
+        self._record(step := Instruction(kind, inputs, attrs, decision, outputs))
+        self.called += (step,)
         return copy.copy(outputs) if isinstance(outputs, list) else outputs
 
     @property
@@ -198,6 +201,7 @@ class Schedule:
     def _record(self, instruction: Instruction) -> None:
         if self._instructions is not None:
             self._instructions.append(instruction)
+        self.is_design_space |= instruction.kind.sampled
         if self._debug:
             verify(self._nest)
 

@@ -14,17 +14,9 @@ from dataclasses import replace
 from functools import lru_cache
 from math import prod
 
+from torch_autosched.lowering.ir.contraction import written_factors
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import (
-    Buffer,
-    Expr,
-    IndexValue,
-    apply,
-    contiguous_strides,
-    factors,
-    free_vars,
-    substitute,
-)
+from torch_autosched.lowering.ir.expr import Buffer, Expr, IndexValue, apply, contiguous_strides, free_vars, substitute
 from torch_autosched.lowering.ir.index import ZERO, Index, Var, as_index, ceil_div, weighted_sum
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import Compute
@@ -63,7 +55,10 @@ def winograd(nest: Nest, block: Block) -> list[Block]:
 @lru_cache(maxsize=1 << 10)
 def sliding_windows(compute: Compute) -> tuple[Expr, Expr, tuple[Window, ...]] | None:
     """The image, the filter and the two windows of a computation that `winograd` can take."""
-    pair, is_fixed = factors(compute.body), not any(buffer.run_time for buffer in (compute.output, *compute.reads))
+    pair, is_fixed = (
+        written_factors(compute.body),
+        not any(buffer.run_time for buffer in (compute.output, *compute.reads)),
+    )
     if not pair or compute.reducer != "add" or compute.domain or not is_fixed:
         return None
     for image, kernel in (pair, pair[::-1]):

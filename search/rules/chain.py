@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from torch_autosched.lowering.errors import ScheduleError
+from torch_autosched.lowering.ir.contraction import as_contraction, is_product
 from torch_autosched.lowering.ir.index import Var
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import Compute
@@ -24,7 +25,7 @@ from torch_autosched.search.rules.steps import (
     loops_by_axis,
     powers_of_two,
 )
-from torch_autosched.search.rules.traits import as_contraction, is_product, is_untouched
+from torch_autosched.search.rules.traits import is_untouched
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ class Chain:
 
 
 def rows_and_columns(compute: Compute) -> tuple[Var, Var] | None:
-    shape = as_contraction(compute)
-    return (shape.rows[-1], shape.columns[0]) if shape and len(shape.columns) == 1 else None
+    shape = as_contraction(compute) if is_product(compute) else None
+    return (shape.rows[-1], shape.columns[0]) if shape and shape.is_as_written and len(shape.columns) == 1 else None
 
 
 def rolling_choices(columns: Var, longest_whole: int, step: int) -> list[bool]:

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch_autosched.lowering.ir.contraction import as_contraction, operands_of_product
+from torch_autosched.lowering.ir.intrinsic import Intrinsic, can_sum_in
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.steps import loops_by_axis, merge_trailing, put_in_order
-from torch_autosched.search.rules.traits import as_contraction, by_stride, largest_load
+from torch_autosched.search.rules.traits import by_stride, largest_load
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,9 @@ def matmul_loops(
     shape = as_contraction(compute)
     if shape is None:
         return None
+    if not shape.is_as_written:
+        sch.regroup(block)
+        compute = sch.get(block).compute
     loop_of = loops_by_axis(sch, block)
     batch = [loop_of[axis] for axis in shape.batch]
     rows = [loop_of[axis] for axis in by_stride(shape.rows, compute.store)]
@@ -64,3 +69,11 @@ def _merged(sch: Schedule, block: BlockRV, loops: list[LoopRV]) -> list[LoopRV]:
         loops, last = merge_trailing(sch, block, loops)
         merged.insert(0, last)
     return merged
+
+
+def fastest_instruction(sch: Schedule, block: BlockRV) -> Intrinsic | None:
+    """Of the target's that take the types of the block's two factors."""
+    compute = sch.get(block).compute
+    pair = operands_of_product(compute.body)
+    fitting = (one for one in sch.state.target.backend.intrinsics if pair and all(map(one.takes, pair)))
+    return next((intrinsic for intrinsic in fitting if can_sum_in(compute, intrinsic)), None)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from torch_autosched.lowering.ir.contraction import as_contraction
 from torch_autosched.lowering.ir.expr import Load
 from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.schedule.instruction import BlockRV
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.search.rules.traits import as_contraction, is_cheap_to_repeat, is_frozen
+from torch_autosched.search.rules.traits import is_cheap_to_repeat, is_frozen
 
 
 class InlineElementwise:

@@ -7,6 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from torch_autosched.lowering.errors import ScheduleError
+from torch_autosched.lowering.ir.contraction import as_contraction
 from torch_autosched.lowering.ir.index import next_power_of_two
 from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
@@ -19,7 +20,7 @@ from torch_autosched.search.rules.steps import (
     merge_trailing,
     put_in_order,
 )
-from torch_autosched.search.rules.traits import as_contraction, by_stride, is_untouched, largest_load
+from torch_autosched.search.rules.traits import by_stride, is_untouched, largest_load
 
 LONG_ROW = 1 << 15  # a shorter one is not worth a second kernel
 SMALLEST_PART = 2048

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import prod
 
 from torch_autosched.lowering.codegen.bounds import as_guards
-from torch_autosched.lowering.ir.expr import TRANSCENDENTAL, Expr, Load, Op, factors, free_vars, gathers
+from torch_autosched.lowering.ir.expr import TRANSCENDENTAL, Load, Op, free_vars, gathers
 from torch_autosched.lowering.ir.index import Size, Var
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import Compute
@@ -17,34 +16,6 @@ COSTLY_OPERATIONS = 8
 _COSTLY = frozenset((*TRANSCENDENTAL, "div", "sqrt"))
 _CHEAP_OPERATIONS = 4
 _LARGEST_WINDOW = 1024
-
-
-@dataclass(frozen=True)
-class Contraction:
-    """A sum of `left * right` in which both are reused: `rows` index only the left, `columns` only the right."""
-
-    left: Expr
-    right: Expr
-    batch: tuple[Var, ...]
-    rows: tuple[Var, ...]
-    columns: tuple[Var, ...]
-
-
-def is_product(compute: Compute) -> bool:
-    """Whether it sums a product of two different tensors."""
-    pair = factors(compute.body)
-    return compute.reducer == "add" and pair is not None and pair[0] is not pair[1]
-
-
-def as_contraction(compute: Compute) -> Contraction | None:
-    pair = factors(compute.body)
-    if not pair or not is_product(compute) or not compute.reduce_axes:
-        return None
-    left, right = map(free_vars, pair)
-    rows = tuple(axis for axis in compute.axes if axis.extent > 1 and axis in left - right)
-    columns = tuple(axis for axis in compute.axes if axis.extent > 1 and axis in right - left)
-    batch = tuple(axis for axis in compute.axes if axis not in rows + columns)
-    return Contraction(*pair, batch, rows, columns) if rows and columns else None
 
 
 def is_costly(compute: Compute) -> bool:

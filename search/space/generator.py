@@ -59,6 +59,7 @@ class RuleSpace:
 
     def generate(self, task: Task, seed: int = 0) -> list[Schedule]:
         spaces = [Schedule(task, seed, error_render_level="fast")]
+        spaces[0].is_design_space = True
         for rule in self.rules:
             spaces = [result for sch in spaces for result in _apply_everywhere(rule, sch)][:MAX_SPACES]
         return spaces

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import log
 
+from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.ir.program import Program
-from torch_autosched.search.rules.traits import is_product
 
 
 def likeness(program: Program) -> tuple[str, list[int]]:

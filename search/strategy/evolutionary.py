@@ -59,14 +59,31 @@ class EvolutionarySearch(Strategy):
                 self._measured.append((record.measurement.time_us, candidate))
 
     def _adopt(self, trace: Trace) -> Candidate | None:
-        """The candidate, if the trace is in one of the design spaces."""
+        """The candidate, if one of the design spaces gives the trace's kernel."""
 
         def outline(steps: Trace) -> Trace:
             return steps.with_decisions(dict.fromkeys(steps.decisions))
 
         trace = trace.simplified(remove_postproc=True)
-        spaces = (space for space in self.spaces if len(space) == len(trace) and outline(space) == outline(trace))
-        return next((self._replay(trace, id(space)) for space in spaces), None)
+        for space in self.spaces:
+            if len(space) == len(trace) and outline(space) == outline(trace):
+                return self._replay(trace, id(space))
+        return self._adopt_by_decisions(trace)
+
+    def _adopt_by_decisions(self, trace: Trace) -> Candidate | None:
+        """An earlier release may have reached the same kernel by other steps, such as `vectorize` for `tensorize`."""
+
+        def questions(steps: Trace) -> list[Any]:
+            return [step.attrs for step in steps if step.kind.sampled]
+
+        alike = [space for space in self.spaces if questions(space) == questions(trace)]
+        if not alike or (stored := self.context.replay(trace)) is None:
+            return None
+        for space in alike:
+            found = self._replay(space.with_decisions(dict(zip(space.decisions, trace.decisions.values()))), id(space))
+            if found and found.fingerprint == stored.fingerprint:
+                return found
+        return None
 
     def notify_runner_results(self, candidates: Sequence[Candidate], results: Sequence[Measurement]) -> None:
         super().notify_runner_results(candidates, results)

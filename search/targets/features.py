@@ -123,7 +123,7 @@ def _access_features(block: Block, loops: list[Loop], nest: Nest) -> list[float]
         stride, size, used = access.offset.stride(lanes) if lanes else 0, access.dtype.bytes, access.vars
         row += [
             log2(access.buffer.span * size),
-            any(access.buffer is buffer for buffer in nest.program.inputs),
+            access.buffer in nest.program.inputs,
             -1 if stride is None else min(abs(stride), 2),
             *_steps(access, loops, "unrolled"),
             *_steps(access, loops, "serial"),

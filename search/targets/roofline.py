@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.ir.program import Compute
-from torch_autosched.search.rules.traits import is_product
 from torch_autosched.search.task import Task
 
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch_autosched.lowering.build import lower
 from torch_autosched.lowering.errors import CompileError, LoweringError, ScheduleError, surviving
+from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.candidate import Candidate
-from torch_autosched.search.rules.traits import is_product
 from torch_autosched.search.space.default import default_schedule
 from torch_autosched.search.store.interface import Store
 from torch_autosched.search.store.records import Record, Winner

@@ -66,14 +66,34 @@ def test_forced_and_interpreted_kernels_do_not_race(options, dictate, database, 
     assert launches and not races and not fast.report.verdicts
 
 
-@pytest.mark.parametrize("wrap", [by_optimize, by_compile])
-def test_the_race_leaves_no_trace(wrap, dictate, database):
-    dictate(90)
-    model, x = nn.Sequential(nn.Linear(16, 24), nn.BatchNorm1d(24), nn.Dropout()), torch.randn(5, 16)
+def test_the_race_leaves_no_trace(dictate, database):
+    races, model, x = (
+        dictate(90),
+        nn.Sequential(nn.Linear(16, 24), nn.BatchNorm1d(24), nn.Dropout()),
+        torch.randn(5, 16),
+    )
     state = torch.get_rng_state()
-    wrap(model, x, trials=1, database=database)
-    assert model[1].num_batches_tracked == (wrap is by_compile) and model[0].weight.grad is None
-    assert wrap is by_compile or torch.equal(state, torch.get_rng_state())
+    by_optimize(model, x, trials=1, database=database)
+    assert len(races) == 1 and torch.equal(state, torch.get_rng_state())
+    assert model[1].num_batches_tracked == 0 and model[0].weight.grad is None
+
+
+@torch.no_grad()
+def test_a_graphs_race_draws_none_of_the_callers_random_numbers(dictate, database):
+    races, model, x = dictate(90), nn.Sequential(nn.Linear(16, 24), nn.GELU(), nn.Dropout()), torch.randn(5, 16)
+    torch.manual_seed(1)
+    expected = model(x), model(x)
+    torch.manual_seed(1)
+    fast = torch.compile(model, backend="autosched", options={"trials": 1, "database": database})
+    torch.testing.assert_close((fast(x), fast(x)), expected)
+    assert len(races) == 1
+
+
+def test_a_graph_that_changes_its_inputs_is_called_only_once(dictate, database):
+    races, model = dictate(90), nn.Sequential(nn.Linear(16, 24), nn.BatchNorm1d(24))
+    with torch.no_grad():
+        by_compile(model, torch.randn(5, 16), trials=1, database=database)
+    assert not races and model[1].num_batches_tracked == 1
 
 
 def test_a_race_with_no_time_left_still_has_a_verdict(monkeypatch):

@@ -10,9 +10,10 @@ from random_schedules import random_schedule, random_workload
 import torch_autosched as tas
 from torch_autosched.lowering.schedule.instruction import KINDS
 
-BUILT_IN = frozenset(KINDS)
+BUILT_IN = {name for name, kind in KINDS.items() if kind.apply.__module__.startswith("torch_autosched.")}
 _SEQUENCES_PER_TASK = 6
 _LONG_RUN = 2500
+_MOST_TASKS = 60
 _SIZE_ONE = "an axis of size 1"
 
 
@@ -35,7 +36,24 @@ def test_random_sequences_agree_with_eager(target, request):
             accepted[_SIZE_ONE] += any(1 in arg.shape[1:] for arg in args)
 
     print(f"\n{target}: {reached} sequences reached a kernel, with {dict(accepted.most_common())}")
+    assert accepted[_SIZE_ONE] > wanted / 5
     if wanted >= _LONG_RUN:
-        assert accepted[_SIZE_ONE] > wanted / 5
-        applicable = BUILT_IN - ({"bind"} if target == "cpu" else set())
-        assert {name for name in applicable if accepted[name] < 100} == set()
+        assert {name for name in applicable(target) if accepted[name] < 100} == set()
+
+
+def applicable(target):
+    return BUILT_IN - {"bind"} if target == "cpu" else BUILT_IN
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpreter"])
+def test_the_sequences_reach_every_primitive(target):
+    """It compiles nothing, and notices a primitive that the fuzzer lacks or never gets accepted."""
+    missing = set(applicable(target))
+    for seed in range(1, _MOST_TASKS):
+        rng = random.Random(f"{target} {seed}")
+        task, _, _ = random_workload(rng, target)
+        for sch in filter(None, (random_schedule(rng, task) for _ in range(_SEQUENCES_PER_TASK))):
+            missing -= {step.kind.name for step in sch.trace}
+        if not missing:
+            break
+    assert missing == set()

@@ -28,7 +28,8 @@ from torch_autosched.lowering.codegen.plan import For, KernelPlan, Statement, St
 from torch_autosched.lowering.codegen.stages import Stage
 from torch_autosched.lowering.codegen.writer import Writer, bare
 from torch_autosched.lowering.errors import LoweringError
-from torch_autosched.lowering.ir.expr import Buffer, Load, Op, factors
+from torch_autosched.lowering.ir.contraction import written_factors
+from torch_autosched.lowering.ir.expr import Buffer, Load, Op
 from torch_autosched.lowering.ir.index import Guard, Var
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import identity
@@ -246,7 +247,7 @@ class KernelEmitter:
         with self._guarded(statement.term_guards, self._lanes[statement].var) as (writer, lane_guards):
             if isinstance(statement.value, Op) and statement.value.name == PAIR_PRODUCTS:
                 total = writer.call(PAIR_PRODUCTS, dtype, *writer.values(statement.value.args), accumulator)
-            elif statement.reducer == "add" and (pair := factors(statement.value)):
+            elif statement.reducer == "add" and (pair := written_factors(statement.value)):
                 total = writer.call("fma", dtype, *writer.values(pair), accumulator)
             else:
                 total = writer.operation(statement.reducer, dtype, accumulator, *writer.values([statement.value]))

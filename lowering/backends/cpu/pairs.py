@@ -6,14 +6,22 @@ products.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch_autosched.lowering.codegen.plan import KernelPlan, Statement
+from torch_autosched.lowering.errors import LoweringError
+from torch_autosched.lowering.ir.contraction import operands_of_product
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer, Expr, Load, Op
 from torch_autosched.lowering.ir.index import ZERO, Size, Var
+from torch_autosched.lowering.ir.intrinsic import Intrinsic
 
 PAIR_PRODUCTS = "pair_products"
+# AVX-512's vdpbf16ps. On other processors the same C takes two multiply-adds, so that a trace runs anywhere.
+BFLOAT16_PAIRS = Intrinsic(
+    "bfloat16_pairs", DType.bfloat16, DType.float32, depth=2, multiplies_matrices=False, is_implied=True
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,29 +31,38 @@ class Pairs(Buffer):
     halves: Buffer
 
 
-def bfloat16_factors(term: Expr) -> tuple[Load, Load] | None:
-    match term:
-        case Op("mul", (Op("cast", (Load() as a,)), Op("cast", (Load() as b,))), DType.float32):
-            return (a, b) if a.dtype is b.dtype is DType.bfloat16 else None
-    return None
-
-
 def join_pairs(kernel: KernelPlan) -> None:
     for statement in kernel.statements:
-        if len(statement.tile) > 1 and statement.tile[-1].extent == 2:
-            _join(statement, statement.tile[-1])
+        if statement.instruction([BFLOAT16_PAIRS]):
+            if not _join_products(statement) and statement.block.intrinsic:
+                raise LoweringError(
+                    f"{BFLOAT16_PAIRS.name} needs both factors of {statement.block} as whole pairs that lie side by "
+                    "side in memory; pack_layout or cache_read them so"
+                )
+        elif not statement.reducer and len(statement.tile) > 1 and statement.tile[-1].extent == 2:
+            _join_copy(statement)
 
 
-def _join(statement: Statement, pair: Var) -> None:
+def _join_products(statement: Statement) -> bool:
+    factors = map(BFLOAT16_PAIRS.as_operand, operands_of_product(statement.value) or ())
+    joined = _as_pairs(statement, list(factors))
+    if joined:
+        statement.value, statement.tile = Op(PAIR_PRODUCTS, tuple(joined), DType.float32), statement.tile[:-1]
+    return bool(joined)
+
+
+def _join_copy(statement: Statement) -> None:
+    if joined := _as_pairs(statement, [statement.value, statement.store]):
+        (statement.value, statement.store), statement.tile = joined, statement.tile[:-1]
+
+
+def _as_pairs(statement: Statement, accesses: Sequence[Expr]) -> list[Load]:
+    """All of them, or none."""
+    pair = statement.tile[-1]
     if any(pair in guard.index.vars for guard in statement.guards + statement.term_guards + statement.skippable):
-        return
-    if statement.reducer == "add" and pair in statement.reduce_vars and (found := bfloat16_factors(statement.value)):
-        if (a := _as_pair(found[0], pair)) and (b := _as_pair(found[1], pair)):
-            statement.value, statement.tile = Op(PAIR_PRODUCTS, (a, b), DType.float32), statement.tile[:-1]
-    elif not statement.reducer and isinstance(statement.value, Load):
-        source, store = _as_pair(statement.value, pair), _as_pair(statement.store, pair)
-        if source and store:
-            statement.value, statement.store, statement.tile = source, store, statement.tile[:-1]
+        return []
+    joined = [found for access in accesses if isinstance(access, Load) and (found := _as_pair(access, pair))]
+    return joined if len(joined) == len(accesses) else []
 
 
 def _as_pair(load: Load, pair: Var) -> Load | None:

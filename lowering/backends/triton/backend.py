@@ -15,6 +15,7 @@ from torch_autosched.lowering.backends.host import processor
 from torch_autosched.lowering.backends.interface import Backend, Binary, Standalone
 from torch_autosched.lowering.backends.triton import emit
 from torch_autosched.lowering.backends.triton.gpus import GPU_PRESETS, Gpu, gpu_of, gpu_with, nearest_preset
+from torch_autosched.lowering.backends.triton.intrinsics import DOTS
 from torch_autosched.lowering.backends.triton.standalone import TritonStandalone
 from torch_autosched.lowering.codegen.lowered import Entry, Lowered, Places, Resources
 from torch_autosched.lowering.codegen.stages import Stage
@@ -28,7 +29,7 @@ _TARGET_KEY = re.compile(r"[a-z]+/(sm_[0-9]{2,3}|gfx[0-9a-f]+)/(?:triton ([^/]*)
 _USUAL_ARCH = "sm_90"
 _KEYS = {
     "num_warps": AnnotationKey((1, 2, 4, 8, 16, 32), (Block, Loop)),
-    "num_stages": AnnotationKey(range(1, 9), (Block, Loop)),
+    "num_stages": AnnotationKey(range(1, 9), (Block, Loop), needs_a_loop=True),
     "eviction_policy": AnnotationKey(("evict_first", "evict_last", "default"), (Block,)),
     "tma_loads": AnnotationKey((0, 1), (Block,)),
     "tma_store": AnnotationKey((0, 1), (Block,)),
@@ -42,6 +43,7 @@ class TritonBackend(Backend):
 
     language = "triton"
     annotation_keys = _KEYS
+    intrinsics = DOTS
     has_grid = True
     lays_out_tiles = True
     has_tf32 = True

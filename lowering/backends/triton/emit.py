@@ -10,6 +10,7 @@ from math import prod
 
 from torch_autosched.lowering.backends.triton.descriptors import Box, as_box
 from torch_autosched.lowering.backends.triton.gpus import Gpu, gpu_of
+from torch_autosched.lowering.backends.triton.intrinsics import runs_on_tensor_cores
 from torch_autosched.lowering.backends.triton.limits import (
     check_annotations,
     launch_option,
@@ -21,11 +22,12 @@ from torch_autosched.lowering.backends.triton.limits import (
 from torch_autosched.lowering.backends.triton.masks import assuming, needed_guards, passing_guards
 from torch_autosched.lowering.backends.triton.reductions import (
     blocks_of_sum,
-    dot_operands,
+    dot_of,
+    dot_product,
     folded,
-    may_be_dot,
     neutral,
     result_dims,
+    sums_products_into_a_matrix,
     terms,
 )
 from torch_autosched.lowering.backends.triton.tiles import (
@@ -44,7 +46,6 @@ from torch_autosched.lowering.codegen.plan import For, KernelPlan, Statement, St
 from torch_autosched.lowering.codegen.stages import Stage
 from torch_autosched.lowering.codegen.writer import Writer, bare
 from torch_autosched.lowering.errors import LoweringError
-from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer, IndexValue, Load, contiguous_strides, gathers, loads, nodes
 from torch_autosched.lowering.ir.index import Guard, Index, Size, Var
 from torch_autosched.lowering.ir.nest import Nest
@@ -98,6 +99,7 @@ class KernelEmitter:
         self._results: dict[Buffer, Tile] = {}
         self._accumulators: dict[Statement, Tile] = {}
         self._unfenced: set[Buffer] = set()
+        self._needs_tensor_cores = False
         for statement in kernel.statements:
             pad_tiles(statement)
         self._long_sums = {s: blocks for s in kernel.statements if (blocks := blocks_of_sum(s, precision))}
@@ -155,7 +157,7 @@ class KernelEmitter:
         x, y, z = (prod(loop.var.extent for loop in loops) for loops in axes)
         warps, stages = launch_option(self._kernel, "num_warps", 4), launch_option(self._kernel, "num_stages", 3)
         descriptors = tuple((buffers.index(buffer), descriptor) for buffer, descriptor in described)
-        return Launch(name, source, arguments, (x, y, z), warps, stages, descriptors)
+        return Launch(name, source, arguments, (x, y, z), warps, stages, descriptors, self._needs_tensor_cores)
 
     def _scalar(self, index: Index) -> str:
         return TileWriter(self._scope, ()).index(index, ())
@@ -204,7 +206,11 @@ class KernelEmitter:
         opened = [s for s in statements_in(loop.body) if s.loops[len(outer_loops(s)) :][:1] == (loop,)]
         for statement in opened:
             if statement.block.role == "whole":  # lanes keep their own results, to be folded once after the loop
-                kept = statement.store.vars if may_be_dot(statement) else statement.store.vars | statement.reduce_vars
+                kept = (
+                    statement.store.vars
+                    if sums_products_into_a_matrix(statement)
+                    else statement.store.vars | statement.reduce_vars
+                )
                 self._open_accumulator(statement, tuple(var for var in statement.tile if var in kept))
         for statement in statements_in(loop.body):  # once, and not in each iteration
             self._fence_before(statement)
@@ -218,7 +224,8 @@ class KernelEmitter:
 
     def _serial(self, loop: For) -> None:
         options = [f"num_stages={loop.annotations['num_stages']}"] if "num_stages" in loop.annotations else []
-        options += ["flatten=True"] * loop.annotations.get("flatten", 0)
+        if loop.annotations.get("flatten"):
+            options.append("flatten=True")
 
         def header(*bounds: int | str) -> str:
             return f"{'tl.range' if options else 'range'}({', '.join([*map(str, bounds), *options])})"
@@ -340,10 +347,9 @@ class KernelEmitter:
     def _reduce(self, statement: Statement) -> None:
         assert statement.reducer
         tiles, accumulator = self._tiles(statement), self._accumulators.get(statement)
-        if operands := dot_operands(statement, tiles):
-            carried = f", {accumulator.text}" if accumulator else ""
-            precision = f', input_precision="{self._precision}"' if operands[2] is DType.float32 else ""
-            total = Tile(f"tl.dot({operands[0]}, {operands[1]}{carried}{precision})", result_dims(statement))
+        if dot := dot_of(statement, tiles):
+            total = dot_product(statement, dot, tiles, accumulator, self._precision)
+            self._needs_tensor_cores |= runs_on_tensor_cores(dot, self._precision)
         else:
             total = terms(statement, tiles)
             if not accumulator or accumulator.dims == result_dims(statement):
@@ -361,7 +367,8 @@ class KernelEmitter:
         buffer, boxes = statement.store.buffer, {}
         if statement.block.annotations.get("tma_store"):
             is_reloaded = any(use not in self._matches for use in self._kernel.reads(buffer))
-            boxes = self._boxes(statement, [statement.store] * (buffer in self.stored and not is_reloaded), "tma_store")
+            stores = [statement.store] if buffer in self.stored and not is_reloaded else []
+            boxes = self._boxes(statement, stores, "tma_store")
         tiles = TileWriter(self._scope, statement.tile, boxes=boxes)
         text = convert(value.text, statement.value.dtype, buffer.dtype)
         is_settled = text.isidentifier() and statement.block.role != "running"  # an accumulator changes later

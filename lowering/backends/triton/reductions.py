@@ -1,18 +1,20 @@
-"""Reductions along a tile's dimensions: `tl.dot` where the statement has that shape, else a fold."""
+"""Reductions along a tile's dimensions: as a `tl.dot`, or else as a fold."""
 
 from __future__ import annotations
 
+from torch_autosched.lowering.backends.triton.intrinsics import DOTS
 from torch_autosched.lowering.backends.triton.limits import outer_loops, require_tensor
 from torch_autosched.lowering.backends.triton.tiles import Tile, TileWriter, literal, shape_of, type_name
 from torch_autosched.lowering.codegen.plan import Statement, statements_in
 from torch_autosched.lowering.codegen.sums import Blocks, blocks_for, longest_chain
 from torch_autosched.lowering.codegen.writer import bare
+from torch_autosched.lowering.ir.contraction import narrowest, written_factors
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Const, Expr, Load, Op, factors
+from torch_autosched.lowering.ir.expr import Const, Expr, Load
 from torch_autosched.lowering.ir.index import Var, variables
+from torch_autosched.lowering.ir.intrinsic import Intrinsic
 from torch_autosched.lowering.ir.program import identity
 
-MIN_DOT_DEPTH = 16
 # A dot's total would take as many registers again. cuBLAS too adds all of such a depth in a row.
 _LONGEST_DOT, _LONGEST_HALF_DOT = 1 << 14, 1 << 16
 
@@ -28,10 +30,12 @@ def neutral(statement: Statement) -> str:
     return literal(constant)
 
 
-def may_be_dot(statement: Statement) -> bool:
+def sums_products_into_a_matrix(statement: Statement) -> bool:
+    """Such a sum has no registers to spare, dot or not: it keeps one accumulator for each result, and no more."""
     depth = [var for var in statement.tile if var in statement.reduce_vars]
-    is_product = statement.reducer == "add" and factors(statement.value) and statement.value.dtype is DType.float32
-    return bool(is_product) and len(result_dims(statement)) == 2 and len(depth) == 1
+    is_product = statement.reducer == "add" and written_factors(statement.value) is not None
+    is_plain = is_product and statement.value.dtype is DType.float32
+    return (is_plain or bool(statement.block.intrinsic)) and len(result_dims(statement)) == 2 and len(depth) == 1
 
 
 def blocks_of_sum(statement: Statement, precision: str) -> Blocks | None:
@@ -40,45 +44,50 @@ def blocks_of_sum(statement: Statement, precision: str) -> Blocks | None:
     if not loops or longest is None:
         return None
     in_the_same_loop = (other for other in statements_in(loops[0].body) if loops[0].var in other.reduce_vars)
-    if dots := list(filter(may_be_dot, in_the_same_loop)):
+    if dots := list(filter(sums_products_into_a_matrix, in_the_same_loop)):
         longest = max(_most_dots_in_a_row(dot, precision) for dot in dots)
     return blocks_for(loops, longest)
 
 
 def _most_dots_in_a_row(statement: Statement, precision: str) -> int:
     (depth,) = (var.extent for var in statement.tile if var in statement.reduce_vars)
-    is_half = all(_before_widening(factor).dtype.is_half for factor in factors(statement.value) or ())
+    is_half = all(narrowest(factor).dtype.is_half for factor in written_factors(statement.value) or ())
     return max(1, (_LONGEST_HALF_DOT if is_half or precision == "tf32" else _LONGEST_DOT) // depth)
 
 
-def dot_operands(statement: Statement, tiles: TileWriter) -> tuple[str, str, DType] | None:
-    """Load the factors, if the statement sums an (M, K) tile times a (K, N) tile."""
-    if not (pair := factors(statement.value)) or not may_be_dot(statement):
-        return None
-    (m, n), (k,) = result_dims(statement), (var for var in statement.tile if var in statement.reduce_vars)
-    left, right = pair if m in tiles.dims(pair[0]) else pair[::-1]
-    guarded = tiles.frame(variables(guard.index for guard in statement.term_guards))
-    shapes_fit = set(tiles.dims(left)) == {m, k} and set(tiles.dims(right)) == {k, n}
-    if not shapes_fit or k.extent < MIN_DOT_DEPTH or guarded not in ((), (k,)):
-        return None
-    if _before_widening(left).dtype is _before_widening(right).dtype:
-        left, right = _before_widening(left), _before_widening(right)
+def dot_of(statement: Statement, tiles: TileWriter) -> Intrinsic | None:
+    dot = statement.instruction(DOTS)
+    if dot and not statement.block.intrinsic:
+        # A factor in registers may be the same along a dimension. Unasked, that is not worth a dot.
+        return dot if all(len(tiles.dims(factor)) == 2 for factor in statement.summed_tile.left_and_right()) else None
+    return dot
+
+
+def dot_product(
+    statement: Statement, dot: Intrinsic, tiles: TileWriter, accumulator: Tile | None, precision: str
+) -> Tile:
+    tile = statement.summed_tile
+    (m, n), (k,), (left, right) = tile.results, tile.depths, map(dot.as_operand, tile.left_and_right())
 
     def operand(factor: Expr, frame: tuple[Var, Var]) -> str:
-        # Zero both factors past the end of K: garbage times zero may be NaN.
         require_tensor(statement, frame)
-        text, source = tiles.value(factor, frame), _before_widening(factor)
+        text, source = tiles.value(factor, frame), narrowest(factor)
+        if tiles.dims(factor) != tiles.frame(frame):
+            text = f"tl.broadcast_to({bare(text)}, {shape_of(frame)})"
+        # Zero both factors past the end of K: garbage times zero may be NaN.
         zeroed = source.bounds if isinstance(source, Load) and source not in tiles.held else ()
         if guards := [guard for guard in statement.term_guards if guard not in zeroed]:
             text = tiles.assign("t", f"tl.where({tiles.mask(guards, frame)}, {text}, tl.zeros_like({text}))")
         return text
 
-    return operand(left, (m, k)), operand(right, (k, n)), left.dtype
-
-
-def _before_widening(expr: Expr) -> Expr:
-    is_widening = isinstance(expr, Op) and expr.name == "cast" and expr.args[0].dtype.is_half
-    return expr.args[0] if isinstance(expr, Op) and is_widening else expr
+    arguments = [operand(left, (m, k)), operand(right, (k, n))]
+    if accumulator:
+        arguments.append(accumulator.text)
+    if dot.operand is DType.float32:
+        arguments.append(f'input_precision="{precision}"')
+    if dot.accumulator is not DType.float32:
+        arguments.append(f"out_dtype={type_name(dot.accumulator)}")
+    return Tile(f"tl.dot({', '.join(arguments)})", (m, n))
 
 
 def terms(statement: Statement, tiles: TileWriter) -> Tile:

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch_autosched.lowering.build import load
 from torch_autosched.lowering.codegen.lowered import Entry, Lowered
 from torch_autosched.lowering.errors import AutoschedError
-from torch_autosched.lowering.ir.expr import Buffer, factors
+from torch_autosched.lowering.ir.contraction import written_factors
+from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.ir.program import Compute, Program
 from torch_autosched.lowering.ir.specialise import specialise
@@ -154,7 +155,9 @@ def _draws_for_long_sums(program: Program) -> list[draws.Draw]:
     for compute in program.computes:
         if compute.reducer or reduced.intersection(compute.reads):
             reduced.add(compute.output)
-    weighted = [c for c in long_sums if factors(c.body) and 0 < len(reduced.intersection(c.reads)) < len(c.reads)]
+    weighted = [
+        c for c in long_sums if written_factors(c.body) and 0 < len(reduced.intersection(c.reads)) < len(c.reads)
+    ]
     found: list[draws.Draw] = [draws.small_integers]
     if weighted:
         found.append(draws.mostly_zeros(_VISIBLE_TERMS / max(map(_terms, weighted))))

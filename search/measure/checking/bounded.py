@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_autosched.lowering.codegen.sums import is_matrix_product
+from torch_autosched.lowering.ir.contraction import as_contraction, reuses_a_factor
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Load, Op, nodes
 from torch_autosched.lowering.ir.program import Compute
@@ -74,7 +74,7 @@ class PartialSum(NamedTuple):
 def roundings_per_term(compute: Compute, precision: str) -> int:
     """What a sum is allowed: one for each term, but past a limit no more, since adding in blocks takes no more."""
     length = prod(axis.extent for axis in compute.reduce_axes)
-    if not is_matrix_product(compute):
+    if not (reuses_a_factor(compute) or as_contraction(compute)):
         return min(length, _SUM_ROUNDINGS)
     is_narrow = precision == "tf32" or any(node.dtype.is_half for node in nodes(compute.body))
     return min(length, _NARROW_PRODUCT_ROUNDINGS if is_narrow else _PRODUCT_ROUNDINGS)

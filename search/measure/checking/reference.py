@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Gather, IndexValue, Load, Op, factors, nodes, operands
+from torch_autosched.lowering.ir.contraction import written_factors
+from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Gather, IndexValue, Load, Op, nodes, operands
 from torch_autosched.lowering.ir.index import Div, Index, Scaled, Var
 from torch_autosched.lowering.ir.program import Compute, Program
 from torch_autosched.lowering.runtime.launcher import torch_dtype
@@ -120,7 +121,7 @@ class Reference:
     def _finished(self, compute: Compute, box: Box, result: Bounded | PartialSum) -> Bounded:
         if isinstance(result, PartialSum):
             length = prod(axis.extent for axis in compute.reduce_axes)
-            is_tf32 = self._precision == "tf32" and factors(compute.body) is not None
+            is_tf32 = self._precision == "tf32" and written_factors(compute.body) is not None
             result = result.bounded(length, roundings_per_term(compute, self._precision), compute.body.dtype, is_tf32)
         result = cast(result, compute.body.dtype, compute.output.dtype)
         return Bounded(*(part.expand([len(side) for side in box]) for part in result))
@@ -180,7 +181,9 @@ class _Evaluator:
         compute = self._compute
         if compute.reducer == "add" and compute.body.dtype.is_float:
             one = exact(torch.ones([1] * self._rank, dtype=torch.float64, device=self._device))
-            a, b = map(self._value, pair) if (pair := factors(compute.body)) else (self._value(compute.body), one)
+            a, b = (
+                map(self._value, pair) if (pair := written_factors(compute.body)) else (self._value(compute.body), one)
+            )
             return PartialSum.of(a, b, self._contract)
         value, error = self._value(compute.body)
         if compute.reducer is None:

@@ -7,13 +7,13 @@ from math import prod
 
 from torch_autosched.lowering.backends.cpu.hardware import cpu_of
 from torch_autosched.lowering.errors import ScheduleError
+from torch_autosched.lowering.ir.contraction import as_contraction
 from torch_autosched.lowering.ir.index import Var, ceil_div
 from torch_autosched.lowering.ir.tree import Block
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.chain import feeds_product, fuse_chain, rolling_choices, row_loop, rows_and_columns
 from torch_autosched.search.rules.steps import TileSizes, choose, extent, loops_below, parallelize, powers_of_two
-from torch_autosched.search.rules.traits import as_contraction
 from torch_autosched.search.targets.cpu.threads import THREADED_WORK
 
 _STEP = 256  # columns for each rolling update

@@ -13,12 +13,14 @@ from math import prod
 from typing import Literal
 
 from torch_autosched.lowering.backends.cpu.hardware import cpu_of
-from torch_autosched.lowering.backends.cpu.pairs import bfloat16_factors
+from torch_autosched.lowering.backends.cpu.pairs import BFLOAT16_PAIRS
+from torch_autosched.lowering.ir.contraction import narrowest, operands_of_product
+from torch_autosched.lowering.ir.expr import Load
 from torch_autosched.lowering.ir.index import ceil_div
 from torch_autosched.lowering.ir.tree import Block
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.search.rules.contraction import Depth, MatmulLoops, matmul_loops
+from torch_autosched.search.rules.contraction import Depth, MatmulLoops, fastest_instruction, matmul_loops
 from torch_autosched.search.rules.steps import attach_epilogue, choose, extent, loops_below, merge_trailing, parallelize
 from torch_autosched.search.rules.traits import by_stride, is_frozen, is_untouched, largest_load
 from torch_autosched.search.targets.cpu.register_tiles import BLOCK_ELEMENTS, register_tile, split_in_three
@@ -98,7 +100,9 @@ def _can_pack_once(sch: Schedule, block: BlockRV, lanes: LoopRV) -> bool:
 def _can_pair(sch: Schedule, loops: MatmulLoops, form: _Form) -> bool:
     """Whether a dot instruction can take two steps along K at once: both factors must hold them side by side."""
     compute = sch.get(loops.block).compute
-    if not cpu_of(sch.state.target).multiplies_pairs or not bfloat16_factors(compute.body):
+    if not cpu_of(sch.state.target).multiplies_pairs or fastest_instruction(sch, loops.block) is not BFLOAT16_PAIRS:
+        return False
+    if not all(isinstance(narrowest(factor), Load) for factor in operands_of_product(compute.body) or ()):
         return False
     innermost = by_stride(compute.reduce_axes, largest_load(compute))[-1]
     repacked = _along(sch, loops.block, form.lanes) if form.packing == "once" else []
@@ -182,7 +186,7 @@ def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
         pack_at, epilogue_at = k_block if form.rows_outer else lane_tiles, row_block
         sch.reorder(*grid, *loops.outer_depth, k_block, *tiles, k, *loops.inner_depth, unrolled, lanes, *pair)
 
-    if compute.output in sch.state.program.outputs and (not direct or compute.output.dtype.is_half):
+    if compute.output in sch.state.program.outputs and (not direct or compute.output.dtype is not compute.body.dtype):
         sch.cache_write(block, 0, "local")
     for epilogue in attach_epilogue(sch, block, epilogue_at):
         _vectorize_epilogue(sch, loops_below(sch, epilogue, epilogue_at), form, direct)
@@ -195,8 +199,10 @@ def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
         if scattered[position] and outer:
             sch.vectorize(merge_trailing(sch, panel, outer[-1 - len(loops.inner_depth) :])[1])
 
-    for loop in (lanes, *pair):
-        sch.vectorize(loop)
+    if is_paired:
+        sch.tensorize(lanes, BFLOAT16_PAIRS.name)
+    else:
+        sch.vectorize(lanes)
     sch.unroll(unrolled)
     sch.annotate([k, *loops.inner_depth][-1], "unroll_factor", choose(sch, [1, 2, 4], 4 if taps > 1 else 2))
     sch.annotate(tiles[0], "prefetch", choose(sch, [0, 1], 1))

@@ -9,10 +9,11 @@ from math import ceil
 from typing import NamedTuple
 
 from torch_autosched.lowering.backends.cpu.hardware import cpu_of
+from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.ir.index import ceil_div
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.tree import Block, Loop
-from torch_autosched.search.rules.traits import cost_in_operations, is_frozen, is_product
+from torch_autosched.search.rules.traits import cost_in_operations, is_frozen
 
 _PORTS = 2  # arithmetic instructions, and loads, in a cycle
 _LATENCY = 4  # cycles, before a sum can take its next term

@@ -13,7 +13,7 @@ _PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512,
 def register_tile(sch: Schedule, block: BlockRV, length: int, height: int) -> tuple[list[int], list[int], int, int]:
     """The candidate lane and row counts, and the pair that wastes the least on ragged edges and on loads."""
     cpu = cpu_of(sch.state.target)
-    lanes = cpu.vector_bytes // sch.get(block).compute.body.dtype.bytes
+    lanes = cpu.vector_bytes // max(4, sch.get(block).compute.body.dtype.bytes)  # narrower integers take as wide a lane
     widths = [lanes * count for count in range(1, 5) if count == 1 or lanes * (count - 1) < length]
     heights = [rows for rows in (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16) if rows <= min(height, cpu.vector_registers - 2)]
 

@@ -7,6 +7,7 @@ them in registers; then it puts the results together. Only those leave its cache
 from math import prod
 
 from torch_autosched.lowering.backends.cpu.hardware import cpu_of
+from torch_autosched.lowering.ir.contraction import as_contraction
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import loads
 from torch_autosched.lowering.ir.index import Var, ceil_div
@@ -14,7 +15,6 @@ from torch_autosched.lowering.schedule.instruction import BlockRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.winograd import sliding_windows
 from torch_autosched.search.rules.steps import attach_epilogue, choose, extent, loops_below, loops_by_axis, parallelize
-from torch_autosched.search.rules.traits import as_contraction
 from torch_autosched.search.targets.cpu.register_tiles import BLOCK_ELEMENTS, register_tile, split_in_three
 
 _FEWEST_CHANNELS = 32  # with fewer, the transforms cost more than they save

@@ -6,15 +6,15 @@ from contextlib import suppress
 
 from torch_autosched.lowering.backends.triton.gpus import gpu_of
 from torch_autosched.lowering.errors import ScheduleError
+from torch_autosched.lowering.ir.contraction import as_contraction, is_product
 from torch_autosched.lowering.ir.index import Var, ceil_div, next_power_of_two
 from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.chain import feeds_product, fuse_chain, rolling_choices, row_loop, rows_and_columns
 from torch_autosched.search.rules.steps import TileSizes, choose, extent, parallelize, powers_of_two
-from torch_autosched.search.rules.traits import as_contraction, is_product
 from torch_autosched.search.targets.gpu.estimate import WARP_GROUP_ROWS
-from torch_autosched.search.targets.gpu.steps import TMA_POINTS, offer_tma_loads, warp_counts
+from torch_autosched.search.targets.gpu.steps import TMA_POINTS, make_tile, offer_tma_loads, warp_counts
 
 _STEP = 64  # columns for each rolling update
 _LONGEST_TILE = 256  # the longest reduction, or row of the last result, that is held as one tile
@@ -53,7 +53,7 @@ def _build(sch: Schedule, block: BlockRV, rows: Var, columns: Var, is_rolling: b
     steps = TileSizes(powers_of_two(16, 128, columns.extent), _STEP) if is_rolling else None
     chain = fuse_chain(sch, block, rows, columns, heights, steps, parts)
     for member in chain.members:
-        _make_tile(sch, member, chain.own_loops(sch, member), chain.panel)
+        _tile_member(sch, member, chain.own_loops(sch, member), chain.panel)
     parallelize(sch, chain.grid)
     _pipeline(sch, chain.products, chain.grid[-1], chain.step, columns)
     return sch
@@ -73,12 +73,12 @@ def _pipeline(sch: Schedule, products: list[BlockRV], program: LoopRV, step: Loo
     sch.annotate(products[0], "num_stages", choose(sch, [1, 2, 3, 4], 1 if gpu.is_amd else 3))
 
 
-def _make_tile(sch: Schedule, block: BlockRV, own: list[LoopRV], panel: LoopRV) -> None:
+def _tile_member(sch: Schedule, block: BlockRV, own: list[LoopRV], panel: LoopRV) -> None:
     if any(next_power_of_two(extent(sch, loop)) > _LONGEST_TILE for loop in own):
         raise ScheduleError(f"{sch.get(block)} is too large for one tile")
     with suppress(ScheduleError):  # a single row has no loop
         rows = row_loop(sch, block, own, panel)
         if own[0] is not rows:
-            sch.reorder(rows, *(loop for loop in own if loop is not rows))
-    for loop in own:
-        sch.vectorize(loop)
+            own = [rows, *(loop for loop in own if loop is not rows)]
+            sch.reorder(*own)
+    make_tile(sch, block, own)

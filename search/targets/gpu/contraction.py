@@ -8,15 +8,21 @@ from enum import Enum, auto
 from math import prod
 
 from torch_autosched.lowering.backends.triton.gpus import gpu_of
-from torch_autosched.lowering.backends.triton.reductions import MIN_DOT_DEPTH
+from torch_autosched.lowering.backends.triton.intrinsics import LEAST_DOT_DEPTH
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.index import ceil_div
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.search.rules.contraction import Depth, MatmulLoops, matmul_loops
+from torch_autosched.search.rules.contraction import Depth, MatmulLoops, fastest_instruction, matmul_loops
 from torch_autosched.search.rules.steps import attach_epilogue, choose, extent, parallelize, powers_of_two
 from torch_autosched.search.targets.gpu.estimate import WARP_GROUP_ROWS
-from torch_autosched.search.targets.gpu.steps import TMA_POINTS, can_store_by_tma, offer_tma_loads, warp_counts
+from torch_autosched.search.targets.gpu.steps import (
+    TMA_POINTS,
+    can_store_by_tma,
+    make_tile,
+    offer_tma_loads,
+    warp_counts,
+)
 
 _SMALLEST = 16
 _BUSY_SHARE = 0.8  # of the multiprocessors: with fewer programs, smaller tiles gain more than they lose
@@ -49,7 +55,7 @@ class TileContraction:
 def _choose_depth(sch: Schedule, loops: list[LoopRV]) -> Depth:
     """The longest, or all of them as one if even that is too short for a dot."""
     longest = max(loops, key=lambda loop: extent(sch, loop))
-    if extent(sch, longest) < MIN_DOT_DEPTH and len(loops) > 1:
+    if extent(sch, longest) < LEAST_DOT_DEPTH and len(loops) > 1:
         return Depth([], sch.fuse(*loops), [])
     return Depth([loop for loop in loops if loop is not longest], longest, [])
 
@@ -61,18 +67,19 @@ def _tile_count(sch: Schedule, loops: MatmulLoops, height: int, width: int) -> i
 
 def _sides(sch: Schedule, loops: MatmulLoops) -> list[list[int]]:
     """The candidates along M, N and K. Without a dot, a program holds all of a step's products at once."""
-    has_dot = sch.get(loops.block).compute.body.dtype is DType.float32
-    sides = [powers_of_two(_SMALLEST, 256 if has_dot else 32, extent(sch, loop)) for loop in (loops.m, loops.n)]
-    return [*sides, powers_of_two(_SMALLEST, 256, extent(sch, loops.k)) if has_dot else [4, 8]]
+    dot = fastest_instruction(sch, loops.block)
+    sides = [powers_of_two(_SMALLEST, 256 if dot else 32, extent(sch, loop)) for loop in (loops.m, loops.n)]
+    return [*sides, powers_of_two(dot.depth, 256, extent(sch, loops.k)) if dot else [4, 8]]
 
 
 def _first_tile(sch: Schedule, loops: MatmulLoops) -> tuple[int, int, int]:
     """The largest tile that pays, halved while some multiprocessors would have no program."""
     gpu, (heights, widths, _) = gpu_of(sch.state.target), _sides(sch, loops)
-    is_half = any(buffer.dtype.is_half for buffer in sch.get(loops.block).compute.reads)
-    if is_half and gpu.has_warp_groups:
+    dot, reads = fastest_instruction(sch, loops.block), sch.get(loops.block).compute.reads
+    is_narrow = any(buffer.dtype.is_half for buffer in reads) or (dot is not None and dot.operand is DType.int8)
+    if is_narrow and gpu.has_warp_groups:
         tallest, widest = 128, 256
-    elif is_half or sch.state.program.precision == "tf32":
+    elif is_narrow or sch.state.program.precision == "tf32":
         tallest, widest = 128, 128
     else:  # without tensor cores, each thread also holds its rows and columns of the factors
         tallest, widest = 64, 64
@@ -82,7 +89,7 @@ def _first_tile(sch: Schedule, loops: MatmulLoops) -> tuple[int, int, int]:
         and max(height, width) > WARP_GROUP_ROWS
     ):
         height, width = (height, width // 2) if width >= height else (height // 2, width)
-    return height, width, 64 if is_half or height * width <= 1024 else 32
+    return height, width, 64 if is_narrow or height * width <= 1024 else 32
 
 
 def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
@@ -94,8 +101,7 @@ def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
     )
     sch.reorder(m, n, *loops.outer_depth, k, m_tile, n_tile, k_tile)
     k = sch.fuse(*loops.outer_depth, k) if loops.outer_depth else k  # only the innermost loop is pipelined
-    for loop in (m_tile, n_tile, k_tile):
-        sch.vectorize(loop)
+    make_tile(sch, block, [m_tile, n_tile, k_tile])
     grid = [*loops.batch, *_grouped(sch, m, n, tiles)]
 
     if form is _Form.SPLIT:

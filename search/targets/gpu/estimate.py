@@ -10,9 +10,10 @@ from math import prod
 
 from torch_autosched.lowering.backends.triton.descriptors import has_aligned_rows, is_aligned
 from torch_autosched.lowering.backends.triton.gpus import Gpu, gpu_of
-from torch_autosched.lowering.backends.triton.reductions import MIN_DOT_DEPTH
-from torch_autosched.lowering.ir.expr import Buffer, Load, factors, free_vars, gathers, substitute
+from torch_autosched.lowering.backends.triton.intrinsics import DOTS
+from torch_autosched.lowering.ir.expr import Buffer, Load, gathers
 from torch_autosched.lowering.ir.index import Scaled, Var, ceil_div, next_power_of_two
+from torch_autosched.lowering.ir.intrinsic import SummedTile, instruction_for
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.tree import Block, Loop, Node, blocks_under, loops_around, walk
 from torch_autosched.search.rules.traits import COSTLY_OPERATIONS, cost_in_operations
@@ -87,7 +88,7 @@ class _Kernel:
         elsewhere = {buffer for block in nest.blocks if block not in self._blocks for buffer in block.compute.reads}
         self._stored = self._written & elsewhere.union(nest.program.outputs)
         self._touched = read | self._stored
-        self._dots = {block: shape for block in self._blocks if (shape := _dot_shape(block, _tile(block)))}
+        self._dots = {block: shape for block in self._blocks if (shape := _dot_shape(block))}
         self._loaded: set[Buffer] = set()  # outside any loop, so that the compiler loads it only once
         is_frozen = bool(read) and all(b in nest.program.inputs and b.name in nest.program.frozen for b in read)
         self.is_preparation = is_frozen and self._stored.isdisjoint(nest.program.outputs)
@@ -169,7 +170,8 @@ class _Kernel:
     ) -> None:
         gpu, (m, n, k), stages = self._gpu, shape, self._options.get("num_stages", 3)
         m = self._rows(m, total)
-        size = min(max(2, buffer.dtype.bytes) for buffer in block.compute.reads)
+        least = 2 if block.compute.body.dtype.is_float else 1  # integers that are cast to a float go in as halves
+        size = min(max(least, buffer.dtype.bytes) for buffer in block.compute.reads)
         warps = total.threads // gpu.warp_size
         in_groups = gpu.has_warp_groups and m % WARP_GROUP_ROWS == 0 and warps % 4 == 0
         if size > 2 and self._nest.program.precision == "ieee":
@@ -201,17 +203,15 @@ def _elements(access: Load, tile: dict[Var, int]) -> int:
     return prod(size for var, size in tile.items() if var in access.vars)
 
 
-def _dot_shape(block: Block, tile: dict[Var, int]) -> tuple[int, int, int] | None:
+def _dot_shape(block: Block) -> tuple[int, int, int] | None:
     """M, N and K, if the block becomes a `tl.dot`."""
-    pair = factors(block.compute.body) if block.compute.reducer == "add" else None
-    depth = [size for var, size in tile.items() if var in block.reduce_vars and size > 1]
-    spatial = [var for var, size in tile.items() if var not in block.reduce_vars and size > 1]
-    if not pair or len(spatial) != 2 or len(depth) != 1 or depth[0] < MIN_DOT_DEPTH or pair[0].dtype.bits != 32:
+    if block.compute.reducer != "add":
         return None
-    uses = [{var for var in spatial if var in free_vars(substitute(factor, block.bindings))} for factor in pair]
-    return (
-        (tile[spatial[0]], tile[spatial[1]], depth[0]) if uses[0] and uses[1] and uses[0].isdisjoint(uses[1]) else None
-    )
+    tile = SummedTile.of(block, (loop for loop in loops_around(block) if loop.kind == "vector"))
+    if not instruction_for(block, tile, DOTS):
+        return None
+    m, n, k = (next_power_of_two(dim.extent) for dim in (*tile.results, *tile.depths))
+    return m, n, k
 
 
 def _is_aligned(access: Load, along: Var) -> bool:

@@ -17,11 +17,11 @@ from torch_autosched.graph.partition.group import Group
 from torch_autosched.graph.partition.grouping import partition
 from torch_autosched.graph.partition.library_call import LibraryCall
 from torch_autosched.graph.sizes import Sizes
+from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.ir.target import Target
-from torch_autosched.search.rules.traits import is_product
 from torch_autosched.search.task import Task
 
 

@@ -15,6 +15,7 @@ from torch_autosched.graph.nodes import is_item, operator_name, tensors_of, valu
 from torch_autosched.graph.partition.task_algebra import only_needed, products_last, scaling_last
 from torch_autosched.graph.sizes import Parameters, Sizes, expression
 from torch_autosched.lowering.errors import DefinitionError
+from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.ir.index import Extent
 from torch_autosched.lowering.ir.program import Compute, Program
@@ -22,7 +23,6 @@ from torch_autosched.lowering.ir.signature import Signature
 from torch_autosched.lowering.names import Names
 from torch_autosched.ops.definition import DEFINITIONS, OpBuilder, Operand
 from torch_autosched.ops.rejection import rejection
-from torch_autosched.search.rules.traits import is_product
 from torch_autosched.torch_internals import OpOverload, schema_of, tree_map_only
 
 _NAMED_OPERATORS = 4

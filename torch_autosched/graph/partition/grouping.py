@@ -21,8 +21,9 @@ from torch_autosched.graph.partition.fusion_rules import Edge, fusing_rule
 from torch_autosched.graph.partition.group import Group, unsupported_reason
 from torch_autosched.graph.sizes import Sizes
 from torch_autosched.lowering.errors import DefinitionError
+from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.ir.expr import Load
-from torch_autosched.search.rules.traits import is_cheap_to_repeat, is_product
+from torch_autosched.search.rules.traits import is_cheap_to_repeat
 
 aten = torch.ops.aten
 HANDED_ON_TAIL = "handed_on_tail"  # among the rules used, for a step that has moved from one group to the next

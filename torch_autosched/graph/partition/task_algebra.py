@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
+from torch_autosched.lowering.ir.contraction import is_product, written_factors
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Load, Op, factors, free_vars, substitute
+from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Load, Op, free_vars, substitute
 from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.names import Names
-from torch_autosched.search.rules.traits import is_product
 
 
 def only_needed(computes: Sequence[Compute], outputs: Collection[Buffer]) -> list[Compute]:
@@ -38,7 +38,7 @@ def scaling_last(computes: Sequence[Compute], names: Names) -> Iterator[Compute]
     """
     elementwise = {compute.output: compute for compute in computes if not compute.reducer}
     for compute in computes:
-        pair = factors(compute.body) if is_product(compute) else None
+        pair = written_factors(compute.body) if is_product(compute) else None
         match pair and _definition_of(pair[0], elementwise):
             case Op("mul", (weight, scale)), casts if (
                 pair and free_vars(scale).isdisjoint(compute.reduce_axes) and _is_softmax(weight, scale, elementwise)

@@ -1,0 +1,22 @@
+"""`tl.dot`, by the type of its operands. Triton picks the tensor cores' instruction for the GPU."""
+
+from __future__ import annotations
+
+from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.ir.intrinsic import Intrinsic
+
+LEAST_DOT_DEPTH = 16
+
+DOTS = (
+    Intrinsic("dot_int8", DType.int8, DType.int32, depth=32, multiplies_matrices=True, is_implied=False),
+    Intrinsic(
+        "dot_bfloat16", DType.bfloat16, DType.float32, LEAST_DOT_DEPTH, multiplies_matrices=True, is_implied=True
+    ),
+    Intrinsic("dot_float16", DType.float16, DType.float32, LEAST_DOT_DEPTH, multiplies_matrices=True, is_implied=True),
+    Intrinsic("dot_float32", DType.float32, DType.float32, LEAST_DOT_DEPTH, multiplies_matrices=True, is_implied=True),
+)
+
+
+def runs_on_tensor_cores(dot: Intrinsic, precision: str) -> bool:
+    """They take float32 only as TF32, which is the user's to allow."""
+    return dot.operand is not DType.float32 or precision == "tf32"
