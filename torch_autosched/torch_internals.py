@@ -5,6 +5,7 @@ Dynamo and AOTAutograd take a second to import, and a runner's process needs nei
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -44,6 +45,25 @@ schema_of = attrgetter("_schema")  # an operator's
 version_of = attrgetter("_version")  # a tensor's, which each write in place raises
 without_autocast = torch._C._DisableAutocast
 without_modes = _disable_current_modes
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors that are views of one another, fake ones too."""
+    return tensor.untyped_storage()._cdata
+
+
+def after_each_load(hook: Callable[[list[Any]], None]) -> None:
+    """From now on, each module that loads a state dict passes its own parameters and buffers to the hook."""
+    load = torch.nn.Module._load_from_state_dict
+
+    @functools.wraps(load)
+    def load_then_hook(module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        try:
+            load(module, *args, **kwargs)
+        finally:
+            hook([*module._parameters.values(), *module._buffers.values()])
+
+    torch.nn.Module._load_from_state_dict = load_then_hook  # type: ignore[assignment]
 
 
 def is_under_a_transform() -> bool:

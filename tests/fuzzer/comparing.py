@@ -1,10 +1,12 @@
 """Call a program in eager and compiled, and say how the two differ."""
 
+import re
 import warnings
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -12,6 +14,7 @@ import torch_autosched as tas
 from torch_autosched.comparing.rounding import Yardstick
 from torch_autosched.faults import brief
 
+_STRIDES = "the strides of "
 _TRACING = "tracing a graph raised"
 
 
@@ -48,11 +51,23 @@ def is_pytorchs_too(program, target, failure):
         return sdpa_kernel(SDPBackend.MATH)(function)
 
     device = "cuda" if target == "cuda" else "cpu"
+    if failure.detail.partition(": ")[2].startswith(_STRIDES) and _has_the_traced_strides(program, device, failure):
+        return True
     kind = "values" if "does not match eager" in failure.detail else failure.kind
     if (theirs := _first_failure(program, traced, device)) and (theirs.kind == kind or _TRACING in failure.detail):
         return True
     theirs = kind == "values" and _first_failure(program, with_plain_attention, device)
     return bool(theirs) and theirs.kind == kind
+
+
+def _has_the_traced_strides(program, device, failure):
+    """Whether fake tensors give the very strides that differ from eager's. Inductor's results have those too."""
+    call, name, strides = re.fullmatch(rf"call (\d+): {_STRIDES}(\w+): (.*) for .*", failure.detail).groups()
+    args, mode = program.arguments(int(call), device)[0], FakeTensorMode()
+    with suppress(RuntimeError), mode, program.modes.entered(device):  # such as a size that depends on data
+        results = program.function()(*map(mode.from_tensor, args.values()))
+        return str(_strides(results[program.results.index(name)])) == strides
+    return False
 
 
 def _first_failure(program, compiled, device):
@@ -115,7 +130,7 @@ def _outcome(program, call, device, function, weights=None, mode=None):
         with program.modes.entered(device):
             results = dict(zip(program.results, function(*args.values())))
         gradients = _gradients(results, args)
-    structure = {f"the strides of {name}": _strides(result) for name, result in results.items()}
+    structure = {f"{_STRIDES}{name}": _strides(result) for name, result in results.items()}
     structure |= {f"whether {name} requires grad": result.requires_grad for name, result in results.items()}
     structure |= {f"what {name} shares memory with": _aliases(t, args | results) for name, t in results.items()}
     tensors = results | gradients | {f"the memory of {name}": memory for name, memory in memories.items()}

@@ -156,6 +156,7 @@ def test_what_eager_rejects_raises(compiled, function, dtype, shape):
         lambda x: F.group_norm(x, 2),
         lambda x: F.instance_norm(x),
         lambda x: x.roll(1, 1) * 2,
+        lambda x: x.roll((1, x.shape[2]), (1, 2)) * 2,
         lambda x: F.batch_norm(x.flatten(2), x[0, :, 0, 0], x[1, :, 0, 0].abs()),
         lambda x: F.batch_norm(x[..., ::2], None, None, training=True),
         lambda x: (x * 9).int() // torch.arange(1, 16, device=x.device).view(3, 5),

@@ -30,6 +30,14 @@ FAMILIES = {
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 _MOST_PER_OPERATOR = 40  # for each type; the pooling operators have thousands
 _SLICE = 3  # samples of each family
+_NOTHING_TO_COMPUTE = "there is nothing to compute"  # such as a cast to the same type
+# In the slice, any other reason for a sample to run in PyTorch is a failure.
+_KNOWN_GAPS = {
+    _NOTHING_TO_COMPUTE,
+    "aten.div.Tensor_mode: no definition",
+    "aten.zeros_like.default: no definition",
+    "aten.repeat.default: a tensor is empty",
+}
 
 
 def operators(family):
@@ -81,9 +89,10 @@ def check(info, sample, target, database, launches):
     exact = call(function, *copies(lambda t: t.double() if t.is_floating_point() else t.clone()))
     for results in zip(call(fast, *copies()), call(function, *copies()), exact, strict=True):
         assert_as_accurate_as_eager(*results)
-    if fast.report.fallbacks or launches:
-        return next((reason for _, reason in fast.report.fallbacks), None)
-    return "there is nothing to compute"
+    if fast.report.fallbacks:
+        return "; ".join(f"{op}: {reason}" for op, reason in fast.report.fallbacks)
+    assert bool(launches) == bool(fast.report.tasks)
+    return None if launches else _NOTHING_TO_COMPUTE
 
 
 @pytest.mark.parametrize("target", ["cpu", "interpreter"])
@@ -111,3 +120,4 @@ def test_samples_match_eager(family, target, database, launches, request):
     print(f"\n{family} on {target}: {len(chosen)} samples, {generated} wholly in generated kernels; {dict(outcomes)}")
     assert not failures, "\n".join(failures)
     assert generated
+    assert request.config.getoption("--all-samples") or outcomes.keys() <= _KNOWN_GAPS

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import only_task
+from helpers import assert_matches, only_task
 from torch._subclasses import FakeTensorMode
 
 import torch_autosched as tas
@@ -87,3 +87,17 @@ def test_a_broken_assembler_is_no_fault_of_a_kernel(tmp_path, monkeypatch):
     (task,) = tas.extract_tasks(torch.cos, (torch.randn(63),), target="cuda")
     with pytest.raises(MachineError, match="even an empty kernel"):
         compile_to_cache(lower(default_schedule(task).mod))
+
+
+def test_a_loop_is_not_peeled_at_a_guard_that_holds_in_all_of_its_iterations_or_in_none():
+    def windows(op, a):
+        op.result(lambda j, k: a.padded([j + k], 0), over=[24])
+
+    a = torch.randn(17)
+    sch = tas.Schedule(tas.define_task("windows", windows, [a], [torch.empty(16)], target="interpreter"))
+    lanes, taps = sch.get_loops(sch.get_block("windows"))
+    outer, inner = sch.split(taps, [None, sch.sample_categorical([2])])
+    sch.reorder(outer, inner, lanes)
+    sch.vectorize(lanes)
+    sch.annotate(inner, "peel", 1)
+    assert_matches(tas.build(sch)(a), lambda a: a.flip(0).cumsum(0).flip(0)[:16], a)

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from torch_autosched.comparing.race import random_state_kept, seconds_of
-from torch_autosched.comparing.sharing import CopyOnWrite, can_share, is_plain, storage_id
+from torch_autosched.comparing.sharing import CopyOnWrite, can_share, is_plain
 from torch_autosched.lowering.errors import AutoschedError
-from torch_autosched.torch_internals import FakeTensor, tree_leaves
+from torch_autosched.torch_internals import FakeTensor, storage_id, tree_leaves
 
 Wrap = Callable[[Any], Callable[..., Any]]  # from a copy of the model to what is called in its place
 

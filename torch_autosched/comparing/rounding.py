@@ -22,7 +22,7 @@ from torch_autosched.torch_internals import OpOverload, TorchDispatchMode, tree_
 _NOISE = {torch.float64: 2.0**-44, torch.float32: 2.0**-17, torch.float16: 2.0**-10, torch.bfloat16: 2.0**-7}
 _NARROWER_PRODUCTS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 _GIVES_EITHER_ZERO = re.compile("sum|mean|^mv|^dot|pool|max|min|relu|clamp|hardtanh")
-_NORMALISATION = re.compile("_norm(_|$)|softmax$")
+_NORMALISATION = re.compile("_norm(_|$)|softmax$|attention")
 _PRODUCT = re.compile("mm$|convolution|attention|^linear|transformer|rnn")  # in an operator's name
 _MARGIN = 4  # on what was seen, as a few runs do not show the worst
 _MOST_RUNS = 13
@@ -159,10 +159,10 @@ class _Disturbance(TorchDispatchMode):
         return total.masked_fill_(total == 0, self._sign * 0.0) if is_plain(total) and total.dtype in _NOISE else total
 
     def _as_normalised(self, result: Any) -> Any:
-        """A normalisation cancels the noise in its operand, and a 1 that it gives is not exact but rounded to 1."""
+        """Dividing by a total cancels the operand's noise, and gives a whole number only by rounding."""
         if is_plain(result) and result.dtype in _NOISE:
-            is_one = result.abs() == 1
-            result.copy_(result.where(~is_one, result * (1 + self._sign * _NOISE[result.dtype])))
+            is_whole = result == result.round()
+            result.copy_(result.where(~is_whole, result * (1 + self._sign * _NOISE[result.dtype])))
         return self._with_signed_zeros(result)
 
     def _noisy(self, x: Any, is_factor: bool) -> Any:

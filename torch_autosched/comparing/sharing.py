@@ -21,6 +21,7 @@ from torch_autosched.torch_internals import (
     TorchDispatchMode,
     has_storage,
     schema_of,
+    storage_id,
     tree_leaves,
     without_modes,
 )
@@ -30,10 +31,6 @@ aten = torch.ops.aten
 _ALWAYS_COPIED_BYTES, _ALWAYS_COPIED_PARAMETER_BYTES = 1 << 20, 64 << 10
 _FRAMES_TO_THE_CALLER = 8  # past those that PyTorch puts around a mode
 _WRITTEN_WITHOUT_SAYING = ("running_mean", "running_var")  # by batch norm, whose schema does not mark them
-
-
-def storage_id(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
 
 
 class _Loan(NamedTuple):

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from torch.utils.flop_counter import flop_registry
 
 from torch_autosched.graph.sizes import Sizes
-from torch_autosched.torch_internals import OpOverload, schema_of, tree_leaves
+from torch_autosched.torch_internals import OpOverload, schema_of, storage_id, tree_leaves
 
 aten = torch.ops.aten
 _UNMARKED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor)
@@ -43,7 +43,7 @@ def is_convolution(node: Node) -> bool:
 
 
 def _storages(nodes: Iterable[Node]) -> set[int]:
-    return {t.untyped_storage()._cdata for node in nodes for t in tensors_of(node) if t.layout == torch.strided}
+    return {storage_id(t) for node in nodes for t in tensors_of(node) if t.layout == torch.strided}
 
 
 def shares_memory(a: Node, b: Node) -> bool:
@@ -80,7 +80,7 @@ def is_view(node: Node, sizes: Sizes) -> bool:
         sizes.knows(view)
         and sizes.knows(source)
         and sizes.varying(view.storage_offset() - source.storage_offset()) is None
-        and view.untyped_storage()._cdata == source.untyped_storage()._cdata
+        and storage_id(view) == storage_id(source)
         and (view.dtype, view.is_neg(), view.is_conj()) == (source.dtype, source.is_neg(), source.is_conj())
         for view in tensors_of(node)
     )

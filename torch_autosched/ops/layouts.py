@@ -3,7 +3,7 @@
 A generated kernel goes by the fake version, so these are traced in a form for which the two agree. The copies fuse.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -63,9 +63,11 @@ def _is_row_major(x: Tensor) -> bool:
     return all(outer >= size * inner for (_, outer), (size, inner) in pairwise(zip(x.shape, x.stride())))
 
 
-def _roll(x: Tensor, *rest: Any) -> Any:
-    """On the CPU it joins two slices along each dimension, which keeps a channels-last layout."""
+def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
+    """On the CPU it joins two slices along each dimension, which keeps a channels-last layout unless one is empty."""
     layout = suggest_memory_format(x)
-    if not x.is_cpu or layout is torch.contiguous_format or x.is_contiguous() or not any(map(len, rest[1:])):
+    if not x.is_cpu or layout is torch.contiguous_format or x.is_contiguous() or not dims or not x.numel():
         return NotImplemented
-    return aten.roll.default(x.contiguous(), *rest).contiguous(memory_format=layout)
+    rolled = aten.roll.default(x.contiguous(), shifts, dims)
+    has_empty_slice = any(shift % x.shape[dim] == 0 for shift, dim in zip(shifts, dims))
+    return rolled if has_empty_slice else rolled.contiguous(memory_format=layout)

@@ -33,8 +33,10 @@ def passing_guards(loop: For) -> dict[Guard, tuple[Guard, ...]]:
         )
         masks = (statement.guards, statement.term_guards, *(load.bounds for load in loads(value)), *tests)
         for guard in (guard for mask in masks for guard in mask if ends(guard, loop.var)):
-            if (stronger := holds_for("all", guard, outside(loop, statement))) is not None:
-                found[guard] = stronger
+            marks = holds_for("all", guard, outside(loop, statement))
+            # Simplifying a mark may drop the loop's variable, and then it gives no place to cut.
+            if marks is not None and all(ends(mark, loop.var) for mark in marks):
+                found[guard] = marks
     return found
 
 

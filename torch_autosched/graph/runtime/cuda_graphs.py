@@ -14,7 +14,7 @@ from torch.fx import Graph
 
 from torch_autosched.graph.nodes import is_mutation, returns_a_view_of_an_input, tensors_of
 from torch_autosched.lowering.runtime.recording import captured
-from torch_autosched.torch_internals import OperatorBase, OpOverload
+from torch_autosched.torch_internals import OperatorBase, OpOverload, storage_id
 
 _MOST_RECORDINGS = 32  # of one graph, for different sizes, streams or instances
 _WAITING_TAGS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe)
@@ -110,10 +110,10 @@ def _span(tensor: Tensor) -> Tensor:
 
 def _copied(results: Sequence[Any]) -> list[Any]:
     """Copies that share memory with each other just as the results do."""
-    storages = {r.untyped_storage()._cdata: r.untyped_storage() for r in results if isinstance(r, Tensor)}
+    storages = {storage_id(r): r.untyped_storage() for r in results if isinstance(r, Tensor)}
     copies = {identity: storage.clone() for identity, storage in storages.items()}
     return [
-        r.new_empty(0).set_(copies[r.untyped_storage()._cdata], r.storage_offset(), r.shape, r.stride())
+        r.new_empty(0).set_(copies[storage_id(r)], r.storage_offset(), r.shape, r.stride())
         if isinstance(r, Tensor)
         else r
         for r in results

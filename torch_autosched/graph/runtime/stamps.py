@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from torch_autosched import torch_internals
 from torch_autosched.torch_internals import version_of
 
 _SAMPLE_BYTES = 32
@@ -82,13 +83,4 @@ def _watch_fused_optimizers() -> None:
 @functools.cache
 def _watch_loading() -> None:
     """Tensors made in inference mode count no writes, and PyTorch has no hook for the loading of every module."""
-    load = torch.nn.Module._load_from_state_dict
-
-    @functools.wraps(load)
-    def load_and_refresh(module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-        try:
-            load(module, *args, **kwargs)
-        finally:
-            _refresh_if_frozen([*module._parameters.values(), *module._buffers.values()])
-
-    torch.nn.Module._load_from_state_dict = load_and_refresh  # type: ignore[assignment]
+    torch_internals.after_each_load(_refresh_if_frozen)
