@@ -8,20 +8,26 @@ OLD_TORCH := .venv/torch-2.11
 NEEDS_SIMULATOR := import torch; exit(not torch.version.cuda or torch.cuda.is_available())
 with_a_gpu = $$($(1) -c '$(NEEDS_SIMULATOR)' && echo tests/simulated_gpu/run) $(1)
 
-.PHONY: demo test test-gpu lint test-old-triton test-gpu-old-torch gpu-check
+.PHONY: demo test test-slow test-all test-gpu lint test-old-triton test-gpu-old-torch gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
-TESTS := test test-gpu test-old-triton test-gpu-old-torch
+TESTS := test test-slow test-gpu test-old-triton test-gpu-old-torch
 # Idle OpenMP threads would spin on the core that the other test process needs.
 $(TESTS): export OMP_WAIT_POLICY := passive
 # The tests start hundreds of interpreters, which should not each compile the package.
 $(TESTS): export PYTHONDONTWRITEBYTECODE :=
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -q -n 2 -m "not gpu"
-	$(MAKE) --no-print-directory test-gpu
+	$(BIN)/python -m pytest -q -n 2 -m "not slow and not gpu"
+	$(call with_a_gpu,$(BIN)/python) -m pytest -q -n 2 -m "not slow and gpu"
+
+test-slow: $(INSTALLED)
+	$(BIN)/python -m pytest -q -n 2 -m "slow and not gpu"
+	$(call with_a_gpu,$(BIN)/python) -m pytest -q -n 2 -m "slow and gpu"
+
+test-all: test test-slow
 
 test-gpu: $(INSTALLED)
 	$(call with_a_gpu,$(BIN)/python) -m pytest -q -n 2 -m gpu

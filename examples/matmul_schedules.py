@@ -12,8 +12,7 @@ def tile(sch):
     pairs = [sch.split(loop, [None, TILE]) for loop in sch.get_loops(sch.get_block("mm"))]
     outer, inner = zip(*pairs)
     sch.reorder(*outer, *inner)
-    for loop in inner:
-        sch.vectorize(loop)
+    sch.tensorize(inner[0], "dot_float32")
     return outer
 
 

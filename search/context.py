@@ -98,8 +98,9 @@ class TuneContext:
             given = getattr(self, name)
             if name.endswith("s") and not isinstance(given, (list, tuple)):
                 raise AutoschedError(f"{name} must be a list, not {given!r}")
-            parts = given if name.endswith("s") else [given]
-            for part in (part for part in parts if part is not None or name.endswith("s")):
+            if given is None:
+                continue
+            for part in given if name.endswith("s") else [given]:
                 if isinstance(part, type) or not hasattr(part, method):
                     raise AutoschedError(f"{name} needs an instance with the method {method}, not {part!r}")
         self.rng = random.Random(self.seed)

@@ -155,8 +155,10 @@ class _KnobSpace:
 def _distinct(name: str, values: Iterable[Any]) -> list[Any]:
     """Numbers are sorted, since a mutation favours neighbours."""
     kept: list[Any] = []
-    for value in values if isinstance(values, Iterable) and not isinstance(values, (str, bytes)) else ():
-        kept += [value] * (value not in kept)
+    if isinstance(values, Iterable) and not isinstance(values, (str, bytes)):
+        for value in values:
+            if value not in kept:
+                kept.append(value)
     if not kept:
         raise AutoschedError(f"knob {name!r} needs a list of at least one value, not {values!r}")
     return sorted(kept) if _are_numbers(kept) else kept

@@ -19,6 +19,11 @@ def test_the_primitives_page_is_true_and_complete():
     assert set(re.findall(r"`(\w+)\(", headings)) == built_in
 
 
+def test_the_architectures_walk_from_fx_to_triton_is_true():
+    outcome = doctest.testfile(str(ROOT / "docs" / "architecture.md"), module_relative=False)
+    assert outcome.attempted and not outcome.failed
+
+
 def test_the_documented_trace_loads():
     (text,) = re.findall(r"```json\n(.*?)```", (ROOT / "docs" / "files.md").read_text(), re.DOTALL)
     assert tas.Trace.from_json(text).as_python().endswith("sch.split(l1, [None, v4])")

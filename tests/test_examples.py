@@ -20,11 +20,13 @@ def test_example(name, text, count, capsys, launches):
     assert capsys.readouterr().out.count(text) == count and launches
 
 
+@pytest.mark.slow
 def test_the_hand_written_kernel():
     """In its own process, since it switches all of Triton to the interpreter."""
     assert "The best of 24 trials is {'ROWS'" in run_python("examples/hand_written_kernel.py")
 
 
+@pytest.mark.slow
 def test_exporting_and_serving():
     tuned, served = run_python("examples/export_and_serve.py").splitlines()
     assert tuned.startswith("tuned with 12 trials") and served.startswith("served with 0 trials")

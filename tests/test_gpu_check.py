@@ -24,10 +24,8 @@ from torch_autosched.search.space.default import default_schedule
 def test_the_gpu_check_goes_on_past_a_failure_and_saves_each_result(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu_check, "SEARCH_S", {"no such workload": 1} | gpu_check.SEARCH_S)
     monkeypatch.setattr(gpu_check, "SLACK_S", 600)
-    output, saved, save = tmp_path / "check.json", [], gpu_check.gpu_machine.save
-    monkeypatch.setattr(
-        gpu_check.gpu_machine, "save", lambda r, path: saved.append(len(r["workloads"])) or save(r, path)
-    )
+    output, saved, save = tmp_path / "check.json", [], gpu_check.machine.save
+    monkeypatch.setattr(gpu_check.machine, "save", lambda r, path: saved.append(len(r["workloads"])) or save(r, path))
     monkeypatch.setattr(sys, "argv", ["", "--target", "cpu", "--size", "64", "--trials", "0", "--output", str(output)])
     with pytest.raises(SystemExit, match=r"These failed: no such workload\. See"):
         gpu_check.main()
@@ -36,12 +34,13 @@ def test_the_gpu_check_goes_on_past_a_failure_and_saves_each_result(tmp_path, mo
     assert all(row["eager_ms"] > 0 and row["tuned_ms"] > 0 for row in rows)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_the_gpu_suite_resumes_and_keeps_its_measurements(tmp_path):
     """The rivals' steps are marked as failed, since Inductor would take a minute."""
     workloads = {"softmax": {step: {"error": "skipped"} for step in (*gpu_suite.RIVALS, "compare")}}
     workloads["softmax"]["autosched so far"] = 1000
-    setup = gpu_suite.gpu_machine.description("cuda") | {"scale": 64}
+    setup = gpu_suite.machine.description("cuda") | {"scale": 64}
     (tmp_path / "results.json").write_text(json.dumps(setup | {"workloads": workloads}))
     options = ["--scale", 64, "--trials", 3, "--budget", 600, "--longest-step", 2000, "--output", tmp_path]
     output = run_simulated("-m", "benchmarks.gpu.suite", "softmax", *options, SIM_DRY="1")

@@ -19,6 +19,7 @@ print(deep.__file__, fast.report.to_dict()["tasks"][0]["time_us"] > 0)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_tunes_a_model(source, tmp_path):
     copy, site = tmp_path / "source", tmp_path / "site"

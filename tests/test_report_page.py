@@ -44,6 +44,7 @@ def report(tmp_path_factory):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1200, 500])
 def test_in_chromium(report, tmp_path, width):
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from torch_autosched import torch_internals
 from torch_autosched.capture.dynamo import SESSIONS_BY_PLACE, Frame
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.options import Options
 from torch_autosched.search.tuning.scheduler import Budget
 from torch_autosched.session.flows import allowance_for_graph, keeps_original_graph
 from torch_autosched.session.session import Session
+from torch_autosched.torch_internals import frame_being_traced
 
 
 def autosched(
@@ -22,7 +22,7 @@ def autosched(
 ) -> Callable[..., Any]:
     if mode is not None:
         raise AutoschedError(f"this backend has no mode {mode!r}; pass options such as {{'budget_s': 120}}")
-    traced = torch_internals.frame_being_traced()
+    traced = frame_being_traced()
     if "_autosched" not in vars(traced.owner):
         traced.owner._autosched = Session(Options.parse(options or {}, without=["dynamic"])), set()
     session, seen_code = traced.owner._autosched

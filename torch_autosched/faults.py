@@ -8,7 +8,6 @@ from contextlib import contextmanager
 
 import torch
 
-from torch_autosched import torch_internals
 from torch_autosched.lowering.errors import (
     AutoschedError,
     CompileError,
@@ -17,6 +16,7 @@ from torch_autosched.lowering.errors import (
     MachineError,
     ScheduleError,
 )
+from torch_autosched.torch_internals import dynamos_signals
 
 
 class FallbackWarning(UserWarning):
@@ -47,9 +47,7 @@ class Faults:
 
 def is_our_fault(error: Exception) -> bool:
     """Errors about the user's files, options or machine are the user's to see."""
-    if isinstance(
-        error, (Warning, MachineError, MemoryError, torch.OutOfMemoryError, *torch_internals.dynamos_signals())
-    ):
+    if isinstance(error, (Warning, MachineError, MemoryError, torch.OutOfMemoryError, *dynamos_signals())):
         return False
     is_the_compilers = isinstance(error, (DefinitionError, ScheduleError, LoweringError, CompileError))
     return is_the_compilers or not isinstance(error, AutoschedError)

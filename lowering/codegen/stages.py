@@ -29,8 +29,11 @@ def stages(nest: Nest) -> tuple[Stage | None, Stage]:
     """The preparation, if there is any, and the rest."""
     program, kernels = nest.program, plan(nest)
     constant = {buffer for buffer in program.inputs if buffer.name in program.frozen}
+    whole = Stage(program.name, kernels, program.inputs, program.outputs, program.sizes)
+    if not constant:
+        return None, whole
     early = []
-    for kernel in kernels if constant else ():
+    for kernel in kernels:
         written = _written([kernel])
         if _read([kernel]) <= constant.union(written) and _is_self_contained(kernel, program.outputs):
             constant.update(written)
@@ -38,7 +41,7 @@ def stages(nest: Nest) -> tuple[Stage | None, Stage]:
     late = [kernel for kernel in kernels if kernel not in early]
     prepared = tuple(buffer for buffer in _written(early) if buffer in _read(late)) if early else ()
     if not prepared or _read(early).isdisjoint(program.inputs):
-        return None, Stage(program.name, kernels, program.inputs, program.outputs, program.sizes)
+        return None, whole
     sources, rest = (tuple(b for b in program.inputs if b in _read(group)) for group in (early, late))
     return (
         Stage("preparation", early, sources, prepared, ()),

@@ -40,8 +40,9 @@ def _lines(node: Node, depth: int, marked: Collection[Node]) -> Iterator[str]:
     yield indent + text + (f"  # {', '.join(notes)}" if notes else "")
     if node in marked:
         yield indent + "^" * len(text)
-    for child in node.children if isinstance(node, Loop) else ():
-        yield from _lines(child, depth + 1, marked)
+    if isinstance(node, Loop):
+        for child in node.children:
+            yield from _lines(child, depth + 1, marked)
 
 
 def _loop_header(loop: Loop) -> str:

@@ -45,10 +45,14 @@ def split(nest: Nest, loop: Loop, factors: Sequence[int | None]) -> list[Loop]:
             f"a split may cover at most {_MOST_PADDING:,} times its loop, and nest at most {_MOST_LOOPS} deep", loop
         )
 
-    for block in blocks_under(loop) if prod(extents) > loop.extent else ():
-        _limit_padding(nest, block, prod(extents) / loop.extent)
-        if not block.uses(loop.var) and not block.on_demand:  # nothing would guard it against the added iterations
-            raise Refusal(f"{block} does not depend on {loop}; split it before placing blocks under it", loop, block)
+    if prod(extents) > loop.extent:
+        for block in blocks_under(loop):
+            _limit_padding(nest, block, prod(extents) / loop.extent)
+            if not block.uses(loop.var) and not block.on_demand:  # nothing would guard it in the added iterations
+                raise Refusal(
+                    f"{block} does not depend on {loop}; split it before placing blocks under it", loop, block
+                )
+
     parts = [nest.new_loop(loop.name, extent, loop.kind) for extent in extents]
     weights = contiguous_strides(tuple(extents))
     index = weighted_sum(tuple((part.var.index, weight) for part, weight in zip(parts, weights)))

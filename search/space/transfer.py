@@ -30,8 +30,10 @@ def adapted(donor: Trace, spaces: Sequence[Trace]) -> Trace | None:
     sampled, decisions = {step.outputs: position for position, step in _categorical(space)}, {}
     for role, step in _by_role(space).items():
         is_count = step.kind.name == "split" and step.inputs[1][-1] is None
-        for mine, other in zip(leaves(step.inputs), leaves(theirs[role].inputs)) if role in theirs else ():
-            if mine in sampled and not is_count:
+        if is_count or role not in theirs:
+            continue
+        for mine, other in zip(leaves(step.inputs), leaves(theirs[role].inputs)):
+            if mine in sampled:
                 options = space.instructions[sampled[mine]].attrs["candidates"]
                 decisions[sampled[mine]] = _nearest(options, taken.get(other, other))
     return space.with_decisions({position: n for position, n in decisions.items() if n is not None})

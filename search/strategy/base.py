@@ -82,7 +82,9 @@ class Strategy(ABC):
     def take_new(self, candidates: Iterable[Candidate | None], count: int) -> list[Candidate]:
         """The first `count` that are worth measuring, and whose code is new."""
         taken: list[Candidate] = []
-        for candidate in candidates if count > 0 else ():
+        if count <= 0:
+            return taken
+        for candidate in candidates:
             if candidate and self.context.is_worth_measuring(candidate) and candidate.fingerprint not in self._seen:
                 self._seen.add(candidate.fingerprint)
                 taken.append(candidate)

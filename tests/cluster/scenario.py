@@ -44,7 +44,7 @@ def search(name, task, trials, events=()):
 
 
 def note_runners():
-    runners = [node.processes("measure.trials") for node in cluster.nodes]
+    runners = [node.processes("measure.runner_process") for node in cluster.nodes]
     seen["cores"] = [[sorted(os.sched_getaffinity(pid)) for pid in pids] for pids in runners]
 
 

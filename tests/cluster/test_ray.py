@@ -12,6 +12,7 @@ import torch_autosched as tas
 from torch_autosched import options
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_an_actor_a_node_and_its_head(tmp_path):
     pytest.importorskip("ray")
     output = run_python(Path(__file__).with_name("scenario.py"), tmp_path, PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}")

@@ -25,6 +25,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.slow
 def test_each_fault_is_one_failed_trial(task, tmp_path, cache, database, monkeypatch):
     cases = {number: command for number, (command, _) in enumerate(FAULTS, 2)}
     monkeypatch.setenv("CC", compiler(tmp_path, cases))
@@ -106,6 +107,7 @@ def test_a_candidate_that_failed_gets_another_trial_once_the_toolchain_has_chang
     assert distinct_after_five_more() < 14  # the default and the rules' best guesses come again
 
 
+@pytest.mark.slow
 def test_a_default_that_hangs_past_the_budget_is_not_run(tmp_path, cache, monkeypatch):
     task = matmul_task(16, 24, 56)
     shared_runner().run(task, [None])  # so that no time goes to its start

@@ -21,6 +21,7 @@ tas.tune(tasks, trials=100, library=False, builder=tas.LocalBuilder(2, 3000), ru
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hang", "ending"), [("compiler", signal.SIGINT), ("kernel", signal.SIGINT), ("compiler", signal.SIGKILL)]
 )
@@ -42,6 +43,7 @@ def test_a_search_ends_amid_a_hang_and_leaves_its_trials_and_no_process(task, tm
     assert [bool(record.measurement.time_us) for record in tas.SqliteDatabase().records(task)] == [True] * 5
 
 
+@pytest.mark.slow
 def test_random_kills_lose_no_finished_measurement(tmp_path):
     outcome = survive_kills(tmp_path, kills=2, signal_number=signal.SIGKILL)
     assert outcome["finished"] > 3 and outcome["lost"] == outcome["repeated"] == outcome["orphans"] == 0

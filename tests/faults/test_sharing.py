@@ -51,6 +51,7 @@ print(tas.report().to_dict()["trials"], tas.report().to_dict()["generated_flop_s
 """
 
 
+@pytest.mark.slow
 def test_eight_processes_share_a_database_and_a_cache_and_take_turns(task, tmp_path, cache):
     log = tmp_path / "runs"
     noting = (
@@ -94,11 +95,13 @@ def test_threads_tune_at_once(database):
     assert fast.report.to_dict()["tasks"][0]["generated_us"]
 
 
+@pytest.mark.slow
 def test_a_script_with_a_data_loader_and_no_main_guard(tmp_path, cache):
     (script := tmp_path / "train.py").write_text(LOADER)
     assert run_python(script).split() == ["3", "1.0", "True"]
 
 
+@pytest.mark.slow
 def test_a_notebook(tmp_path, cache):
     manager = pytest.importorskip("jupyter_client").KernelManager(transport="ipc", ip=str(tmp_path / "k"))
     manager.start_kernel(env=os.environ | {"PYTHONPATH": str(ROOT), "IPYTHONDIR": str(tmp_path)})

@@ -55,6 +55,7 @@ tune("read-only-cache", 88, "frozen", "c.sqlite")
 """
 
 
+@pytest.mark.slow
 def test_full_and_read_only_disks(tmp_path):
     unshare = ["unshare", "-m" if os.geteuid() == 0 else "-rm"]
     if subprocess.run([*unshare, "mount", "-t", "tmpfs", "none", tmp_path], capture_output=True).returncode:

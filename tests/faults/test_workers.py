@@ -29,6 +29,7 @@ def test_the_builder_reports_each_kernel(task):
     assert "build failed" in bad.error and "error" in bad.error
 
 
+@pytest.mark.slow
 def test_a_fault_among_finalists_is_the_culprits_alone(task):
     far_write = "((volatile char *)buffers[2])[1 << 20] = 0;"  # well past any margin
     kernels = [starting_with(task, statement) for statement in ("", far_write, "/* another */")]
@@ -75,6 +76,7 @@ def test_a_killed_ptxas_tries_again(tmp_path, cache, monkeypatch):
     assert compile_to_cache(lower(default_schedule(task).mod)) and (tmp_path / "once").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_runner_that_is_hit_from_outside_tries_again(task, tmp_path, blow):
     note = tmp_path / "running"

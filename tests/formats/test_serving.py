@@ -29,6 +29,7 @@ def _inference():
         yield
 
 
+@pytest.mark.slow
 def test_a_fresh_process_serves_from_the_variable_alone(tuned, kernels, tmp_path):
     variables = {"TORCH_AUTOSCHED_KERNELS": str(kernels), "TORCH_AUTOSCHED_CACHE": str(tmp_path / "empty")}
     output = run_python("-c", UNEDITED_PROGRAM, cwd=tmp_path, PYTHONPATH=f"{ROOT}:{ROOT}/tests/formats", **variables)

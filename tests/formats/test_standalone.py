@@ -40,6 +40,7 @@ def imported(path):
     return module
 
 
+@pytest.mark.slow
 def test_every_kernel_runs_without_the_package(target, tmp_path):
     device = "cuda" if target == "cuda" else "cpu"
     tagger, (ids,) = build()

@@ -15,12 +15,14 @@ from torch_autosched.ops.definition import DEFINITIONS
 SEEDS = {"cpu": range(12), "interpreter": range(12, 15), "cuda": range(15, 17)}
 
 
+@pytest.mark.slow
 def test_random_programs_agree_with_eager(target, database):
     fuzzer = Fuzzer(target, database)
     assert [found for seed in SEEDS[target] if (found := fuzzer.run(draw_program(seed), shrinks=False))] == []
     assert fuzzer.counts["programs that ran generated kernels"] == len(SEEDS[target])
 
 
+@pytest.mark.slow
 def test_the_programs_reach_each_pass_and_fusion_rule(database):
     fuzzer = Fuzzer("cpu", database)
     for seed in range(100):

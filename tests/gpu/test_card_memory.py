@@ -26,6 +26,7 @@ print(json.dumps([weights >> 30, added_mib, is_held, report["trials"], len(repor
 """
 
 
+@pytest.mark.slow
 def test_a_66_gib_model_is_tuned_and_served_on_an_80_gib_card(tmp_path):
     output = run_simulated("-c", LARGE_MODEL, cwd=tmp_path, SIM_DRY="1")
     gib, added_mib, is_held, trials, races, launches = json.loads(output)
@@ -57,6 +58,7 @@ print(json.dumps([capture_mib, peaks, peak_of_measuring(rows) <= free]))
 """
 
 
+@pytest.mark.slow
 def test_capture_stores_no_scores_and_checking_stays_within_its_memory():
     capture_mib, peaks, fits = json.loads(run_simulated("-c", LARGE_TASKS, SIM_DRY="1"))
     assert capture_mib < 16 and fits  # the scores would take 64 MiB

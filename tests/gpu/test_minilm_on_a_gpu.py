@@ -34,6 +34,7 @@ torch.save(results, "results.pt")
 """
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_minilm_is_searched_exported_and_served(tmp_path, database, request):
     from transformers import AutoModel, AutoTokenizer

@@ -199,6 +199,7 @@ print(fast.report.to_dict()["generated_flop_share"], fast.report.to_dict()["task
 """
 
 
+@pytest.mark.slow
 def test_missing_python_headers_are_no_fault_of_a_kernel(tmp_path):
     (marker := tmp_path / "no-headers").touch()
     (compiler := tmp_path / "cc").write_text(

@@ -34,6 +34,7 @@ def left_to_pytorch(fast):
     return {f["op"] for f in fallbacks}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "interpreter"])
 @pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "resnet", "vit"])
 @torch.no_grad()
@@ -44,6 +45,7 @@ def test_inference(name, target, database, launches):
     assert launches and left_to_pytorch(fast) == set()
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_greedy_generation_with_a_cache(database, launches):
     model, inputs = build("llama")
@@ -71,6 +73,7 @@ def cnn():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "batch", "scatters"),
     [

@@ -57,6 +57,7 @@ def test_spelt_out_attention_in_a_half_type_is_one_kernel(target):
     assert (result - exact).norm() < 1.5 * (eager - exact).norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "interpreter"])
 def test_eight_thousand_tokens_never_allocate_their_scores(target):
     args = [torch.randn(1, 1, 8192, 16) for _ in range(3)]

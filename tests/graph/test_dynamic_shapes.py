@@ -33,6 +33,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_one_kernel_serves_a_range(name, target, database, launches):
     function, make = CASES[name]

@@ -10,6 +10,7 @@ import torch_autosched as tas
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "tokens"), [("cpu", 128), ("interpreter", 16)])
 @torch.no_grad()
 def test_minilm_matches_eager_on_generated_kernels(target, tokens, database, launches):

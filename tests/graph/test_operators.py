@@ -162,6 +162,7 @@ def test_consumers_are_fused(generated):
     assert_matches(generated(block, *args, tasks=2), block, *args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "interpreter"])
 @pytest.mark.parametrize("keys", [35, 600])
 @pytest.mark.parametrize("form", ["plain", "causal", "masked", "grouped", "one query"])

@@ -95,6 +95,7 @@ def check(info, sample, target, database, launches):
     return None if launches else _NOTHING_TO_COMPUTE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "interpreter"])
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.filterwarnings("ignore")

@@ -58,6 +58,7 @@ def test_it_is_called_like_the_model_and_shares_its_parameters(untuned, x, targe
     assert torch.equal(fast.predict(x), model.predict(x)) and len(launches) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Net, Broken])
 @torch.no_grad()
 def test_twenty_instances_each_give_their_own_answers(untuned, x, kind, launches):
@@ -99,6 +100,7 @@ def test_tuning_changes_nothing(database):
     assert (model.calls, total) == (1, 24)
 
 
+@pytest.mark.slow
 def test_what_a_first_search_imports_draws_no_random_numbers(tmp_path):
     script = """
 import random, numpy, torch
@@ -222,6 +224,7 @@ def test_args_must_be_a_tuple(x):
         tas.optimize(torch.sin, x)
 
 
+@pytest.mark.slow
 def test_the_backend_needs_no_import_and_no_main_guard(tmp_path, database):
     (tmp_path / "search.py").write_text("raise SystemExit('shadowed')")
     (tmp_path / "script.py").write_text(

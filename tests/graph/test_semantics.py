@@ -35,6 +35,7 @@ def test_a_ragged_average_pools_gradient(untuned, target, launches):
     assert pooled.flatten().tolist() == [1.0] * 4 and x.grad[0, 0, -1, -1] == 0.25 and len(launches) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "interpreter"])
 def test_rows_further_apart_than_32_bits_reach(target):
     script = f"""

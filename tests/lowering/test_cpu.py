@@ -106,6 +106,7 @@ def test_strided_panels_that_gcc_12_would_vectorise_wrongly():
     assert_matches(tas.build(sch)(x), function, x)
 
 
+@pytest.mark.slow
 def test_kernels_need_no_large_stack():
     script = """
 import threading, torch, torch_autosched as tas

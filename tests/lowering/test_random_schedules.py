@@ -45,6 +45,7 @@ def applicable(target):
     return BUILT_IN - {"bind"} if target == "cpu" else BUILT_IN
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "interpreter"])
 def test_the_sequences_reach_every_primitive(target):
     """It compiles nothing, and notices a primitive that the fuzzer lacks or never gets accepted."""

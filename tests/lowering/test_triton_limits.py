@@ -10,7 +10,7 @@ from helpers import assert_matches, only_task
 from torch._subclasses import FakeTensorMode
 
 import torch_autosched as tas
-from torch_autosched.lowering.backends.triton.gpus import GPU_PRESETS, gpu_of
+from torch_autosched.lowering.backends.triton.gpus import GPU_PRESETS, gpu_with
 from torch_autosched.lowering.build import compile_to_cache, load, lower
 from torch_autosched.lowering.errors import MachineError
 from torch_autosched.search.space.default import default_schedule
@@ -76,7 +76,7 @@ def test_an_amd_gpus_limits_are_read_from_its_own_properties():
     rates = {"clock_rate": 2_100_000, "memory_clock_rate": 2_600_000, "memory_bus_width": 8192}
     counts = {"multi_processor_count": 304, "max_threads_per_multi_processor": 2048, "warp_size": 64}
     sizes = {"shared_memory_per_block": 65_536, "L2_cache_size": 32 << 20}
-    gpu = gpu_of(SimpleNamespace(gcnArchName="gfx942:sramecc+:xnack-", **rates, **counts, **sizes), is_amd=True)
+    gpu = gpu_with(SimpleNamespace(gcnArchName="gfx942:sramecc+:xnack-", **rates, **counts, **sizes), is_amd=True)
     assert replace(gpu, memory_bytes_per_s=round(gpu.memory_bytes_per_s, -11)) == GPU_PRESETS["gfx942"]
 
 

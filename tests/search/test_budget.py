@@ -177,7 +177,7 @@ def test_the_model_carries_over_through_the_database(tune, task, database):
 
     unseen, stored = matmul_task(160, 320, 256), tas.SqliteDatabase(database)
     tune([matmul_task(128, 256, 256), matmul_task(192, 384, 320)], DislikesUnrolling(), trials=64, early_stop=False)
-    model, _ = scheduler._warm_model([tas.TuneContext(unseen)], stored)
+    model = scheduler._warm_model([tas.TuneContext(unseen)], stored)
     assert in_favour(model) > in_favour(tas.LightGbmModel()) + 0.5
 
 

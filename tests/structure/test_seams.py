@@ -34,3 +34,8 @@ def test_torchs_private_names_are_in_one_file():
 
 def test_tritons_private_names_are_in_one_file():
     assert lines_that_match(PRIVATE_IN_TRITON, outside=("lowering/backends/triton/internals.py",)) == []
+
+
+def test_no_module_asks_the_package_itself_for_a_name():
+    """That would import every public name, in a cycle that only some orders of importing survive."""
+    assert lines_that_match(re.compile(r"^\s*from torch_autosched import (?!__version__)"), outside=()) == []

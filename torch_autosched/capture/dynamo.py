@@ -18,7 +18,6 @@ from weakref import WeakValueDictionary, ref
 import torch
 from torch.fx import GraphModule
 
-from torch_autosched import torch_internals
 from torch_autosched.capture.pure_tracing import static_inputs, traced_if_pure
 from torch_autosched.exports.serving import MissingKernelError
 from torch_autosched.faults import Faults
@@ -32,7 +31,17 @@ from torch_autosched.search.tuning.scheduler import Budget
 from torch_autosched.session.graphs import Compiled
 from torch_autosched.session.routing import GraphKey
 from torch_autosched.session.session import Session
-from torch_autosched.torch_internals import is_autocast_on, without_autocast, without_modes
+from torch_autosched.torch_internals import (
+    RECOMPILE_LOGGER,
+    inputs_being_traced,
+    is_autocast_on,
+    is_under_a_transform,
+    mark_as_taking_a_list,
+    through_autograd,
+    with_flat_inputs,
+    without_autocast,
+    without_modes,
+)
 
 ACTIVE_SESSION: ContextVar[Session | None] = ContextVar("autosched_session", default=None)
 SESSIONS_BY_PLACE: WeakValueDictionary[str, Session] = WeakValueDictionary()  # "file:line" of what the backend traced
@@ -76,7 +85,7 @@ class Frame:
 
     def compile(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         if any(isinstance(value, (list, tuple, dict)) for value in example_inputs):
-            return torch_internals.with_flat_inputs(module, example_inputs, self.compile)
+            return with_flat_inputs(module, example_inputs, self.compile)
         session, compiled = self.owner or ACTIVE_SESSION.get(), None
         with (session.faults if session else Faults()).contained("tracing a graph", "it stays with PyTorch"):
             compiled = self._traced(module, example_inputs)
@@ -86,7 +95,7 @@ class Frame:
 
         def call(*args: Any) -> Any:
             # Dynamo may reuse this for a call under forward-mode autograd or a functorch transform, which kernels skip.
-            return module.forward(*args) if torch_internals.is_under_a_transform() else compiled(*args)
+            return module.forward(*args) if is_under_a_transform() else compiled(*args)
 
         return call
 
@@ -99,14 +108,14 @@ class Frame:
 
     def _through_autograd(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         def forward(graph: GraphModule, _: object) -> CapturedGraph:
-            return self._capture(graph, Inputs(*torch_internals.inputs_being_traced()))
+            return self._capture(graph, Inputs(*inputs_being_traced()))
 
         def backward(graph: GraphModule, _: object) -> Callable[..., Any]:
             return torch.compiler.disable(self._capture(graph, Inputs()))
 
         # An assignment to `.data` can be done only inside the graph. Other writes stay outside, so that it is pure.
         sets_data = any(_name_of(node.target) in _SETTING_DATA for node in module.graph.nodes)
-        return torch_internals.through_autograd(module, example_inputs, forward, backward, decompositions(), sets_data)
+        return through_autograd(module, example_inputs, forward, backward, decompositions(), sets_data)
 
     def _capture(self, module: GraphModule, inputs: Inputs) -> CapturedGraph:
         self.graphs.append(CapturedGraph(module, inputs, self))
@@ -115,7 +124,7 @@ class Frame:
 
 class CapturedGraph:
     def __init__(self, module: GraphModule, inputs: Inputs, frame: Frame) -> None:
-        torch_internals.mark_as_taking_a_list(self)
+        mark_as_taking_a_list(self)
         self.inputs = inputs
         self._module = module
         self._frame = frame
@@ -199,4 +208,4 @@ def _report_recompile_limit(record: logging.LogRecord) -> bool:
     return True
 
 
-torch_internals.RECOMPILE_LOGGER.addFilter(_report_recompile_limit)
+RECOMPILE_LOGGER.addFilter(_report_recompile_limit)

@@ -9,13 +9,15 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torch_autosched import torch_internals
 from torch_autosched.graph.nodes import is_item, is_mutation, is_static, returns_a_view_of_an_input, tensors_of
 from torch_autosched.ops.decompositions import decompositions
 from torch_autosched.torch_internals import (
     FakeTensor,
     enable_python_dispatcher,
+    fake_mode_being_traced,
     is_autocast_on,
+    is_marked_static,
+    is_plain_operator,
     tree_leaves,
     version_of,
 )
@@ -27,7 +29,7 @@ def traced_if_pure(module: GraphModule, example_inputs: Sequence[Any]) -> GraphM
         return None
     if is_autocast_on() or not all(map(_looks_pure, module.graph.nodes)):
         return None
-    fake_mode = torch_internals.fake_mode_being_traced()
+    fake_mode = fake_mode_being_traced()
     inputs = [fake_mode.from_tensor(tensor, static_shapes=True) for tensor in example_inputs]
     with fake_mode, enable_python_dispatcher():
         traced = make_fx(lambda *args: module.forward(*args), decompositions())(*inputs)
@@ -41,14 +43,14 @@ def traced_if_pure(module: GraphModule, example_inputs: Sequence[Any]) -> GraphM
 def static_inputs(module: GraphModule) -> frozenset[int]:
     """The positions that Dynamo has marked as parameters and buffers."""
     inputs = module.graph.find_nodes(op="placeholder")
-    return frozenset(n for n, node in enumerate(inputs) if torch_internals.is_marked_static(node))
+    return frozenset(n for n, node in enumerate(inputs) if is_marked_static(node))
 
 
 def _looks_pure(node: Node) -> bool:
     """Of Dynamo's nodes. One that switches a mode has no tensors, and a mutated tensor has a later version."""
     if node.op == "output":
         return True
-    is_operator = node.op == "call_function" and torch_internals.is_plain_operator(node.target)
+    is_operator = node.op == "call_function" and is_plain_operator(node.target)
     return (is_operator or node.op in ("placeholder", "call_method")) and all(
         type(value) is FakeTensor
         and is_static(value)

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from torch_autosched import torch_internals
 from torch_autosched.capture.dynamo import ACTIVE_SESSION, shared_backend
 from torch_autosched.capture.twin import twin_of
 from torch_autosched.comparing.example import Example
@@ -20,6 +19,7 @@ from torch_autosched.lowering.collector import collector_paused
 from torch_autosched.lowering.files import AnyPath
 from torch_autosched.session.flows import capture_example, tune_captured
 from torch_autosched.session.session import Session
+from torch_autosched.torch_internals import recompile_limits_multiplied
 
 _serial_numbers = itertools.count()
 _wrappers_by_kind: Counter[str] = Counter()
@@ -54,7 +54,7 @@ class Wrapper:
             if sharers == 1:
                 return self._compiled(model, args, kwargs)
             # Code after a graph break belongs to the class, so its wrappers pool their recompile limits.
-            with torch_internals.recompile_limits_multiplied(sharers):
+            with recompile_limits_multiplied(sharers):
                 return self._compiled(model, args, kwargs)
         finally:
             ACTIVE_SESSION.reset(token)

@@ -33,7 +33,8 @@ def bench(settings: Namespace) -> Outcome:
 
     errors, expected = {}, example.results(rivals["eager"])
     for name, wrap in rivals.items():
-        with users_fault(f"{name} fails" + " (--compile-mode off leaves it out)" * (name == "torch.compile")):
+        advice = " (--compile-mode off leaves it out)" if name == "torch.compile" else ""
+        with users_fault(f"{name} fails{advice}"):
             errors[name] = relative_error(example.results(wrap), expected)
     example.rehearse()
     times: dict[str, list[float]] = {name: [] for name in rivals}

@@ -41,7 +41,7 @@ def tune(settings: Namespace) -> Outcome:
     lines = [f"Wrote {path}." for path in (settings.output, settings.html) if path]
     # The search has shown its table on standard error, which may be where this one would go too.
     is_shown = outcome.data["trials"] and getattr(settings, "verbose", True) and os.path.sameopenfile(1, 2)
-    return Outcome("\n".join([outcome.text] * (not is_shown) + lines), outcome.data)
+    return Outcome("\n".join(lines if is_shown else [outcome.text, *lines]), outcome.data)
 
 
 def report(settings: Namespace) -> Outcome:
@@ -84,10 +84,13 @@ def export(settings: Namespace) -> Outcome:
     elif settings.output:
         merged.write(settings.output)
     files = list(map(str, write_sources(merged, settings.sources))) if settings.sources else []
-    lines = [f"Wrote {len(merged.entries)} tasks to {settings.output}."] * bool(settings.output)
-    lines += [f"Wrote {len(files)} files to {settings.sources}."] * bool(settings.sources)
-    unmeasured = sum(entry.time_us is None for entry in merged.entries.values())
-    lines += [f"{unmeasured} of the {len(merged.entries)} tasks were never measured."] * bool(unmeasured)
+    lines = []
+    if settings.output:
+        lines.append(f"Wrote {len(merged.entries)} tasks to {settings.output}.")
+    if settings.sources:
+        lines.append(f"Wrote {len(files)} files to {settings.sources}.")
+    if unmeasured := sum(entry.time_us is None for entry in merged.entries.values()):
+        lines.append(f"{unmeasured} of the {len(merged.entries)} tasks were never measured.")
     data = {"tasks": len(merged.entries), "unmeasured": unmeasured, "output": settings.output, "sources": files}
     return Outcome("\n".join(lines), data)
 

@@ -52,19 +52,23 @@ def verify(settings: Namespace) -> Outcome:
     lines += [f"  missing {item['name']}: {item['reason']}" for item in missing]
     if others := len(served) - (len(results) - len(missing)):
         lines.append(f"  It has {others} more for this target, which the example does not use.")
-    lines += [f"  {len(carried)} were tuned on other hardware, and are unmeasured here."] * bool(carried)
-    never = [result.task.name for result in results if not (result.time_us or result.tuned_on or result.miss)]
-    lines += [f"  {len(never)} were never measured."] * bool(never)
+    if carried:
+        lines.append(f"  {len(carried)} were tuned on other hardware, and are unmeasured here.")
+    if never := [result.task.name for result in results if not (result.time_us or result.tuned_on or result.miss)]:
+        lines.append(f"  {len(never)} were never measured.")
     passed = sum(error is None for _, error in errors)
     lines.append(f"Kernels: {passed} of {len(built)} generated kernels match their float64 reference.")
     lines += [f"  failed {item['name']}: {item['reason']}" for item in wrong]
     lines += [f"  unchecked {name}" for name in unchecked]
     lines.append(f"Model: its relative error against eager is {error:.1e}, and {tolerance:.1e} is allowed.")
-    lines += ["  It was not faster as a whole, so on this hardware the original is served."] * any(
-        verdict.keeps_original for verdict in wrapper.session.report.verdicts
-    )
+    if any(verdict.keeps_original for verdict in wrapper.session.report.verdicts):
+        lines.append("  It was not faster as a whole, so on this hardware the original is served.")
     lines += [f"  {note}." for note in wrapper.session.report.notes]
-    faults = [f"{len(missing)} tasks are missing"] * bool(missing) + [f"{len(wrong)} kernels failed"] * bool(wrong)
+    faults = []
+    if missing:
+        faults.append(f"{len(missing)} tasks are missing")
+    if wrong:
+        faults.append(f"{len(wrong)} kernels failed")
     if not error <= tolerance or wrapper.session.has_differed:
         faults.append("the results differ from eager's")
     if not results:

@@ -42,7 +42,7 @@ class Server:
         results, origin = [self._result(task) for task in tasks], self.export.origin
         misses = [f"{result.task.name}: {result.miss}" for result in results if result.miss]
         if misses and self._strict:
-            others = f" ({len(misses) - 1} more tasks are missing)" * (len(misses) > 1)
+            others = f" ({len(misses) - 1} more tasks are missing)" if len(misses) > 1 else ""
             raise MissingKernelError(f"{origin} has no kernel for {misses[0]}{others}. {hint}".strip())
         if misses:
             heading = f"{origin} has no kernel for {len(misses)} of {len(tasks)} tasks, so they run untuned. {hint}"

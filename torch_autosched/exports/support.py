@@ -38,4 +38,5 @@ def _size(name: str, value: int, most: int, multiple: int) -> int:
 
 def _check_values(name: str, tensor: torch.Tensor, start: int, stop: int, allows_zero: bool) -> None:
     if int(tensor.min()) < start or int(tensor.max()) >= stop or not (allows_zero or tensor.all()):
-        raise IndexError(f"{name} must hold values from {start} to {stop - 1}" + ", but no zero" * (not allows_zero))
+        exception = "" if allows_zero else ", but no zero"
+        raise IndexError(f"{name} must hold values from {start} to {stop - 1}{exception}")

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from torch_autosched import torch_internals
 from torch_autosched.comparing.example import Example, Wrap
 from torch_autosched.comparing.race import reserved_seconds
 from torch_autosched.faults import brief
@@ -19,6 +18,7 @@ from torch_autosched.session.checking import check_model
 from torch_autosched.session.graphs import Compiled
 from torch_autosched.session.session import Session
 from torch_autosched.session.verdicts import Entrants
+from torch_autosched.torch_internals import graph_breaks
 
 _RACE_SHARE = 0.1  # of a graph's allowance
 _NOT_REPEATABLE = "a graph records gradients or changes its inputs"
@@ -26,12 +26,12 @@ _NOT_REPEATABLE = "a graph records gradients or changes its inputs"
 
 def capture_example(session: Session, example: Example, tuned: Wrap) -> None:
     """Make the example call, so that the session sees all its graphs."""
-    session.is_capturing, earlier_breaks = True, torch_internals.graph_breaks()
+    session.is_capturing, earlier_breaks = True, graph_breaks()
     try:
         example.run(tuned)
     finally:
         session.is_capturing = False
-    for message in torch_internals.graph_breaks() - earlier_breaks:
+    for message in graph_breaks() - earlier_breaks:
         session.choices.note_fallback("Python code", f"Dynamo cannot trace it: {message.strip().splitlines()[0]}")
 
 

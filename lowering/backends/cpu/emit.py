@@ -52,7 +52,7 @@ def lower(nest: Nest, stage: Stage) -> Lowered:
     emitters = [KernelEmitter(kernel, cpu_of(nest.target), out, library) for kernel in kernels]
     scratch += tuple(carry for emitter in emitters for carry in emitter.carries_in_memory)
     parameters = [
-        "const " * (buffer in stage.inputs)
+        ("const " if buffer in stage.inputs else "")
         + f"{C_TYPES[buffer.dtype]} *restrict {out.name(buffer, f'{buffer.name}_ptr')}"
         for buffer in stage.inputs + stage.outputs + scratch
     ]

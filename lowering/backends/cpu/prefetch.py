@@ -64,7 +64,9 @@ def _next_rows(load: Load, reduction: Statement, ahead: For, steps: Sequence[For
         else:
             length += strides[var] * var.hi
     pace = ceil_div(length * prod(var.extent for var in rows), prod(loop.var.extent for loop in steps))
-    for ahead_of_step in range(0, pace, line) if length >= line and pace <= 4 * line else ():
+    if length < line or pace > 4 * line:  # a row would not fill a cache line, or a step would fetch too many
+        return
+    for ahead_of_step in range(0, pace, line):
         done = _position(steps) * pace + ahead_of_step
         start = load.offset.substitute(dict.fromkeys(inner, ZERO) | _digits(done // length, rows))
         yield Prefetch(load.buffer, start + advance + (done % length if rows else done))

@@ -181,8 +181,10 @@ def _hull(sides: Sequence[range]) -> range:
 
 def _shortened(compute: Compute, region: Region) -> tuple[Compute, Region]:
     """Of a product, only as many terms as one piece should take."""
+    if compute.reducer != "add" or not written_factors(compute.body):
+        return compute, region
     shorter, room = dict(region), _TERMS_IN_A_PIECE
-    for axis in reversed(compute.reduce_axes) if compute.reducer == "add" and written_factors(compute.body) else ():
+    for axis in reversed(compute.reduce_axes):
         shorter[axis] = region[axis][: max(1, room)]
         room //= len(region[axis])
     return compute, shorter

@@ -68,8 +68,9 @@ def concurrently(
             finished.put((item, None, error))
 
     remaining, running, failure = iter(items), 0, None
-    for item in remaining if width == 1 else ():
-        take(item, work(item))
+    if width == 1:
+        for item in remaining:
+            take(item, work(item))
     try:
         while True:
             while running < width and failure is None and (item := next(remaining, _FINISHED)) is not _FINISHED:

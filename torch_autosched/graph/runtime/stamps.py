@@ -13,8 +13,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torch_autosched import torch_internals
-from torch_autosched.torch_internals import version_of
+from torch_autosched.torch_internals import after_each_load, version_of
 
 _SAMPLE_BYTES = 32
 _version_of = attrgetter("_version")
@@ -83,4 +82,4 @@ def _watch_fused_optimizers() -> None:
 @functools.cache
 def _watch_loading() -> None:
     """Tensors made in inference mode count no writes, and PyTorch has no hook for the loading of every module."""
-    torch_internals.after_each_load(_refresh_if_frozen)
+    after_each_load(_refresh_if_frozen)
