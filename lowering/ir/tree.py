@@ -51,11 +51,11 @@ class Block:
     annotations: dict[str, Any] = field(default_factory=dict)
     scope: str | None = None  # None: local if every reader is in the block's kernel
     alignment: tuple[tuple[int, int, int], ...] = ()  # (dimension, factor, offset) of padded strides
-    intrinsic: str | None = None  # the name of the instruction that it was tensorized with
     on_demand: bool = False
     role: Role = "whole"
     factored: tuple[Compute, Mapping[Var, Index]] | None = None  # the reduction that it is part of, and those axes
     parent: Loop | None = None
+    intrinsic: str | None = None  # the name of the instruction that it was tensorized with
 
     @property
     def name(self) -> str:
