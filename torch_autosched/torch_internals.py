@@ -47,6 +47,11 @@ without_autocast = torch._C._DisableAutocast
 without_modes = _disable_current_modes
 
 
+def unwrapped_operator(operator: Any) -> Any:
+    """The operator inside what `torch.library.custom_op` returns. Anything else is returned as it is."""
+    return getattr(operator, "_opoverload", operator)
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors that are views of one another, fake ones too."""
     return tensor.untyped_storage()._cdata

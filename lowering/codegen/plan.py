@@ -50,9 +50,9 @@ class Statement:
     def instruction(self, intrinsics: Sequence[Intrinsic]) -> Intrinsic | None:
         """The one of these that does its sum. Raises if it was tensorized, and later steps have spoilt that."""
         found = instruction_for(self.block, self.summed_tile, intrinsics)
-        if found is None and (name := self.block.intrinsic):
-            reason = next(mismatch(one, self.summed_tile) for one in intrinsics if one.name == name)
-            raise LoweringError(f"{name} can no longer do {self.block}, so tensorize it later: {reason}")
+        if found is None and (wanted := next((one for one in intrinsics if one.name == self.block.intrinsic), None)):
+            reason = mismatch(wanted, self.summed_tile)
+            raise LoweringError(f"{wanted.name} can no longer do {self.block}, so tensorize it later: {reason}")
         return found
 
     def substitute(self, values: Mapping[Var, Index]) -> None:

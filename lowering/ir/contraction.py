@@ -113,7 +113,8 @@ def _regrouped(compute: Compute) -> Contraction | None:
         right = [factor for factor in varying if column in free_vars(factor)]
         if not left or not right or set(left) & set(right):
             continue
-        for factor in (factor for factor in varying if factor not in left + right):
+        on_neither_side = [factor for factor in varying if factor not in left + right]
+        for factor in on_neither_side:
             _side_for(factor, left, right, results).append(factor)
         scale = reduce(mul, fixed) if fixed else None
         return _with_sides(compute, reduce(mul, left), reduce(mul, right), scale, is_as_written=False)

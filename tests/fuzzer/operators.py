@@ -170,6 +170,7 @@ def product(b):
     options = "{x} @ {y}; {x} @ {y}; {x} @ {y}" + "; {x} @ {x}.mT" * (x.rank > 1)
     if len(y.shapes[0]) == 2:  # spelt out, with further factors, as `regroup` takes it
         options += "; ({x}[..., None] * {y} * 0.5).sum(-2); ({x}[..., None] * {y} * {y}[:, :1]).sum(-2)"
+        options += "; ({x}[..., None] * {y} * {y}[:, :1] ** 2).sum(-2)"
     options += "; torch.addmm({y}[0], {x}, {y}, beta=-2, alpha=0.5)" * (x.rank == 2)
     _one_of(b, options, x=x, y=y)
 

@@ -241,3 +241,10 @@ def test_a_result_that_is_read_twice_at_each_of_many_steps(compiled, launches):
     x = torch.rand(9)
     torch.testing.assert_close(compiled(function)(x), function(x))
     assert launches
+
+
+def test_hardsigmoids_float64_gradient_has_eagers_slope(database, launches):
+    x = torch.linspace(-4, 4, 9, dtype=torch.float64, requires_grad=True)
+    fast = tas.optimize(F.hardsigmoid, (x,), trials=0, library=False, database=database)
+    ours, eagers = (torch.autograd.grad(function(x).sum(), x)[0] for function in (fast, F.hardsigmoid))
+    assert torch.equal(ours, eagers) and len(launches) == 2

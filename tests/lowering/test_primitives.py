@@ -328,6 +328,15 @@ def test_decompose_reduction(mm):
     assert ("mm_acc = tl.full((8,), 0.0" if mm.is_triton else "total = ") in mm.source()
 
 
+@pytest.mark.parametrize("target", ["cpu", "interpreter"])
+def test_a_decomposed_maximum_of_bools(target):
+    a = torch.tensor([[False, False], [False, True]])
+    sch = tas.Schedule(tas.extract_tasks(lambda a: a.amax(-1), (a,), target=target)[0])
+    block = sch.get_block("amax")
+    sch.decompose_reduction(block, sch.get_loops(block)[1])
+    assert tas.build(sch)(a).tolist() == [False, True]
+
+
 def test_rfactor(mm):
     i, j, k = mm.loops("mm")
     with mm.refuses("reduces exactly one block"):

@@ -1,12 +1,17 @@
 """Products reach the hardware's instruction however they are written, and `tensorize` gives it or is refused."""
 
+import random
+from collections import Counter
 from dataclasses import replace
+from functools import reduce
+from operator import mul
 
 import pytest
 import torch
 from helpers import assert_matches, matmul_task, on_target, only_task
 
 import torch_autosched as tas
+from torch_autosched.lowering.ir.contraction import as_contraction, flat_factors
 from torch_autosched.search.space.default import default_schedule
 
 M, N, K = 40, 48, 70
@@ -16,6 +21,7 @@ F32, BF16, I8, I32, I64 = torch.float32, torch.bfloat16, torch.int8, torch.int32
 PRODUCTS = {
     "(a*w)*b": (lambda a, b, w, c: (a * w) * b, F32, F32),
     "(a*b)*w": (lambda a, b, w, c: (a * b) * w, F32, F32),
+    "repeated factors": (lambda a, b, w, c: a * b * w * w * c * c * 0.1 * 0.1, F32, F32),
     "a*b*0.5": (lambda a, b, w, c: a * b * 0.5, F32, F32),
     "a*b*0.5 of halves": (lambda a, b, w, c: a * b * 0.5, BF16, F32),
     "a scale for each result": (lambda a, b, w, c: a * (c * b), F32, F32),
@@ -60,6 +66,30 @@ def test_the_rules_reach_the_dot_or_the_register_tile(name, target):
     else:
         assert "tl.dot(" in kernel.source and "sch.tensorize(" in sch.trace.as_python()
         assert bool(kernel.resources[0].tensor_cores) == (inputs[0].dtype is not F32)
+
+
+def test_regrouping_keeps_every_factor():
+    """Any product of these, with repeats, in any order."""
+    rng, found = random.Random(0), 0
+    for _ in range(200):
+        names = rng.choices("aabbwcs", k=rng.randint(3, 7))
+
+        def definition(op, a, b, w, c, names=names):
+            def term(i, j, k):
+                factors = {"a": a[i, k], "b": b[k, j], "w": w[k], "c": c[i, j], "s": c[0, 0]}
+                return reduce(mul, map(factors.get, names))
+
+            op.result(term, over=[4])
+
+        inputs = [torch.empty(shape) for shape in ((2, 4), (4, 3), (4,), (2, 3))]
+        (compute,) = tas.define_task("product", definition, inputs, [torch.empty(2, 3)]).program.computes
+        shape = as_contraction(compute)
+        assert shape or not {"a", "b"} <= set(names)
+        if shape:
+            parts = [part for part in (shape.left, shape.right, shape.scale) if part is not None]
+            assert Counter(f for part in parts for f in flat_factors(part)) == Counter(flat_factors(compute.body))
+            found += 1
+    assert found > 50
 
 
 def test_a_product_that_the_model_spells_out_is_found_too(target):

@@ -5,7 +5,9 @@ import re
 from helpers import ROOT
 
 NAMES_A_TARGET = re.compile(r"""["'](cpu|cuda|interpreter)["']|is_triton|target\.(cpu|gpu)\b""")
-PRIVATE_IN_TORCH = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|\._(schema|version|cdata)\b")
+PRIVATE_IN_TORCH = re.compile(
+    r"\btorch(\.\w+)*\._[a-zA-Z]|\._(schema|version|cdata)\b|(getattr|attrgetter)\([^)]*\"_(?!_|autosched)"
+)
 PRIVATE_IN_TRITON = re.compile(r"triton\.(_[a-zA-Z]|runtime\.(interpreter|jit)|compiler|backends)|\binterpreter\._")
 
 

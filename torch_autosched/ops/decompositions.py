@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -67,6 +68,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten._transformer_encoder_layer_fwd.default: _encoder_layer,
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.mse_loss.default: _mse_loss,
+        aten.hardsigmoid_backward.default: _hardsigmoid_backward,
         aten.select_backward.default: _select_backward,
         aten.convolution_backward.default: _convolution_backward,
         aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
@@ -98,6 +100,13 @@ def _mse_loss(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
     if squares is NotImplemented or reduction == _NONE:
         return squares
     return squares.mean() if reduction == _MEAN else squares.sum()
+
+
+def _hardsigmoid_backward(gradient: Tensor, x: Tensor) -> Tensor:
+    """Eager's slope is a float32 number, even for float64."""
+    if x.dtype is not torch.float64:
+        return _from_pytorch()[aten.hardsigmoid_backward.default](gradient, x)
+    return torch.where((x > -3) & (x < 3), gradient * float(np.float32(1 / 6)), 0)
 
 
 def _select_backward(grad: Tensor, sizes: Sequence[int], dim: int, index: int) -> Tensor:

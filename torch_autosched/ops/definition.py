@@ -15,7 +15,7 @@ from torch_autosched.lowering.ir.index import ZERO, Extent, Index, as_index, lar
 from torch_autosched.lowering.ir.program import Compute, define
 from torch_autosched.lowering.names import Names
 from torch_autosched.ops.conditions import guarded
-from torch_autosched.torch_internals import OpOverload, OpOverloadPacket
+from torch_autosched.torch_internals import OpOverload, OpOverloadPacket, unwrapped_operator
 
 Definition = TypeVar("Definition", bound=Callable[..., None])
 DEFINITIONS: dict[Any, Callable[..., None]] = {}
@@ -29,7 +29,7 @@ def define_op(*operators: Any) -> Callable[[Definition], Definition]:
     """
     overloads = []
     for operator in operators:
-        operator = getattr(operator, "_opoverload", operator)  # what torch.library.custom_op returns
+        operator = unwrapped_operator(operator)
         if isinstance(operator, OpOverloadPacket):
             operator = getattr(operator, "default", operator)
         if not isinstance(operator, OpOverload):

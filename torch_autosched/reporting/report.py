@@ -38,11 +38,16 @@ class Report:
     choices: Export = field(default_factory=Export)
     histories: dict[Identity, tuple[Trial, ...]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    record: Choices = field(default_factory=Choices, compare=False)
+    record: Choices = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        """One that is made by hand starts a record of its own."""
+        self.record = Choices(self.target, {}, [], self.fallbacks, self.generated_flops, self.total_flops, self.notes)
 
     @staticmethod
     def viewing(record: Choices) -> Report:
-        report = Report(record=record)
+        report = Report()
+        report.record = record
         report.refresh()
         return report
 
@@ -65,7 +70,7 @@ class Report:
 
     def refresh(self) -> None:
         record = self.record
-        self.target = record.target or self.target
+        self.target = record.target
         self.tasks = {identity: TaskRow.of(choice) for identity, choice in record.tasks.items()}
         self.histories = {identity: choice.history for identity, choice in record.tasks.items() if choice.history}
         self.generated_flops, self.total_flops = record.generated_flops, record.total_flops

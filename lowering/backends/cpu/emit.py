@@ -264,7 +264,9 @@ class KernelEmitter:
             if stored_lane is not lane:
                 folded = self._writer(lane).call(f"fold_{statement.reducer}", dtype, total)
                 total = writer.call("splat", dtype, folded)
-            if tile.outside or statement.block.role == "update":
+            # With no loop outside, memory holds only the identity, which a narrower integer would have wrapped.
+            keeps_identity = dtype.is_float or dtype is statement.store.dtype
+            if tile.outside or (statement.block.role == "update" and keeps_identity):
                 total = self._with_earlier_result(statement, writer, writer.assign("total", dtype, total), lane_guards)
             total = writer.convert(total, dtype, statement.store.dtype, then_stored=True)
             writer.store(statement.store, total, lane_guards)

@@ -6,7 +6,6 @@ import ctypes
 import functools
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import compress
-from operator import attrgetter
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,7 +15,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch_autosched.torch_internals import after_each_load, version_of
 
 _SAMPLE_BYTES = 32
-_version_of = attrgetter("_version")
 _frozen: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()  # by their ids
 _refreshes = 0
 
@@ -46,7 +44,7 @@ class Stamps:
         self._contents = b"".join(self._samples)
 
     def _marks_of(self, weights: Sequence[torch.Tensor]) -> list[int]:
-        versions = map(_version_of, compress(weights, self._are_counted))
+        versions = map(version_of, compress(weights, self._are_counted))
         return [_refreshes, *map(torch.Tensor.data_ptr, weights), *versions]
 
     def match(self, weights: Sequence[torch.Tensor]) -> bool:
