@@ -137,6 +137,8 @@ def normalisation(b):
 def _batch_norm(b, x):
     channels, is_training = x.fixed_size(1), b.rng.random() < 0.15
     mean, variance = (f"{b.weight([channels], x.dtype, kind)}.detach()" for kind in ("small", "positive"))
+    if b.modes.autograd == "backward":  # eager's backward pass reads stray memory unless they are contiguous
+        mean, variance = f"{mean}.contiguous()", f"{variance}.contiguous()"
     gain, shift = (b.rng.choice([b.weight([channels], x.dtype, "normal")] * 3 + [None]) for _ in range(2))
     statistics = "None, None" if is_training else f"{mean}, {variance}"
     return b.add(f"F.batch_norm({x}, {statistics}, {gain}, {shift}, {is_training}, eps=0.01)")

@@ -161,9 +161,18 @@ def judged(function, variant, x):
         (lambda x: (x / 3 * 3 - x).argmax(1), R(50, 9)),
         (lambda x: (x @ x).tanh() @ x, R(40, 40).bfloat16()),
         (lambda x: F.scaled_dot_product_attention(x, x, x * 0 + 3).floor(), R(1, 2, 40, 8)),
+        (lambda x: (x - x.mean(0)).bool(), R(1, 50).repeat(3, 1)),
         (lambda x: F.layer_norm(x, (2,)).abs().log(), torch.tensor([[-64.0, 64.0], [0.0, 1024.0]])),
     ],
-    ids=["cancellation", "a threshold", "ties", "a half type", "a mean of equal values", "a norm that rounds to 1"],
+    ids=[
+        "cancellation",
+        "a threshold",
+        "ties",
+        "a half type",
+        "a mean of equal values",
+        "a difference of equal values",
+        "a norm that rounds to 1",
+    ],
 )
 def test_what_rounding_magnifies_is_no_fault(function, x):
     def more_exact(x):

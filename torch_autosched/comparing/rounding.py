@@ -22,6 +22,7 @@ from torch_autosched.torch_internals import OpOverload, TorchDispatchMode, tree_
 _NOISE = {torch.float64: 2.0**-44, torch.float32: 2.0**-17, torch.float16: 2.0**-10, torch.bfloat16: 2.0**-7}
 _NARROWER_PRODUCTS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 _GIVES_EITHER_ZERO = re.compile("sum|mean|^mv|^dot|pool|max|min|relu|clamp|hardtanh")
+_DIFFERENCES = (torch.ops.aten.sub.Tensor, torch.ops.aten.add.Tensor)
 _NORMALISATION = re.compile("_norm(_|$)|softmax$|attention")
 _PRODUCT = re.compile("mm$|convolution|attention|^linear|transformer|rnn")  # in an operator's name
 _MARGIN = 4  # on what was seen, as a few runs do not show the worst
@@ -148,6 +149,8 @@ class _Disturbance(TorchDispatchMode):
             if is_product or func is torch.ops.aten.embedding.default:
                 spared |= _largest_if_large(args)
             args, kwargs = tree_map(lambda x: x if id(x) in spared else self._noisy(x, is_product), (args, kwargs))
+            if not self._sign and func in _DIFFERENCES:
+                return _without_residue(func(*args, **kwargs), args[0])
             if _NORMALISATION.search(func.overloadpacket.__name__):
                 return tree_map(self._as_normalised, func(*args, **kwargs))
             if is_product or _GIVES_EITHER_ZERO.search(func.overloadpacket.__name__):
@@ -183,6 +186,14 @@ class _Disturbance(TorchDispatchMode):
         noisy = (wide * (1 + noise)).to(x.dtype)
         copy = torch.empty_like(distinct).copy_(torch.where(is_exact | noisy.isinf(), distinct, noisy))
         return copy.expand(x.shape)
+
+
+def _without_residue(difference: Any, operand: Any) -> Any:
+    """Where all but the last digits cancel, another order of rounding may leave none."""
+    if not (is_plain(difference) and is_plain(operand)) or difference.dtype not in _NOISE:
+        return difference
+    noise = _NOISE[_widened(difference).dtype]
+    return difference.masked_fill_(_widened(difference).abs() < noise * _size(operand), 0)
 
 
 def _largest_if_large(operands: Sequence[Any]) -> set[int]:
