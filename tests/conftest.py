@@ -95,6 +95,9 @@ def database(tmp_path):
     return tmp_path / "measurements.sqlite"
 
 
-@pytest.fixture(params=["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+# The simulated GPU runs the same kernels in the same interpreter, so the quick tests need only one of the two.
+@pytest.fixture(
+    params=["cpu", pytest.param("interpreter", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def target(request):
     return request.param

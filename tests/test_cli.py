@@ -94,6 +94,7 @@ def test_the_whole_workflow(cli, tmp_path):
     assert 0 < timed["results"]["torch-autosched"]["relative_error"] < 1e-5
 
 
+@pytest.mark.slow
 def test_verify_catches_a_wrong_kernel(cli, tmp_path, monkeypatch):
     cli("tune model.py:build --trials 0 -o tuned.json")
     (compiler := tmp_path / "cc").write_text("#!/bin/sh\nsed '/static void kernel/a return;' | gcc \"$@\"\n")

@@ -40,6 +40,7 @@ def test_a_fault_among_finalists_is_the_culprits_alone(task):
     assert [result.error for result in shared_runner().run(task, kernels)] == [None, STRAY_WRITE, None]
 
 
+@pytest.mark.slow
 def test_an_anchor_that_crashes_gets_no_candidate_blamed(task, tmp_path):
     fatal = f'int access(const char *, int); if (!access("{tmp_path}/now", 0)) *(volatile int *)8 = 0;'
     runner = tas.LocalRunner()

@@ -68,6 +68,7 @@ def test_grouped_query_attention(is_training, database, launches):
     assert launches and (share < 0.01 if is_training else share == 1)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_capture_gives_right_values_from_the_kernel_that_stands_in_for_the_scores(database, launches):
     seen = []

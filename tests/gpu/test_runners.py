@@ -29,6 +29,7 @@ def edited(kernel, old, new):
     return replace(kernel, launches=(replace(launch, source=launch.source.replace(old, new)),))
 
 
+@pytest.mark.slow
 def test_only_an_error_that_sticks_to_the_context_restarts_the_runner():
     task = matmul_task(64, 64, 64, target="cuda")
     good, runner = lower(default_schedule(task).mod), tas.LocalRunner()
@@ -167,6 +168,7 @@ print(json.dumps(seen))
 """
 
 
+@pytest.mark.slow
 def test_a_model_on_the_second_of_three_cards_of_which_the_first_is_busy(tmp_path):
     assert json.loads(run_simulated("-c", THREE_CARDS, cwd=tmp_path, SIM_GPUS="3", SIM_DRY="1")) == {
         "runners": [1, 2],

@@ -32,6 +32,7 @@ def one_kernel(task):
     return kernel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "interpreter"])
 @pytest.mark.parametrize("keys", [40, 700])
 def test_spelt_out_attention_is_one_kernel_and_keeps_nan_for_a_masked_row(target, keys):

@@ -52,6 +52,7 @@ def test_one_kernel_serves_a_range(name, target, database, launches):
     assert len(report["tasks"]) == tasks and {f["op"] for f in report["fallbacks"]} <= {"aten.select.int"}
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_two_hundred_lengths_build_few_variants_and_search_once(database, launches):
     model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.LayerNorm(32)).eval()
@@ -65,6 +66,7 @@ def test_two_hundred_lengths_build_few_variants_and_search_once(database, launch
     assert sum(task["time_us"] is not None for task in report["tasks"]) == 2
 
 
+@pytest.mark.slow
 def test_gradients_with_run_time_sizes(database, launches):
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.LayerNorm(8), nn.Linear(8, 3))
     fast = tas.optimize(model, (R(11, 8),), dynamic=True, trials=0, library=False, database=database)

@@ -59,6 +59,7 @@ def test_instances_keep_their_own_weights_and_notice_a_change(database):
     assert len(frozen_values._shared) - before == kept // 2 > 0
 
 
+@pytest.mark.slow
 def test_a_bert_layer_takes_at_most_eight_kernels(database):
     import transformers as hf
 

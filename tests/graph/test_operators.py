@@ -100,6 +100,7 @@ FLOAT32 = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FLOAT32)
 def test_float32(generated, name):
     function, *args = FLOAT32[name]()

@@ -70,6 +70,7 @@ def test_twenty_instances_each_give_their_own_answers(untuned, x, kind, launches
         assert fast.report.to_dict()["generated_flop_share"] == 1
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_twenty_instances_under_torch_compile(x, launches, database):
     options = {"trials": 0, "library": False, "database": database}
@@ -264,6 +265,7 @@ def test_what_dynamo_cannot_trace_is_reported(untuned, x):
     assert fallback["reason"].startswith("Dynamo cannot trace it") and "RNN" in fallback["reason"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm_first", [False, True])
 @torch.no_grad()
 def test_pytorchs_own_transformer_layer(untuned, norm_first):

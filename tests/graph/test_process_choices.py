@@ -24,6 +24,7 @@ def exported(path):
     return sorted(task["name"] for task in json.loads(path.read_text())["tasks"])
 
 
+@pytest.mark.slow
 def test_living_models_are_all_kept_and_only_the_latest_of_the_others(database, tmp_path):
     def tuned(size):
         return tas.optimize(torch.sin, (torch.randn(size),), trials=0, library=False, database=database)

@@ -36,8 +36,8 @@ def test_random_sequences_agree_with_eager(target, request):
             accepted[_SIZE_ONE] += any(1 in arg.shape[1:] for arg in args)
 
     print(f"\n{target}: {reached} sequences reached a kernel, with {dict(accepted.most_common())}")
-    assert accepted[_SIZE_ONE] > wanted / 5
     if wanted >= _LONG_RUN:
+        assert accepted[_SIZE_ONE] > wanted / 5
         assert {name for name in applicable(target) if accepted[name] < 100} == set()
 
 
@@ -49,12 +49,14 @@ def applicable(target):
 @pytest.mark.parametrize("target", ["cpu", "interpreter"])
 def test_the_sequences_reach_every_primitive(target):
     """It compiles nothing, and notices a primitive that the fuzzer lacks or never gets accepted."""
-    missing = set(applicable(target))
+    missing = {*applicable(target), _SIZE_ONE}
     for seed in range(1, _MOST_TASKS):
         rng = random.Random(f"{target} {seed}")
-        task, _, _ = random_workload(rng, target)
+        task, _, args = random_workload(rng, target)
         for sch in filter(None, (random_schedule(rng, task) for _ in range(_SEQUENCES_PER_TASK))):
             missing -= {step.kind.name for step in sch.trace}
+            if any(1 in arg.shape[1:] for arg in args):
+                missing.discard(_SIZE_ONE)
         if not missing:
             break
     assert missing == set()

@@ -163,6 +163,7 @@ def test_an_unrelated_trace_is_not_adapted(task):
     assert adapted(sch.trace, [space.trace for space in tas.RuleSpace().generate(task)]) is None
 
 
+@pytest.mark.slow
 def test_the_model_carries_over_through_the_database(tune, task, database):
     class DislikesUnrolling(Scattered):
         def time_us(self, task, kernel):

@@ -69,6 +69,7 @@ def test_winograd_waits_for_frozen_weights():
     assert not any("winograd" in str(space.trace) for space in tas.RuleSpace().generate(task))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("window", "stride"), [(3, 2), (5, 1)])
 def test_depthwise_convolution_is_tiled_in_registers(window, stride, limits):
     layer, x = nn.Conv2d(37, 37, window, stride, window // 2, groups=37), image(2, 37, 9, 13)
@@ -79,6 +80,7 @@ def test_depthwise_convolution_is_tiled_in_registers(window, stride, limits):
         assert_matches(got, lambda *args: F.conv2d(*args, stride, window // 2, groups=37), x, layer.weight, layer.bias)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("freeze", [False, True])
 @pytest.mark.parametrize("depth", [70, 1030, 33])
 def test_bfloat16_products_take_pairs_where_the_depth_is_even(depth, freeze):

@@ -125,6 +125,7 @@ def test_the_budget_ends_a_search_whose_builder_never_returns(tune):
     assert tune(tasks_for("cuda", 1), builder=Stuck(), budget_s=1)[0].trials == 0
 
 
+@pytest.mark.slow
 def test_slow_builds_keep_neither_the_library_nor_the_finals_from_being_timed(tune, database, monkeypatch):
     """The default and all after the fourth never finish building, and the clock stands still until three are timed."""
     builds, skew, real = iter(range(1000)), [], time.monotonic()

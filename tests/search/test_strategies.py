@@ -84,6 +84,7 @@ def test_bad_settings_are_named():
         tas.ReplayTrace(max_fail_count=0)
 
 
+@pytest.mark.slow
 def test_evolution_beats_random_search(task, tmp_path):
     def total(kind):
         runs = (

@@ -91,5 +91,6 @@ with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match
 """
 
 
+@pytest.mark.slow
 def test_a_dry_run_on_two_cards_that_processes_share():
     assert run_simulated("-c", CARDS, SIM_DRY="1", SIM_GPUS="2", SIM_MIB=str(80 << 10)).split() == ["60", "1"]
