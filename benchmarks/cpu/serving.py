@@ -63,7 +63,10 @@ def main():
 
         def run(name, folder):
             folder.mkdir(exist_ok=True)
-            environment = os.environ | {"PYTHONPATH": str(site), "TORCH_AUTOSCHED_CACHE": str(folder / "cache")}
+            path = (
+                f"{site}{os.pathsep}{ROOT / 'benchmarks'}"  # not the root, whose package would hide the installed one
+            )
+            environment = os.environ | {"PYTHONPATH": path, "TORCH_AUTOSCHED_CACHE": str(folder / "cache")}
             command = [sys.executable, Path(__file__).absolute(), "--step", name]
             return json.loads(subprocess.check_output(command, cwd=folder, env=environment, stderr=subprocess.DEVNULL))
 
