@@ -136,7 +136,7 @@ class NextTokenLoss(torch.nn.Module):
 
 def _llama_in_place(device, scale):
     hidden, head, batch, room = 4096 // scale, 128 // min(scale, 8), max(1, 32 // scale), 4096 // scale
-    block = _built(lambda: LlamaBlockWithCache(hidden, 14336 // scale, head, batch, room), device)
+    block = built(lambda: LlamaBlockWithCache(hidden, 14336 // scale, head, batch, room), device)
     position = torch.tensor([3 * room // 4], device=device)
     return block, (_randn(device, batch, 1, hidden), _randn(device, 1, head), _randn(device, 1, head), position)
 
@@ -144,7 +144,7 @@ def _llama_in_place(device, scale):
 def _diffusion(device, scale):
     batch, side, (channels, head) = max(1, 8 // scale), max(8, 64 // scale), (320, 64) if scale == 1 else (32, 16)
     shapes = (batch, channels, side, side), (batch, 4 * channels), (batch, 77, 1024)
-    return _built(lambda: DiffusionBlock(channels, head, 1024), device), tuple(_randn(device, *s) for s in shapes)
+    return built(lambda: DiffusionBlock(channels, head, 1024), device), tuple(_randn(device, *s) for s in shapes)
 
 
 def _gpt2_training(device, scale):
@@ -155,12 +155,12 @@ def _gpt2_training(device, scale):
 
 def _llama(batch, tokens, earlier, device, scale):
     hidden, head, tokens = 4096 // scale, 128 // min(scale, 8), max(1, tokens // scale)
-    block = _built(lambda: LlamaBlock(hidden, 14336 // scale, head), device)
+    block = built(lambda: LlamaBlock(hidden, 14336 // scale, head), device)
     cache = [_randn(device, batch, hidden // 4 // head, earlier // scale, head) for _ in range(2 * bool(earlier))]
     return block, (_randn(device, batch, tokens, hidden), *(_randn(device, tokens, head) for _ in range(2)), *cache)
 
 
-def _built(make, device):
+def built(make, device):
     previous = torch.get_default_dtype()
     torch.set_default_dtype(DTYPE)
     try:
@@ -174,12 +174,12 @@ def _text(name, batch, tokens, device, scale, **changes):
     model = getattr(hf, name)  # only now, as importing a model takes seconds
     settings = model.config_class(num_hidden_layers=max(1, 12 // scale), use_cache=False, **changes)
     ids = torch.randint(settings.vocab_size, (max(1, batch // scale), tokens // scale), device=device)
-    return _built(lambda: model(settings), device), (ids,)
+    return built(lambda: model(settings), device), (ids,)
 
 
 def _image(name, device, scale):
     model = getattr(hf, name)
-    return _built(lambda: model(model.config_class()), device), (_randn(device, max(1, 32 // scale), 3, 224, 224),)
+    return built(lambda: model(model.config_class()), device), (_randn(device, max(1, 32 // scale), 3, 224, 224),)
 
 
 WORKLOADS = {

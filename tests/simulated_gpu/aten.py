@@ -64,7 +64,10 @@ class _Kernel:
         seconds = timeline.LAUNCH_SECONDS + sum(tensor.nbytes for tensor in tensors) / _BYTES_PER_SECOND
         submit = partial(timeline.submit, seconds=seconds, stream=_current_stream(device))
         if schema.returns and not schema.returns[0].alias_info:
-            return self._into_new_tensors(args, kwargs, device, submit)
+            results = self._into_new_tensors(args, kwargs, device, submit)
+            timeline.note_launch(self._name, tensors, tensors_in(results))
+            return results
+        timeline.note_launch(self._name, tensors, [])
 
         self._resize_outputs(args, kwargs)
         submit(None if card.IS_DRY else partial(self._compute, *_on_host((args, kwargs))))

@@ -78,6 +78,7 @@ def _launch(handle, grid, threads, stream, values):
     assert threads == kernel.threads, f"launched with {threads} threads, and compiled for {kernel.threads}"
     # The launcher's memory is gone by the time that a graph is replayed, so the values are read now.
     arguments = [] if card.IS_DRY else kernel.read_arguments(values)
+    timeline.note_launch(kernel.name)
     timeline.submit(partial(_run, handle, grid, arguments, card.current_card()), kernel.seconds(grid), stream)
 
 
@@ -91,11 +92,13 @@ def _run(handle, grid, arguments, on_card):
             interpret.internals.run_programs(function, grid, [make() for make in arguments])
     except interpret.OutOfBounds:
         card.sticky_error.value = card.ILLEGAL_ADDRESS
+    except interpret.PositionError:
+        card.sticky_error.value = card.FAILED_ASSERTION
 
 
 class _Kernel:
     def __init__(self, compiled):
-        self._source = compiled.src
+        self._source, self.name = compiled.src, compiled.name
         self.threads = _WARP_SIZE * compiled.metadata.num_warps
         declaration = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
         self._parameter_count = declaration.count(".param")

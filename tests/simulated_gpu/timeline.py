@@ -3,12 +3,38 @@
 import atexit
 import sys
 from collections import defaultdict
+from contextlib import contextmanager
 from ctypes import c_uint64
+from typing import NamedTuple
 
 from simulated_gpu import card
 
 LAUNCH_SECONDS = 2e-6
 _graphs = defaultdict(list)
+_ledgers = []
+
+
+class Launch(NamedTuple):
+    """An ATen operator with its tensors, or a Triton kernel, of which only the name is known."""
+
+    name: str
+    arguments: list | None
+    results: list | None
+
+
+@contextmanager
+def ledger():
+    """A list that gains each launch meanwhile. Those that a CUDA graph repeats count once, when it is recorded."""
+    _ledgers.append([])
+    try:
+        yield _ledgers[-1]
+    finally:
+        _ledgers.pop()
+
+
+def note_launch(name, arguments=None, results=None):
+    for launches in _ledgers:
+        launches.append(Launch(name, arguments, results))
 
 
 def submit(work, seconds, stream):
