@@ -19,7 +19,9 @@ def lower(nest: Nest) -> Lowered:
 
     def emitted(stage: Stage, preparation: Lowered | None = None) -> Lowered:
         positions = tuple(map(available.index, stage.inputs))
-        return replace(backend.emit(nest, stage), preparation=preparation, positions=positions)
+        return replace(
+            backend.emit(nest, stage), preparation=preparation, positions=positions, written=stage.written_inputs
+        )
 
     return emitted(late, emitted(early) if early else None)
 

@@ -24,6 +24,10 @@ class LoweringError(AutoschedError):
 class PositionError(AutoschedError, IndexError):
     """A tensor of indices points outside the tensor that it indexes."""
 
+    @staticmethod
+    def of(position: int, size: int) -> "PositionError":
+        return PositionError(f"index out of range: found {position}, for a dimension of size {size}")
+
 
 class DivisorError(AutoschedError, RuntimeError):
     """A tensor of integer divisors holds a zero."""

@@ -34,6 +34,7 @@ class Task:
     example_sizes: tuple[int, ...] = ()  # of the program's run-time sizes; it is timed at their largest
     example_inputs: tuple[Any, ...] | None = None  # real values of the program's inputs, to measure on
     inputs_token: str | None = None  # tells the runner one set of example inputs from another
+    spared_bytes: int = 0  # that would be moved as well, if the library had its products
 
     @property
     def name(self) -> str:

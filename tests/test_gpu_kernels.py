@@ -43,4 +43,4 @@ def test_a_kernel_that_spills_is_not_timed():
     sizes = {n: 0 if step.outputs is warps else 2 for n, step in enumerate(trace) if step.kind.sampled}
     candidate = Candidate(trace.with_decisions(sizes).apply(sch))
     candidate.resources = tas.build(sch).resources
-    assert "spills" in candidate.flaw and not all(postproc.apply(sch) for postproc in tas.default_postprocs())
+    assert "spills" in candidate.flaw

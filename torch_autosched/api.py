@@ -109,6 +109,7 @@ def tune(tasks: Task | TuneContext | Iterable[Task | TuneContext], **options: An
 
     if server := settings.server():
         results = server.results([context.task for context in contexts])
+        server.warn_about(results)
     else:
         results = _searched(contexts, parts.get("database") or settings.open_database(), settings)
     PROCESS_CHOICES.add_tuned(Choices.of(results))

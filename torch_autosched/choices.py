@@ -14,6 +14,8 @@ from torch_autosched.exports.file import Export
 from torch_autosched.search.store.records import Verdict
 from torch_autosched.search.tuning.choice import Trial, TuneResult
 
+# Starts the key of a verdict whose original is the tuned model without CUDA graphs, and whose tuned one has them.
+ON_CUDA_GRAPHS = "cuda-graphs-"
 Identity = tuple[str, str]  # a task's key and its target's
 
 

@@ -43,6 +43,7 @@ def _is_number(value: Any, kind: type) -> bool:
 
 
 _FLAG: tuple[Callable[[Any], bool], str] = (lambda value: isinstance(value, bool), "True or False")
+_OPEN_FLAG: tuple[Callable[[Any], bool], str] = (lambda value: isinstance(value, bool | None), "None, True or False")
 _PATH: tuple[Callable[[Any], bool], str] = (lambda value: isinstance(value, str | os.PathLike | None), "a path")
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "target": (lambda value: value in ("auto", *BACKENDS), f"one of auto, {', '.join(BACKENDS)}"),
@@ -58,8 +59,8 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "start_from": _PATH,
     "library": _FLAG,
     "freeze": _FLAG,
-    "cuda_graphs": _FLAG,
-    "dynamic": (lambda value: value is None or isinstance(value, bool), "None, True or False"),
+    "cuda_graphs": _OPEN_FLAG,
+    "dynamic": _OPEN_FLAG,
     "seed": (lambda value: _is_number(value, Integral), "an integer"),
     "verbose": _FLAG,
     "scheduler": (lambda value: value in list(SCHEDULERS), f"one of {', '.join(SCHEDULERS)}"),
@@ -88,7 +89,7 @@ class Options:
     dynamic: bool | None = None
     seed: int = 0
     verbose: bool = True
-    cuda_graphs: bool = False
+    cuda_graphs: bool | None = None
     scheduler: str = "gain"
     early_stop: bool = True
     ray_address: str | None = None

@@ -71,6 +71,11 @@ def after_each_load(hook: Callable[[list[Any]], None]) -> None:
     torch.nn.Module._load_from_state_dict = load_then_hook  # type: ignore[assignment]
 
 
+def is_under_a_mode() -> bool:
+    """Whether a `TorchDispatchMode` watches the operators that run."""
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
 def is_under_a_transform() -> bool:
     """Such as `vmap`, or forward-mode autograd."""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()

@@ -34,6 +34,7 @@ class Resources:
     shared_bytes: int
     tensor_cores: str | None  # the instruction that its dots became
     asynchronous_copies: bool
+    warnings: tuple[str, ...] = ()  # of the assembler, about the kernel's speed
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,9 @@ class Launch:
     num_stages: int
     descriptors: tuple[tuple[int, Descriptor], ...] = ()
     needs_tensor_cores: bool = False  # it has a dot that should run on them
+    has_assertions: bool = False
+    fuses_multiplications: bool = False  # with the additions that follow them
+    flushes_denormals: bool = False  # in exponentials that are weights under their maximum
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,7 @@ class Lowered:
     launches: tuple[Launch, ...] = ()  # C source has one entry point instead
     preparation: Lowered | None = None
     positions: tuple[int, ...] = ()  # of the inputs, among the program's and then the preparation's outputs
+    written: tuple[Buffer, ...] = ()  # those of the inputs that it changes
 
     @property
     def parts(self) -> tuple[Lowered, ...]:

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from torch_autosched.lowering.errors import LoweringError
-from torch_autosched.lowering.ir.expr import Buffer, Expr, Load, loads, rewrite, substitute
+from torch_autosched.lowering.ir.expr import Buffer, Expr, Gather, Load, accessed, gathers, loads, rewrite, substitute
 from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, substitute_guards
 from torch_autosched.lowering.ir.intrinsic import Intrinsic, SummedTile, instruction_for, mismatch
 from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.program import Program
 from torch_autosched.lowering.ir.tree import Block, LoopKind, Node, kernel_of, loops_around
 
 
@@ -38,6 +39,22 @@ class Statement:
     tile: tuple[Var, ...]
     reduce_vars: frozenset[Var]
     skippable: tuple[Guard, ...] = ()  # where these fail the result is not needed, but is harmless
+    place: Load | Gather | None = None  # in an input, where the result goes in the place of `store`
+
+    @property
+    def destination(self) -> Buffer:
+        return accessed(self.place or self.store).buffer
+
+    @property
+    def read_values(self) -> tuple[Expr, ...]:
+        """Its value, and the positions that it writes at."""
+        return self.value, *(self.place.args if isinstance(self.place, Gather) else ())
+
+    @property
+    def accesses(self) -> list[Load]:
+        """Every element that it reads or writes."""
+        read = (access for value in self.read_values for access in (*loads(value), *map(accessed, gathers(value))))
+        return [accessed(self.place or self.store), *read]
 
     @property
     def reducer(self) -> str | None:
@@ -57,6 +74,7 @@ class Statement:
 
     def substitute(self, values: Mapping[Var, Index]) -> None:
         self.store, self.value = self.store.substitute(values), substitute(self.value, values)
+        self.place = self.place and cast(Load | Gather, substitute(self.place, values))
         self.guards = substitute_guards(self.guards, values)
         self.term_guards = substitute_guards(self.term_guards, values)
         self.skippable = substitute_guards(self.skippable, values)
@@ -110,7 +128,7 @@ def padded_stride(stride: int, dim: int, alignment: Sequence[tuple[int, int, int
 def plan(nest: Nest) -> list[KernelPlan]:
     kernels = []
     for root in nest.root.children:
-        body = _steps(root, ())
+        body = _steps(nest.program, root, ())
         kernels.append(KernelPlan(root, body, list(statements_in(body)), []))
 
     blocks = nest.blocks
@@ -134,17 +152,17 @@ def plan(nest: Nest) -> list[KernelPlan]:
     return kernels
 
 
-def _steps(node: Node, around: tuple[For, ...]) -> list[Step]:
+def _steps(program: Program, node: Node, around: tuple[For, ...]) -> list[Step]:
     if isinstance(node, Block):
-        return [_statement(node, around)]
+        return [_statement(program, node, around)]
     if node.extent == 1 or node.kind == "vector":
-        return [step for child in node.children for step in _steps(child, around)]
+        return [step for child in node.children for step in _steps(program, child, around)]
     loop = For(node.var, node.kind, node.annotations, node.grid_axis)
-    loop.body = [step for child in node.children for step in _steps(child, (*around, loop))]
+    loop.body = [step for child in node.children for step in _steps(program, child, (*around, loop))]
     return [loop]
 
 
-def _statement(block: Block, around: tuple[For, ...]) -> Statement:
+def _statement(program: Program, block: Block, around: tuple[For, ...]) -> Statement:
     loops = loops_around(block)
     statement = Statement(
         block,
@@ -156,6 +174,8 @@ def _statement(block: Block, around: tuple[For, ...]) -> Statement:
         tuple(loop.var for loop in loops if loop.kind == "vector" and loop.extent > 1 and block.uses(loop.var)),
         block.reduce_vars,
     )
+    if write := program.write_of(block.output):
+        statement.place = write.place_of(block.store.indices)
     if block.intrinsic and block.compute.reducer != "add":
         raise LoweringError(f"{block} was tensorized, and is no longer a sum; tensorize it later")
     if units := {loop.var: ZERO for loop in loops if loop.extent == 1}:
@@ -163,13 +183,18 @@ def _statement(block: Block, around: tuple[For, ...]) -> Statement:
     return statement
 
 
-def _pad_workspace(block: Block, kernels: Sequence[KernelPlan]) -> None:
+def padded_output(block: Block) -> Buffer:
+    """As it lies in memory after `storage_align`."""
     old = block.output
     strides, stride = list(old.strides), 1
     for dim in sorted(range(len(strides)), key=lambda dim: (old.strides[dim], -dim)):
         strides[dim] = padded_stride(stride, dim, block.alignment)
         stride = strides[dim] * old.shape[dim]
-    new = Buffer.of(old.name, old.extents, strides, old.dtype)
+    return Buffer.of(old.name, old.extents, strides, old.dtype)
+
+
+def _pad_workspace(block: Block, kernels: Sequence[KernelPlan]) -> None:
+    old, new = block.output, padded_output(block)
     for statement in (statement for kernel in kernels for statement in kernel.statements):
         accesses = (statement.store, *loads(statement.value))
         statement.redirect({load: Load(new, load.indices) for load in accesses if load.buffer == old})

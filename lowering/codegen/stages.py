@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from torch_autosched.lowering.codegen.plan import KernelPlan, plan
+from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.expr import Buffer, free_vars, gathers, loads
 from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.ir.nest import Nest
@@ -13,7 +14,7 @@ from torch_autosched.lowering.ir.nest import Nest
 
 @dataclass(frozen=True)
 class Stage:
-    """Kernels that are launched together."""
+    """Kernels that run at the same call. `outputs` are new tensors."""
 
     name: str
     kernels: list[KernelPlan]
@@ -22,14 +23,43 @@ class Stage:
     sizes: tuple[Size, ...]
 
     def workspaces(self, stored: Iterable[Buffer]) -> tuple[Buffer, ...]:
-        return tuple(buffer for buffer in dict.fromkeys(stored) if buffer not in self.outputs)
+        return tuple(buffer for buffer in dict.fromkeys(stored) if buffer not in self.outputs + self.inputs)
+
+    @property
+    def written_inputs(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(s.destination for kernel in self.kernels for s in kernel.statements if s.place))
+
+    @property
+    def launches(self) -> list[list[KernelPlan]]:
+        """Its kernels, with those together that `join_launch` has joined."""
+        launches: list[list[KernelPlan]] = []
+        for kernel in self.kernels:
+            partners = {statement.block.launched_with for statement in kernel.statements} - {None}
+            earlier = launches[-1] if launches and partners else []
+            if partners - {s.block.name for other in earlier for s in other.statements} or not _are_apart(
+                earlier, kernel
+            ):
+                raise LoweringError(f"{kernel.source} no longer fits the launch that it joined; use join_launch later")
+            if earlier:
+                earlier.append(kernel)
+            else:
+                launches.append([kernel])
+        return launches
+
+
+def _are_apart(earlier: Sequence[KernelPlan], kernel: KernelPlan) -> bool:
+    """Whether neither side touches what the other writes."""
+    sides = [[s for plan in plans for s in plan.statements] for plans in (earlier, [kernel])]
+    written = [{statement.destination for statement in side} for side in sides]
+    touched = [{access.buffer for statement in side for access in statement.accesses} for side in sides]
+    return written[0].isdisjoint(touched[1]) and written[1].isdisjoint(touched[0])
 
 
 def stages(nest: Nest) -> tuple[Stage | None, Stage]:
     """The preparation, if there is any, and the rest."""
     program, kernels = nest.program, plan(nest)
     constant = {buffer for buffer in program.inputs if buffer.name in program.frozen}
-    whole = Stage(program.name, kernels, program.inputs, program.outputs, program.sizes)
+    whole = Stage(program.name, kernels, program.inputs, program.results, program.sizes)
     if not constant:
         return None, whole
     early = []
@@ -45,7 +75,7 @@ def stages(nest: Nest) -> tuple[Stage | None, Stage]:
     sources, rest = (tuple(b for b in program.inputs if b in _read(group)) for group in (early, late))
     return (
         Stage("preparation", early, sources, prepared, ()),
-        Stage(program.name, late, rest + prepared, program.outputs, program.sizes),
+        Stage(program.name, late, rest + prepared, program.results, program.sizes),
     )
 
 
@@ -61,7 +91,8 @@ def _is_self_contained(kernel: KernelPlan, outputs: tuple[Buffer, ...]) -> bool:
 
 
 def _read(kernels: Iterable[KernelPlan]) -> set[Buffer]:
-    values = [statement.value for kernel in kernels for statement in kernel.statements]
+    """With the inputs that they write to, which they must be given as well."""
+    values = [value for kernel in kernels for s in kernel.statements for value in filter(None, (s.value, s.place))]
     return {load.buffer for value in values for load in (*loads(value), *(g.table for g in gathers(value)))}
 
 

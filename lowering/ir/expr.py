@@ -228,10 +228,10 @@ class Op(Expr):
 
 @dataclass(eq=False)
 class Gather(Expr):
-    """`table`, with the indices of `dims` taken from `args`, which are loads.
+    """`table`, with the indices of `dims` taken from the values `args`, which are called positions.
 
-    A negative position counts from the end, and is legal only if it `wraps`. Callers check positions
-    beforehand; a kernel just stays inside the table.
+    A negative position counts from the end, and is legal only if it `wraps`. A kernel fails on an illegal one, and
+    never leaves the table.
     """
 
     table: Load
@@ -315,6 +315,17 @@ def loads(expr: Expr) -> Iterator[Load]:
 
 def gathers(expr: Expr) -> Iterator[Gather]:
     return (node for node in nodes(expr) if isinstance(node, Gather))
+
+
+def accessed(place: Load | Gather) -> Load:
+    """The load that names its buffer, and has those of its indices that are no positions."""
+    return place.table if isinstance(place, Gather) else place
+
+
+def bounds_in(expr: Expr) -> list[Guard]:
+    """What must hold for all of its accesses to stay inside their buffers."""
+    accesses = (*loads(expr), *map(accessed, gathers(expr)))
+    return list(dict.fromkeys(guard for access in accesses for guard in access.bounds))
 
 
 def free_vars(expr: Expr) -> frozenset[Var]:

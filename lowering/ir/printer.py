@@ -16,6 +16,9 @@ def format_kernels(program: Program, kernels: Sequence[Node], marked: Collection
     inputs = ", ".join(f"{buffer.name}: {format_buffer(buffer)}" for buffer in program.inputs)
     outputs = ", ".join(f"{buffer.name}: {format_buffer(buffer)}" for buffer in program.outputs)
     lines = [f"def {program.name}({inputs}) -> ({outputs}):"]
+    for write in program.writes:
+        element = ", ".join(axis.name for axis in write.axes)
+        lines.append(f"    # {write.source.name}[{element}] is stored at {format_expr(write.place)}")
     for kernel in kernels:
         lines += _lines(kernel, 1, marked)
     return "\n".join(lines)
@@ -34,6 +37,8 @@ def _lines(node: Node, depth: int, marked: Collection[Node]) -> Iterator[str]:
     notes = [f"{key}={value}" for key, value in node.annotations.items()]
     if isinstance(node, Block):
         notes = [f"block {node.name}", *([node.scope] if node.scope else []), *notes]
+        if node.launched_with:
+            notes.append(f"launched with {node.launched_with}")
         if node.intrinsic:
             notes.append(f"on {node.intrinsic}")
         notes += [f"stride {dim} % {factor} == {offset}" for dim, factor, offset in node.alignment]

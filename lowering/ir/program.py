@@ -11,9 +11,22 @@ from typing import NamedTuple
 
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Buffer, Expr, Gather, Load, Op, const, free_vars, gathers, loads, nodes
+from torch_autosched.lowering.ir.expr import (
+    Buffer,
+    Const,
+    Expr,
+    Gather,
+    Load,
+    Op,
+    const,
+    free_vars,
+    gathers,
+    loads,
+    nodes,
+)
 from torch_autosched.lowering.ir.index import Extent, Guard, Size, Var, largest, variables, within
 from torch_autosched.lowering.ir.interning import DEFINING
+from torch_autosched.lowering.ir.write import Write
 
 REDUCERS = ("add", "max", "min", "maxnum")
 PRECISIONS = ("ieee", "tf32")
@@ -118,7 +131,7 @@ class Program:
 
     `precision` says whether float32 products may be rounded to TF32 on tensor cores. `trusted_positions`
     names the inputs that the library would use unchecked as indices, each with the size that it indexes.
-    `frozen` names the inputs that are the same at every call.
+    `frozen` names the inputs that are the same at every call. `writes` send some of the outputs into inputs.
     """
 
     name: str
@@ -128,6 +141,7 @@ class Program:
     precision: str = "ieee"
     trusted_positions: Mapping[str, int] = field(default_factory=dict)
     frozen: frozenset[str] = frozenset()
+    writes: tuple[Write, ...] = ()
 
     def __post_init__(self) -> None:
         buffers = [*self.inputs, *(compute.output for compute in self.computes)]
@@ -146,9 +160,35 @@ class Program:
             if min(buffer.shape, default=1) < 1 or min(buffer.strides, default=0) < 0:
                 raise DefinitionError(f"{buffer.name} is empty or has a negative stride")
         for position, compute in enumerate(self.computes):
-            _check(compute, self.inputs, buffers[: len(self.inputs) + position])
+            _check(compute, buffers[: len(self.inputs) + position])
         if not self.outputs or not set(self.outputs) <= set(buffers[len(self.inputs) :]):
             raise DefinitionError(f"the outputs of {self.name} must be results of its computations")
+        for gather in self._lookups:
+            if gather.table.buffer not in self.inputs or None in map(self._sources_of_position, gather.args):
+                raise DefinitionError(f"{self.name} may gather only from inputs, at positions read from inputs")
+        for write in self.writes:
+            self._check_write(write)
+
+    def _check_write(self, write: Write) -> None:
+        is_read = any(write.source in compute.reads for compute in self.computes)
+        if write.source not in self.outputs or is_read or self._producers[write.source].reducer:
+            raise DefinitionError(
+                f"{write.source.name} goes into an input, so it must be a plain copy that nothing reads"
+            )
+        if not {write.destination, *(load.buffer for load in loads(write.place))} <= set(self.inputs):
+            raise DefinitionError(f"{self.name} may write only to inputs, at positions that are inputs")
+
+    @cached_property
+    def _producers(self) -> dict[Buffer, Compute]:
+        return {compute.output: compute for compute in self.computes}
+
+    @cached_property
+    def results(self) -> tuple[Buffer, ...]:
+        """The outputs that are new tensors."""
+        return tuple(buffer for buffer in self.outputs if not self.write_of(buffer))
+
+    def write_of(self, output: Buffer) -> Write | None:
+        return next((write for write in self.writes if write.source == output), None)
 
     @cached_property
     def sizes(self) -> tuple[Size, ...]:
@@ -161,32 +201,50 @@ class Program:
         return tuple(sorted((size for size in found if isinstance(size, Size)), key=lambda size: size.name))
 
     @cached_property
-    def _uses_of_values(self) -> list[Gather | Op]:
+    def _lookups(self) -> list[Gather]:
+        """Each access at positions, to read or to write."""
+        values = (*(compute.body for compute in self.computes), *(write.place for write in self.writes))
+        return [gather for value in values for gather in gathers(value)]
+
+    def _sources_of_position(self, position: Expr) -> list[Buffer] | None:
+        """The inputs that it is picked from. None if it is worked out, as a check could then not draw legal ones."""
+        match position:
+            case Const():
+                return []
+            case Load(buffer) if buffer in self._producers:
+                producer = self._producers[buffer]
+                return None if producer.reducer else self._sources_of_position(producer.body)
+            case Load(buffer) | Gather(Load(buffer)):
+                return None if buffer.dtype.is_float else [buffer]
+            case Op("cast", (narrower,), dtype) if narrower.dtype.bits < dtype.bits:
+                return self._sources_of_position(narrower)
+            case Op("where", (_, chosen, otherwise)):
+                either = self._sources_of_position(chosen), self._sources_of_position(otherwise)
+                return None if either[0] is None or either[1] is None else either[0] + either[1]
+        return None
+
+    @cached_property
+    def divisors(self) -> tuple[Buffer, ...]:
+        """The inputs that integers are divided by. Callers must check that they hold no zero."""
         every = (node for compute in self.computes for node in nodes(compute.body))
-        return [
-            node for node in every if isinstance(node, Gather) or (isinstance(node, Op) and node.name == "quotient")
-        ]
+        quotients = (node for node in every if isinstance(node, Op) and node.name == "quotient")
+        return tuple(dict.fromkeys(load.buffer for node in quotients for load in loads(node.args[1])))
 
-    def allowed_values(self, sizes: Mapping[Size, int] | None = None) -> dict[Buffer, Allowed]:
-        """For each input that holds positions to gather at, or integer divisors, the values that it may hold.
-
-        They are for these run-time `sizes`, or else for the largest.
-        """
+    def allowed_values(self) -> dict[Buffer, Allowed]:
+        """For each input that holds positions, or integer divisors, values that it may hold at the largest sizes."""
         found: dict[Buffer, Allowed] = {}
 
-        def limit(operand: Expr, start: float = -inf, stop: float = inf, zero: bool = True) -> None:
-            for buffer in (load.buffer for load in loads(operand)):
-                low, high = map(int, buffer.dtype.limits)
-                known = found.get(buffer, Allowed(low, high + 1, True))
-                found[buffer] = Allowed(int(max(known.start, start)), int(min(known.stop, stop)), known.zero and zero)
+        def limit(buffer: Buffer, start: float = -inf, stop: float = inf, zero: bool = True) -> None:
+            low, high = map(int, buffer.dtype.limits)
+            known = found.get(buffer, Allowed(low, high + 1, True))
+            found[buffer] = Allowed(int(max(known.start, start)), int(min(known.stop, stop)), known.zero and zero)
 
-        for node in self._uses_of_values:
-            if isinstance(node, Gather):
-                for position, extent, _ in node.lookups:
-                    size = sizes[extent] if sizes and isinstance(extent, Size) else largest(extent)
-                    limit(position, -size if node.wraps else 0, size)
-            else:
-                limit(node.args[1], zero=False)
+        for gather in self._lookups:
+            for position, extent, _ in gather.lookups:
+                for buffer in self._sources_of_position(position) or ():
+                    limit(buffer, -largest(extent) if gather.wraps else 0, largest(extent))
+        for buffer in self.divisors:
+            limit(buffer, zero=False)
         return found
 
     @cached_property
@@ -195,10 +253,13 @@ class Program:
 
     @cached_property
     def bytes_moved(self) -> int:
-        return sum(min(prod(b.shape), b.span) * b.dtype.bytes for b in self.inputs + self.outputs)
+        read = {buffer for compute in self.computes for buffer in compute.reads}
+        only_written = {write.destination for write in self.writes} - read
+        moved = (buffer for buffer in self.inputs + self.outputs if buffer not in only_written)
+        return sum(min(prod(b.shape), b.span) * b.dtype.bytes for b in moved)
 
 
-def _check(compute: Compute, inputs: Sequence[Buffer], available: Sequence[Buffer]) -> None:
+def _check(compute: Compute, available: Sequence[Buffer]) -> None:
     if compute.reducer not in (*REDUCERS, None):
         raise DefinitionError(f"the reducer of {compute.name} must be one of {REDUCERS}")
     if min((axis.extent for axis in compute.reduce_axes), default=1) < 1:
@@ -208,6 +269,3 @@ def _check(compute: Compute, inputs: Sequence[Buffer], available: Sequence[Buffe
     for buffer in compute.reads:
         if buffer not in available:
             raise DefinitionError(f"{compute.name} reads {buffer.name}, which nothing has produced")
-    for gather in gathers(compute.body):
-        if not all(isinstance(load, Load) and load.buffer in inputs for load in (gather.table, *gather.args)):
-            raise DefinitionError(f"{compute.name} may gather only from inputs, at positions read from inputs")

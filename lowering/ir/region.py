@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 from math import prod
+from typing import NamedTuple
 
 from torch_autosched.lowering.ir.expr import Load
-from torch_autosched.lowering.ir.index import ZERO, Atom, Div, Index, Mod, Var, variables
+from torch_autosched.lowering.ir.index import ZERO, Atom, Div, Index, Mod, Var, next_power_of_two, variables
 
 
 @dataclass(frozen=True)
@@ -131,3 +133,28 @@ def is_one_to_one(index: Index, swept: Sequence[Var]) -> bool:
             return False
         reach += steps[var] * (var.extent - 1)
     return True
+
+
+class HalfRead(NamedTuple):
+    """Lanes along `var` are paired with those `distance` away. Both read the lower lane of the two, or the upper."""
+
+    var: Var
+    distance: int
+    is_upper: bool
+
+    @property
+    def lane(self) -> Index:
+        pair, within_half = self.var.index // (2 * self.distance), self.var.index % self.distance
+        return (pair * 2 + self.is_upper) * self.distance + within_half
+
+
+def half_read(store: Load, load: Load, lanes: Iterable[Var]) -> HalfRead | None:
+    """If `load` reads the tile of `store` in that way, as a rotary embedding reads the halves of a head."""
+    units = {var: ZERO for var in store.vars | load.vars if var.extent == 1}
+    store, load = store.substitute(units), load.substitute(units)
+    for var in (var for var in lanes if var.extent == next_power_of_two(var.extent)):
+        for shift, is_upper in product(range(var.hi.bit_length()), (False, True)):
+            read = HalfRead(var, 1 << shift, is_upper)
+            if store.substitute({var: read.lane}).indices == load.indices:
+                return read
+    return None

@@ -19,6 +19,7 @@ from torch_autosched.lowering.ir.expr import (
 )
 from torch_autosched.lowering.ir.index import Div, Index, Scaled, Size, Var, as_index, less_than, weighted_sum
 from torch_autosched.lowering.ir.program import Compute, Program
+from torch_autosched.lowering.ir.write import Write
 
 
 def program_to_json(program: Program) -> dict[str, Any]:
@@ -32,6 +33,7 @@ def program_to_json(program: Program) -> dict[str, Any]:
         "outputs": [buffer.name for buffer in program.outputs],
         **({"multiples": multiples} if multiples else {}),
         **({"frozen": sorted(program.frozen)} if program.frozen else {}),
+        **({"writes": list(map(_write_to_json, program.writes))} if program.writes else {}),
     }
 
 
@@ -45,9 +47,22 @@ def program_from_json(data: dict[str, Any]) -> Program:
         computes.append(compute := _compute_from_json(entry, buffers, sizes))
         buffers[compute.output.name] = compute.output
     outputs = tuple(buffers[name] for name in data["outputs"])
-    return Program(
-        data["name"], inputs, tuple(computes), outputs, data["precision"], frozen=frozenset(data.get("frozen", ()))
-    )
+    frozen = frozenset(data.get("frozen", ()))
+    writes = tuple(_write_from_json(entry, buffers, sizes) for entry in data.get("writes", ()))
+    return Program(data["name"], inputs, tuple(computes), outputs, data["precision"], frozen=frozen, writes=writes)
+
+
+def _write_to_json(write: Write) -> dict[str, Any]:
+    axes = [[axis.name, axis.extent] for axis in write.axes]
+    return {"source": write.source.name, "axes": axes, "place": _expr_to_json(write.place)}
+
+
+def _write_from_json(data: dict[str, Any], buffers: dict[str, Buffer], sizes: dict[str, Size]) -> Write:
+    axes = tuple(Var(name, int(extent)) for name, extent in data["axes"])
+    place = _expr_from_json(data["place"], buffers, {axis.name: axis for axis in (*axes, *sizes.values())})
+    if not isinstance(place, Load | Gather):
+        raise DefinitionError(f"the place of {data['source']} is no element of an input")
+    return Write(buffers[data["source"]], axes, place)
 
 
 def _buffer_to_json(buffer: Buffer) -> dict[str, Any]:
@@ -65,9 +80,9 @@ def _buffer_from_json(data: dict[str, Any], sizes: dict[str, Size]) -> Buffer:
     return Buffer.of(data["name"], shape, strides, DType(data["dtype"]), bool(data["aligned"]))
 
 
-def _compute_to_json(compute: Compute) -> dict[str, Any]:
-    """The body is a flat list, in which an operation names its operands by position."""
-    positions = {node: position for position, node in enumerate(nodes(compute.body))}
+def _expr_to_json(expr: Expr) -> list[Any]:
+    """A flat list, in which an operation names its operands by position."""
+    positions = {node: position for position, node in enumerate(nodes(expr))}
 
     def encode(node: Expr) -> list[Any]:
         match node:
@@ -84,6 +99,10 @@ def _compute_to_json(compute: Compute) -> dict[str, Any]:
         assert isinstance(node, Op)
         return [node.name, *(positions[arg] for arg in node.args)]
 
+    return [encode(node) for node in positions]
+
+
+def _compute_to_json(compute: Compute) -> dict[str, Any]:
     return {
         "name": compute.name,
         "output": _buffer_to_json(compute.output),
@@ -91,7 +110,7 @@ def _compute_to_json(compute: Compute) -> dict[str, Any]:
         "reduce_axes": [[axis.name, axis.extent] for axis in compute.reduce_axes],
         "reducer": compute.reducer,
         "domain": [[_index_to_json(guard.index), guard.bound] for guard in compute.domain],
-        "body": [encode(node) for node in positions],
+        "body": _expr_to_json(compute.body),
     }
 
 
@@ -99,8 +118,16 @@ def _compute_from_json(data: dict[str, Any], buffers: dict[str, Buffer], sizes: 
     axes = tuple(Var(name, int(extent)) for name, extent in data["axes"])
     reduce_axes = tuple(Var(name, int(extent)) for name, extent in data["reduce_axes"])
     by_name = {axis.name: axis for axis in (*axes, *reduce_axes, *sizes.values())}
+    body, output = _expr_from_json(data["body"], buffers, by_name), _buffer_from_json(data["output"], sizes)
+    domain = tuple(
+        g for index, bound in data["domain"] for g in less_than(_index_from_json(index, by_name), int(bound))
+    )
+    return Compute(data["name"], output, axes, body, reduce_axes, data["reducer"], domain)
+
+
+def _expr_from_json(data: list[Any], buffers: dict[str, Buffer], by_name: dict[str, Var]) -> Expr:
     body: list[Expr] = []
-    for entry in data["body"]:
+    for entry in data:
         match entry:
             case ["const", literal, dtype]:
                 body.append(const(Const(literal, DType(dtype)).value, DType(dtype)))
@@ -117,11 +144,7 @@ def _compute_from_json(data: dict[str, Any], buffers: dict[str, Buffer], sizes: 
                 raise DefinitionError(f"there is no operation {name!r}")
             case [name, *operands]:
                 body.append(apply(name, *(body[operand] for operand in operands)))
-    output = _buffer_from_json(data["output"], sizes)
-    domain = tuple(
-        g for index, bound in data["domain"] for g in less_than(_index_from_json(index, by_name), int(bound))
-    )
-    return Compute(data["name"], output, axes, body[-1], reduce_axes, data["reducer"], domain)
+    return body[-1]
 
 
 def _index_to_json(index: Index) -> list[Any]:

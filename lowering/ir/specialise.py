@@ -8,6 +8,7 @@ from dataclasses import replace
 from torch_autosched.lowering.ir.expr import Expr, Gather, Load, rewrite, substitute
 from torch_autosched.lowering.ir.index import ZERO, Index, Size, Var, as_index
 from torch_autosched.lowering.ir.program import Compute, Program
+from torch_autosched.lowering.ir.write import Write
 
 
 def specialise(program: Program, values: Mapping[Size, int]) -> Program:
@@ -30,4 +31,13 @@ def specialise(program: Program, values: Mapping[Size, int]) -> Program:
         return Compute(compute.name, compute.output.at(values), spatial, body, reducing, compute.reducer)
 
     inputs, outputs = (tuple(buffer.at(values) for buffer in group) for group in (program.inputs, program.outputs))
-    return replace(program, inputs=inputs, computes=tuple(map(fixed, program.computes)), outputs=outputs)
+    computes = {compute.output: fixed(compute) for compute in program.computes}
+
+    def fixed_write(write: Write) -> Write:
+        copy = computes[write.source]
+        place = rewrite(substitute(write.place_of(copy.store.indices), constants), leaf)
+        assert isinstance(place, Load | Gather)
+        return Write(copy.output, copy.axes, place)
+
+    writes = tuple(map(fixed_write, program.writes))
+    return replace(program, inputs=inputs, computes=tuple(computes.values()), outputs=outputs, writes=writes)

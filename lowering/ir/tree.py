@@ -56,6 +56,7 @@ class Block:
     factored: tuple[Compute, Mapping[Var, Index]] | None = None  # the reduction that it is part of, and those axes
     parent: Loop | None = None
     intrinsic: str | None = None  # the name of the instruction that it was tensorized with
+    launched_with: str | None = None  # the name of a block, whose kernel has one launch with this one's
 
     @property
     def name(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,9 +12,10 @@ from torch_autosched.lowering.backends.interface import backend_of
 from torch_autosched.lowering.build import compile_to_cache, lower
 from torch_autosched.lowering.codegen.lowered import Resources
 from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.runtime.idle_annotations import refuse_idle_annotations
 from torch_autosched.lowering.runtime.launcher import Launcher, check_arguments, input_views
-from torch_autosched.lowering.runtime.preconditions import check_values
+from torch_autosched.lowering.runtime.preconditions import check_divisor
 from torch_autosched.lowering.schedule.schedule import Schedule
 
 
@@ -26,7 +28,10 @@ def build(schedule: Schedule) -> Kernel:
 
 
 class Kernel:
-    """Takes the task's inputs in order of first use, and returns a new tensor or a tuple of them."""
+    """Takes the task's inputs in order of first use, and returns a new tensor or a tuple of them.
+
+    For a result that the task writes in place, it changes that input and returns it.
+    """
 
     def __init__(self, schedule: Schedule) -> None:
         self.name = schedule.task.program.name
@@ -39,13 +44,17 @@ class Kernel:
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
         check_arguments(self.name, self._signature, tensors, self.target.device)
-        if limits := self._nest.program.allowed_values():
-            inputs = self._nest.program.inputs
-            views = dict(zip(inputs, input_views(inputs, self._signature, tensors)))
-            for buffer, allowed in limits.items():
-                check_values(views[buffer], *allowed)
-        outputs = self._launch(*tensors)
+        program = self._nest.program
+        for buffer in program.divisors:
+            check_divisor(self._view(buffer, tensors))
+        results = dict(zip(program.results, self._launch(*tensors)))
+        results |= {write.source: self._view(write.destination, tensors) for write in program.writes}
+        outputs = [results[buffer] for buffer in program.outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _view(self, buffer: Buffer, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        inputs = self._nest.program.inputs
+        return input_views(inputs, self._signature, tensors)[inputs.index(buffer)]
 
     @property
     def source(self) -> str:

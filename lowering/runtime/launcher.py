@@ -109,6 +109,12 @@ class Launcher:
             + [(arena + 1 + call.sizes[size], 0) for size in call.lowered.sizes]
             for call, used in zip(calls, operands)
         )
+        self._written = {
+            value
+            for call in calls
+            for buffer, (value, _) in zip(call.lowered.inputs, call.inputs)
+            if buffer in call.lowered.written
+        }
         self._backend = backend_of(calls[0].lowered.target)
         self._run = self._backend.load([(call.lowered, where) for call, where in zip(calls, placed)])
         alignment = self._backend.alignment
@@ -150,19 +156,21 @@ class Launcher:
         for position, dtype in self._unguarded:
             if tensors[position].dtype is not dtype or tensors[position].shape != expected[position][0].shape:
                 _refuse(tensors[position], expected[position][0])
-        starts, alive = [], []
+        starts, copies = list[int](), dict[int, torch.Tensor]()
         for tensor, (buffer, alignment) in zip(tensors, expected):
             start = tensor.data_ptr()
             if tensor.stride() != buffer.strides or not start or start % alignment or tensor.is_neg():
-                alive.append(_laid_out(tensor, buffer, alignment))
-                start = alive[-1].data_ptr()
+                copies[len(starts)] = copy = _laid_out(tensor, buffer, alignment)
+                start = copy.data_ptr()
             starts.append(start)
         results = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in created]
         starts += [tensor.data_ptr() for tensor in results]
-        if self._arena_bytes:
-            alive.append(self._backend.scratch(self._arena_bytes, device))
+        arena = self._backend.scratch(self._arena_bytes, device) if self._arena_bytes else None
         self._backend.prepare_results(results)
-        self._run([*starts, alive[-1].data_ptr() if self._arena_bytes else 0, *sizes], device)
+        self._run([*starts, 0 if arena is None else arena.data_ptr(), *sizes], device)
+        for position, copy in copies.items():
+            if position in self._written and copy is not tensors[position]:
+                tensors[position].detach().copy_(copy)
         return results
 
 

@@ -4,7 +4,9 @@
 from torch_autosched.lowering.schedule import (  # noqa: F401
     annotations,
     caches,
+    deviations,
     inlining,
+    launches,
     loops,
     placement,
     queries,

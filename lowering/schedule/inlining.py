@@ -1,5 +1,6 @@
-"""Primitives that merge a block into its neighbour by substitution, keeping every cast."""
+"""Primitives that merge a block into its neighbour by substitution, keeping every cast, or that repeat it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -7,7 +8,7 @@ from torch_autosched.lowering.ir.expr import Expr, Load, rewrite, substitute
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.ir.region import invert
-from torch_autosched.lowering.ir.tree import Block, detach, kernel_of
+from torch_autosched.lowering.ir.tree import Block, blocks_under, detach, kernel_of, place_of
 from torch_autosched.lowering.schedule.instruction import Refusal, primitive
 from torch_autosched.lowering.schedule.placement import require_movable, require_whole
 
@@ -56,6 +57,31 @@ def reverse_compute_inline(nest: Nest, block: Block) -> None:
     producer.bindings = {axis: bindings.get(axis, axis.index * 0) for axis in block.compute.axes}
     producer.scope, producer.alignment = block.scope, block.alignment
     detach(block)
+
+
+@primitive(inputs={"block": Block, "consumers": list[Block]})
+def recompute(nest: Nest, block: Block, consumers: Sequence[Block]) -> Block:
+    """Give some `consumers` a copy of `block` for themselves, which can be placed in their kernel. Returns the copy.
+
+    t = f(x); a = g(t); b = h(t)     ->   t = f(x); t_1 = f(x); a = g(t); b = h(t_1)
+    """
+    require_movable(nest, block)
+    readers = set(nest.consumers(block))
+    if not consumers or not readers.issuperset(consumers):
+        raise Refusal(f"give one or more of the blocks that read {block}", block)
+    if readers == set(consumers) and block.output not in nest.program.outputs:
+        raise Refusal(f"they have {block} to themselves already; leave this step out", block)
+    if block.on_demand or blocks_under(kernel_of(block)) != [block] or any(c.role != "whole" for c in consumers):
+        raise Refusal(f"{block} or a consumer has been fused; do this before placing them", block)
+    old, name = block.output, nest.names.fresh(block.name)
+    new = replace(old, name=name)
+
+    def redirected(leaf: Expr) -> Expr:
+        return Load(new, leaf.indices) if isinstance(leaf, Load) and leaf.buffer == old else leaf
+
+    for consumer in consumers:
+        consumer.compute = replace(consumer.compute, body=rewrite(consumer.compute.body, redirected))
+    return nest.add_kernel(place_of(kernel_of(block))[1] + 1, replace(block.compute, name=name, output=new))
 
 
 def _require_inlinable(nest: Nest, block: Block) -> None:

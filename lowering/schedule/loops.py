@@ -14,6 +14,7 @@ from torch_autosched.lowering.ir.tree import (
     attach,
     blocks_under,
     chain,
+    kernel_of,
     loops_around,
     place_of,
     stem,
@@ -120,6 +121,16 @@ def reorder(nest: Nest, *ordered_loops: Loop) -> None:
             raise Refusal(f"{loop} holds several statements; reorder before placing blocks under it", loop)
     incoming = iter(ordered_loops)
     _replace(old, [next(incoming) if loop in ordered_loops else loop for loop in old])
+
+
+@primitive(inputs={"block": Block})
+def add_unit_loop(nest: Nest, block: Block) -> Loop:
+    """Put the kernel of `block` under a loop of one iteration, so that other blocks can be placed in that kernel."""
+    kernel, loop = kernel_of(block), nest.new_loop("u", 1)
+    root, position = place_of(kernel)
+    del root.children[position]
+    attach(root, position, chain([loop], [kernel]))
+    return loop
 
 
 @primitive(inputs={"loop": Loop})

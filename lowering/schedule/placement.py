@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from torch_autosched.lowering.ir.expr import Load
 from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, substitute_guards, variables, within
 from torch_autosched.lowering.ir.nest import Nest
-from torch_autosched.lowering.ir.region import Access, cover, invert
+from torch_autosched.lowering.ir.region import Access, cover, half_read, invert
 from torch_autosched.lowering.ir.tree import (
     Block,
     Loop,
@@ -20,6 +20,7 @@ from torch_autosched.lowering.ir.tree import (
     detach,
     kernel_of,
     loops_around,
+    place_of,
     walk,
 )
 from torch_autosched.lowering.schedule.instruction import Refusal, primitive
@@ -96,7 +97,7 @@ def reverse_compute_at(nest: Nest, block: Block, loop: Loop) -> None:
     reducing = _check_roles(block, trial, shared)
     fresh = tuple(var for index in (*inner.values(), *(trial[axis] for axis in free)) for var in index.vars)
     for producer in producers:
-        _check_available(block, trial, fresh, producer, shared)
+        _check_available(block, trial, fresh, producer, shared, inner if producer is anchor else {})
 
     loops, renamed = clone_loops(nest, templates)
     bindings = {axis: index.substitute(renamed) for axis, index in inverse.items()}
@@ -112,6 +113,41 @@ def reverse_compute_at(nest: Nest, block: Block, loop: Loop) -> None:
     last = [child for child in loop.children if set(blocks_under(child)) & set(producers)][-1]
     guards = cloned_guards(anchor, loops_around(anchor)[len(shared) :], renamed)
     _move(block, loop, loop.children.index(last) + 1, loops, bindings, guards)
+
+
+@primitive(inputs={"block": Block, "loop": Loop})
+def compute_with(nest: Nest, block: Block, loop: Loop) -> None:
+    """Compute `block` at the end of `loop`, in step with the last block there that has the same sizes.
+
+    for i, k: a[i] += x[k] * v[i, k]     ->   for i, k: a[i] += x[k] * v[i, k]
+    for i, k: b[i] += x[k] * w[i, k]                    b[i] += x[k] * w[i, k]
+    """
+    require_movable(nest, block)
+    if block.on_demand or blocks_under(kernel_of(block)) != [block] or kernel_of(block) is kernel_of(loop):
+        raise Refusal(f"{block} shares its kernel; do this before placing it or its consumers", block)
+    alike = [b for b in blocks_under(loop) if _sizes(b) == _sizes(block) and b.role == "whole" and not b.on_demand]
+    if not alike:
+        raise Refusal(f"no block under {loop} has the sizes of {block}; choose a loop of one that does", loop, block)
+    other, place = alike[-1], place_of(kernel_of(loop))[1]
+    if early := [b for b in nest.consumers(block) if place_of(kernel_of(b))[1] <= place]:
+        raise Refusal(f"{early[0]} needs {block} before that kernel ends; choose an earlier one", early[0])
+    shared = [*loops_around(loop), loop]
+    if unused := [outer for outer in shared if outer.extent > 1 and not other.uses(outer.var)]:
+        raise Refusal(f"{other} does not depend on {unused[0]}; choose an outer loop", other, *unused)
+    in_step = {ours: other.bindings[theirs] for ours, theirs in zip(block.compute.all_axes, other.compute.all_axes)}
+    templates = loops_around(other)[len(shared) :]
+    for producer in (b for b in nest.producers(block) if place_of(kernel_of(b))[1] >= place):
+        is_finished = loop in loops_around(producer) and not any(s.var in producer.reduce_vars for s in shared)
+        if not is_finished or producer.on_demand or producer.role != "whole":
+            raise Refusal(f"{producer} is not finished in time; place it under {loop} first", producer)
+        _check_available(block, in_step, tuple(template.var for template in templates), producer, shared, {})
+    loops, renamed = clone_loops(nest, templates)
+    bindings = {axis: index.substitute(renamed) for axis, index in in_step.items()}
+    _move(block, loop, len(loop.children), loops, bindings, substitute_guards(other.guards, renamed))
+
+
+def _sizes(block: Block) -> tuple[list[int], ...]:
+    return tuple([axis.extent for axis in axes] for axes in (block.compute.axes, block.compute.reduce_axes))
 
 
 def clone_loops(nest: Nest, templates: Sequence[Loop]) -> tuple[list[Loop], dict[Var, Index]]:
@@ -197,9 +233,17 @@ def _check_roles(block: Block, bindings: dict[Var, Index], shared: Sequence[Loop
 
 
 def _check_available(
-    block: Block, bindings: dict[Var, Index], fresh: tuple[Var, ...], producer: Block, shared: Sequence[Loop]
+    block: Block,
+    bindings: dict[Var, Index],
+    fresh: tuple[Var, ...],
+    producer: Block,
+    shared: Sequence[Loop],
+    cloned: dict[Var, Index],
 ) -> None:
-    """Each iteration of the loops that they have in common must produce all that `block` then reads."""
+    """Each iteration of the loops that they have in common must produce all that `block` then reads.
+
+    `cloned` gives the block's own loop for each of the producer's that it has a copy of.
+    """
     around = loops_around(producer)
     common = {loop.var for loop in around if loop in shared and loop.extent > 1}
     tiled = [dim for dim, index in enumerate(producer.store.indices) if index.vars & common]
@@ -209,7 +253,13 @@ def _check_available(
     def is_covered(load: Load) -> bool:
         region = cover(load.buffer.shape, written, Access(load.substitute(bindings).indices, inner))
         same_tile = all(dim in region.tangled or region.intervals[dim].origin.vars for dim in tiled)
-        return same_tile and invert(load, producer.store.indices) is not None
+        return (same_tile and invert(load, producer.store.indices) is not None) or is_of_its_own_tile(load)
+
+    def is_of_its_own_tile(load: Load) -> bool:
+        store = producer.store.substitute(cloned)
+        half = half_read(store, load.substitute(bindings), variables(cloned.values()))
+        guards = [guard for guard in substitute_guards(producer.spatial_guards, cloned) if guard not in store.bounds]
+        return half is not None and substitute_guards(guards, {half.var: half.lane}) == tuple(guards)
 
     if tiled and not all(is_covered(load) for load in block.compute.loads if load.buffer == producer.output):
         raise Refusal(

@@ -24,6 +24,7 @@ from torch_autosched.search.rules.steps import (
     loops_below,
     loops_by_axis,
     powers_of_two,
+    put_in_order,
 )
 from torch_autosched.search.rules.traits import is_untouched
 
@@ -60,14 +61,24 @@ def rolling_choices(columns: Var, longest_whole: int, step: int) -> list[bool]:
 
 
 def fuse_chain(
-    sch: Schedule, block: BlockRV, rows: Var, columns: Var, heights: TileSizes, steps: TileSizes | None, parts: int = 1
+    sch: Schedule,
+    block: BlockRV,
+    rows: Var,
+    columns: Var,
+    heights: TileSizes,
+    steps: TileSizes | None,
+    parts: int = 1,
+    heads: Var | None = None,
 ) -> Chain:
     """Put the chain that starts at `block` under one loop over panels. With `steps` it rolls, in about so many `parts`.
 
-    Raises ScheduleError if the blocks cannot be fused.
+    With `heads`, a panel has the rows of several of those. Raises ScheduleError if the blocks cannot be fused.
     """
     loop_of = loops_by_axis(sch, block)
-    batch = [loop_of[axis] for axis in sch.get(block).compute.axes if axis not in (rows, columns)]
+    batch = [loop_of[axis] for axis in sch.get(block).compute.axes if axis not in (rows, columns, heads)]
+    if heads:
+        put_in_order(sch, block, [*batch, loop_of[heads], loop_of[rows]])
+        loop_of[rows] = sch.fuse(loop_of[heads], loop_of[rows])
     panel, row = sch.split(loop_of[rows], [None, choose(sch, *heights)])
     grid, step = [*batch, panel], None
     if steps:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from torch_autosched.lowering.ir.contraction import as_contraction
 from torch_autosched.lowering.ir.expr import Load
+from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import Compute
+from torch_autosched.lowering.ir.tree import Block
 from torch_autosched.lowering.schedule.instruction import BlockRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.traits import is_cheap_to_repeat, is_frozen
@@ -20,7 +22,7 @@ class InlineElementwise:
         is_copy = isinstance(compute.body, Load) and compute.body.dtype is node.output.dtype
         if is_copy and _transposes(compute) and any(map(_has_windows, readers)):
             return [sch, inlined(sch.copy(), block)]  # the copy makes every window's reads contiguous
-        if is_copy or self.costs_nothing(compute):
+        if is_copy or self.costs_nothing(nest, node):
             return [inlined(sch, block)]
         if is_frozen(nest, node) and not all(is_frozen(nest, user) for user in nest.consumers(node)):
             return [sch]  # left apart, it is computed only once
@@ -29,7 +31,7 @@ class InlineElementwise:
         reads = sum(user.points for user in readers for load in user.loads if load.buffer == node.output)
         return [inlined(sch, block) if reads <= compute.points or is_cheap_to_repeat(compute) else sch]
 
-    def costs_nothing(self, compute: Compute) -> bool:
+    def costs_nothing(self, nest: Nest, block: Block) -> bool:
         """Whether this target's loads can do it on the way."""
         return False
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from math import log
+from math import log, prod
 from typing import Any, NamedTuple
 
 from torch_autosched.lowering.errors import ScheduleError
-from torch_autosched.lowering.ir.expr import IndexValue, nodes
+from torch_autosched.lowering.ir.expr import IndexValue, accessed, loads, nodes
 from torch_autosched.lowering.ir.index import Var, next_power_of_two, substitute_guards
 from torch_autosched.lowering.ir.tree import Block
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
@@ -26,6 +26,18 @@ def choose(sch: Schedule, candidates: Iterable[Any], guess: Any) -> Any:
 
 def nearest(options: Sequence[Any], guess: Any) -> Any:
     return guess if guess in options else min(options, key=lambda option: abs(log(option / max(guess, 1))))
+
+
+class SharedChoices:
+    """Blocks that are scheduled alike take each named decision together, so that they do not multiply the space."""
+
+    def __init__(self, sch: Schedule) -> None:
+        self._sch, self._taken = sch, dict[str, Any]()
+
+    def __call__(self, name: str, candidates: Iterable[Any], guess: Any) -> Any:
+        if name not in self._taken:
+            self._taken[name] = choose(self._sch, candidates, guess)
+        return self._taken[name]
 
 
 def powers_of_two(low: int, high: int, extent: int | None = None) -> list[int]:
@@ -57,6 +69,9 @@ def merge_trailing(
     node = sch.get(block)
     accesses = (node.compute.store, *(() if only_store else node.compute.loads))
     offsets = [access.substitute(node.bindings).offset for access in accesses]
+    if write := sch.state.program.write_of(node.output):
+        place = write.place_of(node.store.indices)
+        offsets += [access.offset for access in (accessed(place), *loads(place))]
     positions = () if only_store else (leaf for leaf in nodes(node.compute.body) if isinstance(leaf, IndexValue))
     offsets += [leaf.index.substitute(node.bindings) for leaf in positions]
     limits = node.store.run_time_bounds + substitute_guards(node.compute.domain, node.bindings)
@@ -99,8 +114,8 @@ def _would_round_partial_results(sch: Schedule, block: BlockRV, loop: LoopRV) ->
 
 def attach_epilogue(sch: Schedule, block: BlockRV, loop: LoopRV) -> list[BlockRV]:
     """Move under `loop` the elementwise blocks that have one element for each of `block`'s."""
-    size = sch.get(block).output.span
-    return attach_consumers(sch, loop, lambda other: not other.compute.reducer and other.output.span == size)
+    size = prod(sch.get(block).output.shape)
+    return attach_consumers(sch, loop, lambda other: not other.compute.reducer and other.compute.points == size)
 
 
 def loops_below(sch: Schedule, block: BlockRV, loop: LoopRV) -> list[LoopRV]:

@@ -54,6 +54,16 @@ def is_frozen(nest: Nest, block: Block) -> bool:
     return bool(block.compute.reads) and all(is_frozen(nest, producer) for producer in nest.producers(block))
 
 
+def ancestors(nest: Nest, block: Block) -> set[Block]:
+    """The blocks whose results it needs, directly or not."""
+    found, needed = set(), set(block.compute.reads)
+    for other in reversed(nest.blocks):
+        if other.output in needed and other is not block:
+            found.add(other)
+            needed.update(other.compute.reads)
+    return found
+
+
 def is_untouched(block: Block) -> bool:
     """Whether the block is alone in its kernel, under one plain loop for each axis."""
     loops = loops_around(block)

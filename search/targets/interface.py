@@ -48,7 +48,7 @@ class TargetTuner:
         """If it is good enough to rule out candidates that are several times as slow as others."""
         return None
 
-    def beats_library_untuned(self, products: Sequence[Compute]) -> bool:
+    def beats_library_untuned(self, task: Task, products: Sequence[Compute]) -> bool:
         """Whether a default schedule of these floating-point products is likely faster than the library."""
         return False
 

@@ -200,4 +200,4 @@ def _library_wins(result: TuneResult) -> bool:
         margin = max(_LEAST_MARGIN, 2 * result.noise)
         return result.library_us is not None and result.library_us <= result.generated_us * (1 + margin)
     products = [compute for compute in result.task.program.computes if is_product(compute)]
-    return bool(products) and not tuner_for(result.task.target).beats_library_untuned(products)
+    return bool(products) and not tuner_for(result.task.target).beats_library_untuned(result.task, products)

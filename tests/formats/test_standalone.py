@@ -78,7 +78,7 @@ def test_a_launcher_checks_its_inputs_and_keeps_prepared_weights(tmp_path):
     embedding, linear = (imported(next(tmp_path.glob(f"{name}*.py"))) for name in ("embedding", "addmm"))
     table, (weight, bias), x = model.embedding.weight, model.linear.parameters(), torch.randn(32, 24).t()
     assert torch.equal(embedding.run(table, ids), table[ids])
-    with pytest.raises(IndexError, match="from 0 to 49"):
+    with pytest.raises(IndexError, match="for a dimension of size 50"):
         embedding.run(table, ids + 50)
     with pytest.raises(ValueError, match=r"must be torch.int64\[24\] on cpu, not torch.int32\[24\]"):
         embedding.run(table, ids.int())

@@ -7,11 +7,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch_autosched.faults import Faults
 from torch_autosched.graph.nodes import operator_name
-from torch_autosched.graph.partition import fusion_rules
-from torch_autosched.graph.partition.grouping import partition
+from torch_autosched.graph.partition import fusion_rules, grouping
 from torch_autosched.graph.sizes import Sizes
 
-# Each takes two square matrices and a vector. After the program come its groups.
+# Each takes two square matrices, a vector, and positions if it has room for them. After the program come its groups.
 CASES = {
     "attention": [
         (lambda x, w, v: (x @ w).softmax(-1) @ w, ["mm softmax mm"]),
@@ -20,6 +19,14 @@ CASES = {
     "epilogue": [
         (lambda x, w, v: (x @ w).tanh(), ["mm tanh"]),
         (lambda x, w, v: (x @ w).sum(1), ["mm", "sum"]),
+    ],
+    "halves": [
+        (lambda x, w, v: torch.cat([-(y := x @ w)[:, 4:], y[:, :4]], -1), ["mm neg cat"]),
+        (lambda x, w, v: -(x @ w)[:, 5:], ["mm", "neg"]),
+    ],
+    "twin_products": [
+        (lambda x, w, v: (x @ w).relu() * (x @ w.t()), ["mm relu mm mul"]),
+        (lambda x, w, v: (x @ w).relu() * (w @ x), ["mm", "mm relu mul"]),
     ],
     "operand_of_an_epilogue": [
         (lambda x, w, v: x @ w + x.exp(), ["mm exp add"]),
@@ -37,23 +44,47 @@ CASES = {
         (lambda x, w, v: x * (v + 1), ["add mul"]),
         (lambda x, w, v: x * v.exp(), ["exp", "mul"]),
     ],
+    "small_vector": [
+        (lambda x, w, v: x.expand(8, 8, 8) * v.exp(), ["exp mul"]),
+        (lambda x, w, v: (x.expand(8, 8, 8) * (y := v.exp()), y), ["exp", "mul"]),
+    ],
+    "positions": [
+        (lambda x, w, v, at: x[at.masked_fill(v > 0, 0)], ["gt masked_fill index"]),
+        (lambda x, w, v, at: x[at // 2], ["floor_divide", "index"]),
+    ],
     "row_statistic": [
         (lambda x, w, v: x - x.amax(1, keepdim=True), ["amax sub"]),
         (lambda x, w, v: x - v.amax(), ["amax", "sub"]),
     ],
+    "siblings": [
+        (lambda x, w, v: ((x @ w).tanh(), x @ w[:, :4]), ["mm tanh mm"]),
+        (lambda x, w, v: ((y := x @ w), x @ y), ["mm", "mm"]),
+    ],
+    "norm_before_decoding": [
+        (lambda x, w, v: (x - x.amax(1, keepdim=True)) @ w, ["amax sub mm"]),
+        (lambda x, w, v: ((y := x - x.amax(1, keepdim=True)) @ w, y), ["amax sub", "mm"]),
+    ],
+    "neighbours": [
+        (lambda x, w, v: (x * v, w * v), ["mul mul"]),
+        (lambda x, w, v: (x.exp(), w.sin()), ["exp", "sin"]),
+    ],
 }
+FOR_LAUNCHES = {"halves", "twin_products", "small_vector", *(join.__name__ for join in grouping.JOINS)}
 
 
-def groups(function):
+def groups(function, saves_launches):
     with FakeTensorMode():
-        graph = make_fx(function)(torch.empty(8, 8), torch.empty(8, 8), torch.empty(8)).graph
-    parts = partition(graph, torch.device("cpu"), Sizes(), (), Faults(), fuses=True)
+        args = torch.empty(8, 8), torch.empty(8, 8), torch.empty(8), torch.empty(8, dtype=torch.int64)
+        graph = make_fx(function)(*args[: function.__code__.co_argcount]).graph
+    parts = grouping.partition(graph, torch.device("cpu"), Sizes(), (), Faults(), True, saves_launches)
     return sorted(" ".join(map(operator_name, group)) for group in parts.groups)
 
 
-@pytest.mark.parametrize("rule", fusion_rules.RULES, ids=lambda rule: rule.__name__)
+@pytest.mark.parametrize("rule", [*fusion_rules.RULES, *grouping.JOINS], ids=lambda rule: rule.__name__)
 def test_rule(rule, monkeypatch):
     (fused, together), (left_alone, apart) = CASES[rule.__name__]
-    assert rule.__doc__ and groups(fused) == together and groups(left_alone) == apart
-    monkeypatch.setattr(fusion_rules, "RULES", [other for other in fusion_rules.RULES if other is not rule])
-    assert len(groups(fused)) > 1
+    saves_launches = rule.__name__ in FOR_LAUNCHES
+    assert rule.__doc__ and groups(fused, saves_launches) == together and groups(left_alone, saves_launches) == apart
+    for module, name in ((fusion_rules, "RULES"), (grouping, "JOINS")):
+        monkeypatch.setattr(module, name, [other for other in getattr(module, name) if other is not rule])
+    assert len(groups(fused, saves_launches)) > 1

@@ -282,7 +282,7 @@ def test_an_index_out_of_range_raises_as_in_eager(untuned, bad):
     table, ids = torch.randn(10, 4), torch.tensor([1, 2])
     fast = untuned(lambda t, i: torch.embedding(t, i + 0), table, ids)
     assert torch.equal(fast(table, ids), table[1:3])
-    with pytest.raises(IndexError, match="expected 0 to 9"):
+    with pytest.raises(IndexError, match=f"found {bad}, for a dimension of size 10"):
         fast(table, torch.tensor([1, bad]))
     with pytest.raises(tas.PositionError):
         tas.tune(tas.extract_tasks(torch.embedding, (table, ids)), trials=0)[0].kernel(table, torch.tensor([bad, 1]))

@@ -97,7 +97,7 @@ def test_causal_attention_skips_masked_tiles(tma):
 
     (space,) = spaces(causal, *halves(*[(1, 2, 300, 32)] * 3), multiprocessors=2)
     source = checked(with_tma(space) if tma else space).source
-    unmasked, masked = source.split("    for ")[1:]
+    masked, unmasked = source.split("    for ")[1:]
     assert "_unmasked):" in unmasked and "-inf" not in unmasked.replace('== tl.full((), float("-inf")', "")
     assert "_end):" in masked and "tl.exp2(" in source and ("_desc.load(" in source) == tma
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 from helpers import assert_matches, matmul_task, only_task
 from torch._subclasses import FakeTensorMode
-from triton.compiler.compiler import CompiledKernel
 
 import torch_autosched as tas
 from torch_autosched.lowering.backends.interface import backend_of
+from torch_autosched.lowering.backends.triton import internals
 from torch_autosched.lowering.backends.triton.interpret import OutOfBounds
 from torch_autosched.lowering.build import load, lower
 from torch_autosched.search.space.default import default_schedule
@@ -114,9 +114,14 @@ def test_launch_arguments_match_the_compiled_signature(monkeypatch):
     monkeypatch.setattr("torch_autosched.lowering.backends.triton.launch.require_launcher", lambda: None)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=77))
-    monkeypatch.setattr(
-        CompiledKernel, "__getitem__", lambda k, grid: lambda *args, stream: seen.append((k, grid, args, stream))
-    )
+
+    def launcher(kernel):
+        def launch(x, y, z, stream, *args):
+            seen.append((kernel, (x, y, z), args, stream))
+
+        return internals.Launcher(kernel, launch, ())
+
+    monkeypatch.setattr(internals, "launcher", launcher)
     places = [(position, 256) for position in range(len(lowered.buffers))]
     backend_of(lowered.target).load([(lowered, places)])(
         [4096 * n for n in range(len(places))], torch.device("cuda", 0)

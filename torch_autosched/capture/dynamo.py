@@ -22,9 +22,10 @@ from torch_autosched.capture.pure_tracing import static_inputs, traced_if_pure
 from torch_autosched.exports.serving import MissingKernelError
 from torch_autosched.faults import Faults
 from torch_autosched.graph.broadcasting import Broadcasts
-from torch_autosched.graph.nodes import is_convolution, tensors_of
+from torch_autosched.graph.nodes import first_argument, is_convolution, tensors_of
 from torch_autosched.graph.partition.extraction import Weights, convolution_precision
 from torch_autosched.graph.sizes import Sizes, Symbols, Values
+from torch_autosched.graph.writes import is_write
 from torch_autosched.lowering.collector import collector_paused
 from torch_autosched.ops.decompositions import decompositions
 from torch_autosched.search.tuning.scheduler import Budget
@@ -113,11 +114,18 @@ class Frame:
         def backward(graph: GraphModule, _: object) -> Callable[..., Any]:
             return torch.compiler.disable(self._capture(graph, Inputs()))
 
-        # An assignment to `.data` can be done only inside the graph. Other writes stay outside, so that it is pure.
+        # An assignment to `.data` can be done only inside the graph. In inference, kernels do the other writes too.
         sets_data = any(_name_of(node.target) in _SETTING_DATA for node in module.graph.nodes)
-        return through_autograd(module, example_inputs, forward, backward, decompositions(), sets_data)
+        tensors = (value for value in example_inputs if isinstance(value, torch.Tensor))
+        records_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        keeps_writes = sets_data or not records_gradients
+        return through_autograd(module, example_inputs, forward, backward, decompositions(), keeps_writes)
 
     def _capture(self, module: GraphModule, inputs: Inputs) -> CapturedGraph:
+        if writes := [node for node in module.graph.nodes if is_write(node) and node.users]:
+            for write in writes:  # it only returns its first argument, and passes take it to have no readers
+                write.replace_all_uses_with(first_argument(write))
+            module.recompile()
         self.graphs.append(CapturedGraph(module, inputs, self))
         return self.graphs[-1]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, RawDescriptionHelpFormatter
 
 from torch_autosched import __version__
@@ -111,7 +112,11 @@ def _add_options(command: ArgumentParser, searches: bool = False, stores: bool =
     add("--freeze", action="store_true", help="promise that weights are constant; the same when tuning and serving")
     add("--dynamic", action=BooleanOptionalAction, help="make sizes arguments of the kernels, as in torch.compile")
     add("--library", action=BooleanOptionalAction, help="let PyTorch's own kernels compete (default: yes)")
-    add("--cuda-graphs", action="store_true", help="run each inference graph as a CUDA graph")
+    add(
+        "--cuda-graphs",
+        action=argparse.BooleanOptionalAction,
+        help="run inference as CUDA graphs; by default, where that measures faster",
+    )
     if stores:
         add("--database", metavar="FILE", help="where measurements are kept (default: in the cache folder)")
     if searches:

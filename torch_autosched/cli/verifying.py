@@ -95,5 +95,4 @@ def _the_files_results(session: Session) -> list[TuneResult]:
     stored = (
         replace(task, target=here) for task in server.tasks() for here in targets if here.kind == task.target.kind
     )
-    with warnings.catch_warnings(action="ignore"):
-        return [result for result in server.results(deduplicate([*used, *stored])) if not result.miss]
+    return [result for result in server.results(deduplicate([*used, *stored])) if not result.miss]

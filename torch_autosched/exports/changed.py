@@ -9,7 +9,7 @@ from functools import cached_property
 from torch_autosched.exports.entry import Entry
 from torch_autosched.exports.file import Export
 from torch_autosched.lowering.errors import CompileError, LoweringError, ScheduleError
-from torch_autosched.lowering.ir.expr import Buffer
+from torch_autosched.lowering.ir.expr import Buffer, accessed, loads
 from torch_autosched.lowering.ir.index import largest
 from torch_autosched.lowering.ir.program import Program
 from torch_autosched.lowering.schedule.schedule import Schedule
@@ -39,9 +39,7 @@ class EarlierTasks:
         buffers = (b for program in programs for b in (*program.inputs, *(c.output for c in program.computes)))
         has_its_options = not task.program.frozen or any(program.frozen for program in programs)
         has_its_options &= task.program.precision == "ieee" or any(p.precision != "ieee" for p in programs)
-        return has_its_options and set(map(_outline, buffers)) >= set(
-            map(_outline, (*task.program.inputs, *task.program.outputs))
-        )
+        return has_its_options and bool(programs) and set(map(_outline, buffers)) >= set(map(_outline, _telling(task)))
 
     def nearest(self, task: Task) -> tuple[Entry, Schedule] | None:
         """The most similar entry whose decisions can be carried over, and the schedule that they give."""
@@ -60,6 +58,16 @@ class EarlierTasks:
                     require_fit(schedule := replay(task, trace))
                     return entry, schedule
         return None
+
+
+def _telling(task: Task) -> list[Buffer]:
+    """Its tensors, but for those that only a write uses. The first release left writes to PyTorch."""
+    program = task.program
+    if len(program.computes) == len(program.writes):
+        return []
+    places = (access for write in program.writes for access in (accessed(write.place), *loads(write.place)))
+    of_writes = {access.buffer for access in places}
+    return [buffer for buffer in (*program.inputs, *program.results) if buffer not in of_writes]
 
 
 def _outline(buffer: Buffer) -> Hashable:

@@ -38,14 +38,18 @@ class Server:
             self._by_key[entry.key].append(entry)
 
     def results(self, tasks: Sequence[Task], hint: str = "") -> list[TuneResult]:
-        """One for each task. What is missing or was measured elsewhere is said, with `hint` as a likely cause."""
-        results, origin = [self._result(task) for task in tasks], self.export.origin
-        misses = [f"{result.task.name}: {result.miss}" for result in results if result.miss]
-        if misses and self._strict:
+        """One for each task. If it is strict, what is missing raises, with `hint` as a likely cause."""
+        results = [self._result(task) for task in tasks]
+        if self._strict and (misses := _misses(results)):
             others = f" ({len(misses) - 1} more tasks are missing)" if len(misses) > 1 else ""
-            raise MissingKernelError(f"{origin} has no kernel for {misses[0]}{others}. {hint}".strip())
-        if misses:
-            heading = f"{origin} has no kernel for {len(misses)} of {len(tasks)} tasks, so they run untuned. {hint}"
+            raise MissingKernelError(f"{self.export.origin} has no kernel for {misses[0]}{others}. {hint}".strip())
+        return results
+
+    def warn_about(self, results: Sequence[TuneResult], hint: str = "") -> None:
+        """Say which of them are missing, have changed or were measured elsewhere."""
+        origin = self.export.origin
+        if misses := _misses(results):
+            heading = f"{origin} has no kernel for {len(misses)} of {len(results)} tasks, so they run untuned. {hint}"
             warnings.warn("\n  ".join([heading.strip(), *misses]), MissingKernelWarning, stacklevel=1)
         if (changed := [r.task.name for r in results if r.has_changed]) and not self._has_warned_of_changes:
             self._has_warned_of_changes = True
@@ -60,7 +64,6 @@ class Server:
                 "to retune from them, pass the file as start_from",
                 stacklevel=1,
             )
-        return results
 
     @contextmanager
     def leniently(self) -> Iterator[None]:
@@ -134,3 +137,7 @@ class Server:
             source = "library" if library_competes(task, self._library) else "default"
             return TuneResult(task, source, default_schedule(task, predicts=False), miss=miss)
         return TuneResult(task, "library", None, miss=miss)
+
+
+def _misses(results: Sequence[TuneResult]) -> list[str]:
+    return [f"{result.task.name}: {result.miss}" for result in results if result.miss]

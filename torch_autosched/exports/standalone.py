@@ -16,7 +16,7 @@ from torch_autosched.lowering.build import lower
 from torch_autosched.lowering.codegen.lowered import Lowered
 from torch_autosched.lowering.codegen.writer import PythonWriter
 from torch_autosched.lowering.files import AnyPath, write_atomically
-from torch_autosched.lowering.ir.expr import Buffer, gathers, loads
+from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.ir.printer import format_buffer
 from torch_autosched.lowering.names import Names
@@ -77,8 +77,10 @@ class _Module:
         helpers: list[Any] = [support._input]
         if self._program.sizes:
             helpers.append(support._size)
-        if self._program.allowed_values():
-            helpers.append(support._check_values)
+        if self._program.divisors:
+            helpers.append(support._check_divisor)
+        if self._program.writes:
+            helpers.append(support._write_back)
         sections = [
             f"{_DOCSTRING}\n\n{self._own.heading()}\nTUNED_FOR = {self._target.key!a}\n",
             *self._own.kernels().values(),
@@ -104,24 +106,27 @@ class _Module:
         parameters = ", ".join([out.listed(program.inputs), "*", *keywords]) if keywords else out.listed(program.inputs)
         with out.indented(f"def run({parameters}):"):
             out.line('"""Other strides than these cost a copy.')
-            for buffer in (*program.inputs, *program.outputs):
-                out.line(
-                    f"{'returns' if buffer in program.outputs else 'takes'} {buffer.name}: {format_buffer(buffer)}"
-                )
+            roles = dict.fromkeys(program.inputs, "takes") | dict.fromkeys(lowered.written, "writes to")
+            for buffer, role in (roles | dict.fromkeys(program.results, "returns")).items():
+                out.line(f"{role} {buffer.name}: {format_buffer(buffer)}")
             out.line('"""')
             for size, text in found.items():
                 name = out.listed([size])
                 out.line(f"{name} = _size({text or name!r}, {text or name}, {size.hi}, {size.multiple})")
+            given = {buffer: out.names.fresh(f"{buffer.name}_given") for buffer in lowered.written}
+            for buffer, name in given.items():
+                out.line(f"{name} = {out.listed([buffer])}")
             self._check(program.inputs, [buffer for buffer in program.inputs if buffer in lowered.inputs])
-            for buffer, allowed in program.allowed_values().items():
-                start, stop = self._range(buffer, allowed.start, allowed.stop)
-                out.line(f"_check_values({buffer.name!r}, {out.listed([buffer])}, {start}, {stop}, {allowed.zero})")
+            for buffer in program.divisors:
+                out.line(f"_check_divisor({buffer.name!r}, {out.listed([buffer])})")
             if early:
                 out.line(f"({out.listed(early.outputs)},) = prepared or prepare({out.listed(early.inputs)})")
                 for buffer in early.outputs:
                     self._check_one(buffer)
             self._launch(lowered)
-            out.line(f"return {out.listed(program.outputs)}")
+            for buffer, name in given.items():
+                out.line(f"_write_back({name}, {out.listed([buffer])})")
+            out.line(f"return {out.listed(program.results)}".strip())
 
     def _reading(self, size: Size) -> str | None:
         """The code that reads a run-time size off an input, if any has it."""
@@ -130,15 +135,6 @@ class _Module:
                 if buffer.run_time and size in buffer.run_time[group]:
                     return f"{self._out.listed([buffer])}.{method}({buffer.run_time[group].index(size)})"
         return None
-
-    def _range(self, positions: Buffer, start: int, stop: int) -> tuple[str, str]:
-        """A table of run-time size allows fewer positions than it would at its largest."""
-        lookups = (lookup for c in self._program.computes for gather in gathers(c.body) for lookup in gather.lookups)
-        extents = [n for at, n, _ in lookups if isinstance(n, Size) and any(x.buffer == positions for x in loads(at))]
-        if not extents:
-            return str(start), str(stop)
-        end = f"min({stop}, {self._out.listed(extents)})"
-        return f"max({start}, -{end})", end
 
     def _check(self, inputs: Sequence[Buffer], used: Sequence[Buffer]) -> None:
         self._out.line(f"device = {self._own.device(self._out.listed(inputs[:1]))}")

@@ -36,7 +36,12 @@ def _size(name: str, value: int, most: int, multiple: int) -> int:
     return value
 
 
-def _check_values(name: str, tensor: torch.Tensor, start: int, stop: int, allows_zero: bool) -> None:
-    if int(tensor.min()) < start or int(tensor.max()) >= stop or not (allows_zero or tensor.all()):
-        exception = "" if allows_zero else ", but no zero"
-        raise IndexError(f"{name} must hold values from {start} to {stop - 1}{exception}")
+def _check_divisor(name: str, tensor: torch.Tensor) -> None:
+    if not tensor.all():
+        raise IndexError(f"{name} must hold no zero")
+
+
+def _write_back(given: torch.Tensor, used: torch.Tensor) -> None:
+    """The kernel may have got a copy with other strides."""
+    if used is not given:
+        given.detach().copy_(used)

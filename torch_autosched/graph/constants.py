@@ -8,13 +8,14 @@ import torch
 from torch.fx import Graph, Node
 
 from torch_autosched.graph.nodes import is_item, is_mutation, is_static, shares_memory, tensors_of
+from torch_autosched.graph.writes import has_other_mutations
 from torch_autosched.torch_internals import OpOverload
 
 _MOST_ELEMENTS = 1 << 16  # a constant stays in memory for as long as the model does
 
 
 def constant_nodes(graph: Graph) -> set[Node]:
-    if any(map(is_mutation, graph.nodes)):
+    if has_other_mutations(graph):
         return set()
     constants: set[Node] = set()
     for node in graph.nodes:
@@ -26,7 +27,7 @@ def constant_nodes(graph: Graph) -> set[Node]:
 def frozen_nodes(graph: Graph, weights: Collection[Node], constants: Collection[Node]) -> set[Node]:
     """The frozen `weights`, and what is computed from them and from constants without taking much more memory."""
     frozen = {weight for weight in weights if all(map(is_static, tensors_of(weight)))}
-    if not frozen or any(map(is_mutation, graph.nodes)):
+    if not frozen or has_other_mutations(graph):
         return set()
     for node in graph.nodes:
         sources = node.all_input_nodes
@@ -40,7 +41,8 @@ def frozen_nodes(graph: Graph, weights: Collection[Node], constants: Collection[
 
 
 def is_deterministic(node: Node) -> bool:
-    return _is_builtin(node) and torch.Tag.nondeterministic_seeded not in node.target.tags  # type: ignore[union-attr]
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return _is_builtin(node) and not is_random and not is_mutation(node)
 
 
 def _is_builtin(node: Node) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.flop_counter import flop_registry
 
-from torch_autosched.graph.sizes import Sizes
+from torch_autosched.graph.sizes import Sizes, expression
 from torch_autosched.torch_internals import OpOverload, schema_of, storage_id, tree_leaves
 
 aten = torch.ops.aten
@@ -42,16 +42,16 @@ def is_convolution(node: Node) -> bool:
     return node.target in (aten.convolution.default, aten.convolution_backward.default)
 
 
-def _storages(nodes: Iterable[Node]) -> set[int]:
+def storages(nodes: Iterable[Node]) -> set[int]:
     return {storage_id(t) for node in nodes for t in tensors_of(node) if t.layout == torch.strided}
 
 
 def shares_memory(a: Node, b: Node) -> bool:
-    return not _storages([a]).isdisjoint(_storages([b]))
+    return not storages([a]).isdisjoint(storages([b]))
 
 
 def returns_a_view_of_an_input(graph: Graph) -> bool:
-    return not _storages(graph.find_nodes(op="placeholder")).isdisjoint(_storages(graph.output_node().all_input_nodes))
+    return not storages(graph.find_nodes(op="placeholder")).isdisjoint(storages(graph.output_node().all_input_nodes))
 
 
 def first_argument(node: Node) -> Node:
@@ -109,3 +109,30 @@ def flops(node: Node, sizes: Sizes) -> int:
         with suppress(Exception):  # a figure for the report is no reason to fail a model
             return sizes.largest(flop_registry[node.target.overloadpacket](*args, **kwargs, out_val=value_of(node)))
     return sum(map(sizes.numel, tensors_of(node)[:1]))
+
+
+def geometry(tensor: torch.Tensor) -> list[tuple[Any, Any]]:
+    """Each size, with its stride if that matters."""
+    dims = zip(map(expression, tensor.shape), map(expression, tensor.stride()))
+    return [(size, 0 if size == 1 else step) for size, step in dims]
+
+
+def is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    ours, theirs = ((storage_id(x), x.dtype, expression(x.storage_offset()), geometry(x)) for x in (a, b))
+    return ours == theirs
+
+
+def is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target is aten._to_copy.default
+
+
+def is_widening_cast(node: Node) -> bool:
+    if node.target is not aten._to_copy.default or node.kwargs.keys() - {"dtype"}:
+        return False
+    source, result = value_of(first_argument(node)), value_of(node)
+    return source.is_floating_point() and result.is_floating_point() and source.itemsize < result.itemsize
+
+
+def left_factor(node: Any) -> Node | None:
+    """Of a linear layer's product. None for any other node."""
+    return node.args[-2] if node.target in (aten.mm.default, aten.addmm.default) else None

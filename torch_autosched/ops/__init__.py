@@ -11,4 +11,5 @@ from torch_autosched.ops import (  # noqa: F401
     normalization,
     pooling,
     reductions,
+    writing,
 )

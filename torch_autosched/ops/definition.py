@@ -13,6 +13,7 @@ from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer, Expr, Gather, Load, Number, contiguous_strides
 from torch_autosched.lowering.ir.index import ZERO, Extent, Index, as_index, largest, weighted_sum, within
 from torch_autosched.lowering.ir.program import Compute, define
+from torch_autosched.lowering.ir.write import Write
 from torch_autosched.lowering.names import Names
 from torch_autosched.ops.conditions import guarded
 from torch_autosched.torch_internals import OpOverload, OpOverloadPacket, unwrapped_operator
@@ -112,6 +113,7 @@ class OpBuilder:
         self.name = names.fresh(name)
         self.computes: list[Compute] = []
         self.results: list[Buffer] = []
+        self.writes: list[Write] = []
         self.trusted_positions: dict[str, int] = {}
         self.device = device
         self._layouts = layouts
@@ -169,6 +171,24 @@ class OpBuilder:
         self.computes.append(compute)
         self.results.append(compute.output)
         return Operand(compute.output, shape)
+
+    def write(
+        self,
+        shape: Sequence[Extent],
+        value: Callable[..., Expr],
+        place: Callable[..., Expr],
+        order: Sequence[int],
+    ) -> None:
+        """For an operator that changes an input. Over `shape`, each `value` goes to a `place`, which is its element."""
+        steps = dict(zip(order, contiguous_strides(tuple(largest(shape[dim]) for dim in order))))
+        strides = [steps[dim] for dim in range(len(shape))]
+        copy = define(self._block_name(""), shape, value, dtype=self.dtype, strides=strides)
+        element = place(*copy.store.indices)
+        if not isinstance(element, Load | Gather):
+            raise DefinitionError(f"{self.name} must write to elements of an input")
+        self.computes.append(copy)
+        self.results.append(copy.output)
+        self.writes.append(Write(copy.output, copy.axes, element))
 
     def _block_name(self, suffix: str) -> str:
         if suffix or any(compute.name == self.name for compute in self.computes):

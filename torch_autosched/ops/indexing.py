@@ -1,7 +1,7 @@
 """Operators that only move elements: gathers, concatenation, padding and flips."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Expr, Number, const
-from torch_autosched.lowering.ir.index import ZERO, Index, as_index, less_than
+from torch_autosched.lowering.ir.index import ZERO, Extent, Index, as_index, largest, less_than
 from torch_autosched.ops.conditions import guarded
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
 
@@ -17,7 +17,7 @@ aten = torch.ops.aten
 _MOST_PARTS = 16  # each element of a concatenation tests every part
 
 
-def _replaced(at: Sequence[Index], dim: int, index: Any) -> list[Any]:
+def replaced(at: Sequence[Index], dim: int, index: Any) -> list[Any]:
     return [index if position == dim % len(at) else old for position, old in enumerate(at)]
 
 
@@ -30,31 +30,45 @@ def embedding(op: OpBuilder, weight: Operand, indices: Operand, *for_backward: A
 def gather(op: OpBuilder, x: Operand, dim: int, index: Operand, sparse_grad: bool = False) -> None:
     if not x.shape or not index.shape:
         raise DefinitionError("a tensor has no dimension to gather along")
-    op.result(lambda *at: x.gather(_replaced(at, dim, index[at])))
+    op.result(lambda *at: x.gather(replaced(at, dim, index[at])))
 
 
 @define_op(aten.index_select.default)
 def index_select(op: OpBuilder, x: Operand, dim: int, index: Operand) -> None:
     if not x.shape:
         raise DefinitionError("a tensor has no dimension to gather along")
-    op.result(lambda *at: x.gather(_replaced(at, dim, index.broadcast([at[dim]]))))
+    op.result(lambda *at: x.gather(replaced(at, dim, index.broadcast([at[dim]]))))
+
+
+class Indexing:
+    """`x[indices]`, with a tensor of positions or None for each of the first dimensions."""
+
+    def __init__(self, x: Operand, indices: Sequence[Operand | None]) -> None:
+        self._x, self._given = x, {dim: index for dim, index in enumerate(indices) if index is not None}
+        given = self._given
+        if any(index.dtype not in (DType.int32, DType.int64) for index in given.values()):
+            raise DefinitionError("a mask gives a size that depends on data")
+        self._rank = max(len(index.shape) for index in given.values())
+        # The indices' shared dimensions take the place of adjacent indexed ones, and otherwise come first.
+        self._first = min(given) if max(given) - min(given) < len(given) else 0
+
+    @property
+    def shape(self) -> list[Extent]:
+        sizes = zip_longest(*(reversed(index.shape) for index in self._given.values()), fillvalue=1)
+        shared = [max(alike, key=largest) for alike in sizes][::-1]
+        others = [size for dim, size in enumerate(self._x.shape) if dim not in self._given]
+        return [*others[: self._first], *shared, *others[self._first :]]
+
+    def element(self, *at: Index) -> Expr:
+        first, end, given = self._first, self._first + self._rank, self._given
+        shared, others, dims = at[first:end], iter(at[:first] + at[end:]), range(len(self._x.shape))
+        indices = [given[dim].broadcast(shared) if dim in given else next(others) for dim in dims]
+        return self._x.gather(indices, wraps=True)
 
 
 @define_op(aten.index.Tensor)
 def index(op: OpBuilder, x: Operand, indices: Sequence[Operand | None]) -> None:
-    given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    if any(index.dtype not in (DType.int32, DType.int64) for index in given.values()):
-        raise DefinitionError("a mask gives a size that depends on data")
-    rank = max(len(index.shape) for index in given.values())
-    # The indices' shared dimensions take the place of adjacent indexed ones, and otherwise come first.
-    first = min(given) if max(given) - min(given) < len(given) else 0
-
-    def body(*at: Index) -> Expr:
-        shared, others = at[first : first + rank], iter(at[:first] + at[first + rank :])
-        dims = range(len(x.shape))
-        return x.gather([given[dim].broadcast(shared) if dim in given else next(others) for dim in dims], wraps=True)
-
-    op.result(body)
+    op.result(Indexing(x, indices).element)
 
 
 @define_op(aten.cat.default)
@@ -64,7 +78,7 @@ def cat(op: OpBuilder, tensors: Sequence[Operand], dim: int = 0) -> None:
     starts = list(accumulate((as_index(part.shape[dim]) for part in tensors), initial=ZERO))
 
     def body(*at: Index) -> Expr:
-        parts = [x.anywhere(_replaced(at, dim, at[dim] - start)).to(op.dtype) for x, start in zip(tensors, starts)]
+        parts = [x.anywhere(replaced(at, dim, at[dim] - start)).to(op.dtype) for x, start in zip(tensors, starts)]
         value = parts.pop()
         while parts:
             value = guarded(less_than(at[dim] - starts[len(parts)], 0), parts.pop(), value)
@@ -86,7 +100,7 @@ def slice_backward(
     first = slice(start, end).indices(sizes[dim])[0]
 
     def body(*at: Index) -> Expr:
-        value = grad.padded(_replaced(at, dim, (at[dim] - first) // step), 0)
+        value = grad.padded(replaced(at, dim, (at[dim] - first) // step), 0)
         return guarded(less_than((at[dim] - first) % step, 1), value, 0)
 
     op.result(body)

@@ -11,7 +11,7 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from torch_autosched.choices import Choices, Identity
+from torch_autosched.choices import ON_CUDA_GRAPHS, Choices, Identity
 from torch_autosched.exports.file import Export, is_export
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.files import AnyPath, write_atomically
@@ -38,6 +38,7 @@ class Report:
     choices: Export = field(default_factory=Export)
     histories: dict[Identity, tuple[Trial, ...]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    replays: list[Verdict] = field(default_factory=list)  # of the tuned code with CUDA graphs, against that without
     record: Choices = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -74,7 +75,8 @@ class Report:
         self.tasks = {identity: TaskRow.of(choice) for identity, choice in record.tasks.items()}
         self.histories = {identity: choice.history for identity, choice in record.tasks.items() if choice.history}
         self.generated_flops, self.total_flops = record.generated_flops, record.total_flops
-        self.verdicts = [verdict for _, verdict in record.verdicts]
+        self.verdicts = [verdict for key, verdict in record.verdicts if not key.startswith(ON_CUDA_GRAPHS)]
+        self.replays = [verdict for key, verdict in record.verdicts if key.startswith(ON_CUDA_GRAPHS)]
         self.choices = record.export()
         self.fallbacks, self.notes = record.fallbacks, record.notes  # not copied, since any call may add to them
 
@@ -88,6 +90,7 @@ class Report:
             "tasks": [asdict(row) for row in rows],
             "fallbacks": [{"op": op, "reason": reason, "count": n} for (op, reason), n in self.fallbacks.items()],
             "verdicts": [asdict(verdict) | {"keeps_original": verdict.keeps_original} for verdict in self.verdicts],
+            "cuda_graphs": [{"with_us": v.tuned_us, "without_us": v.original_us} for v in self.replays],
             "notes": list(self.notes),
         }
 
@@ -131,6 +134,12 @@ class Report:
             lines.append("The library keeps a task unless it loses by more than 2% and by twice the timings' noise.")
         for note in dict.fromkeys(row.note for row in rows if row.note):
             lines.append(f"{', '.join(row.name for row in rows if row.note == note)}: {note}.")
+        for verdict in self.replays:
+            outcome = "they are not used" if verdict.keeps_original else "they are used"
+            lines.append(
+                f"With CUDA graphs the tuned code takes {verdict.tuned_us:,.0f} us, "
+                f"and without them {verdict.original_us:,.0f} us: {outcome}."
+            )
         for verdict in self.verdicts:
             outcome = "it is not faster, so the original is kept" if verdict.keeps_original else "it is used"
             lines.append(

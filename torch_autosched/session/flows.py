@@ -39,7 +39,7 @@ def tune_captured(session: Session, example: Example, tuned: Wrap) -> bool:
     """Search for the captured graphs. Returns whether to keep the original, as the result is wrong or no faster."""
     graphs, allowance, call_s = session.graphs, replace(session.budget), None
     entrants: Entrants = "nothing was searched"
-    if session.referee.may_race and session.router.pending_tasks() and not allowance.is_spent:
+    if session.referee.wants_a_race(graphs) and session.router.pending_tasks() and not allowance.is_spent:
         start = time.monotonic()
         try:
             call_s = example.rehearse()

@@ -15,6 +15,7 @@ from torch_autosched.graph.nodes import tensors_of
 from torch_autosched.graph.partition.extraction import Extraction, Weights, extract
 from torch_autosched.graph.passes.pipeline import rewritten
 from torch_autosched.graph.passes.setting import Setting
+from torch_autosched.graph.runtime.cuda_graphs import Replayer
 from torch_autosched.graph.runtime.stand_in import stand_in
 from torch_autosched.graph.sizes import Sizes
 from torch_autosched.lowering.backends.registry import native_kind
@@ -37,6 +38,7 @@ class Compiled:
     run: Run
     calls: int = 0
     generated_flops: int = 0
+    replayer: Replayer | None = None  # if it can run as a CUDA graph
 
 
 class Extractor:

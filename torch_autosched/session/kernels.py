@@ -65,14 +65,15 @@ class Kernels:
     def known_tasks(self) -> Iterable[Task]:
         return self.server.tasks() if self.server else [result.task for result in self.results.values()]
 
-    def is_split(self, site: Site) -> bool:
-        """Whether the library has its product, and its remainders are tasks of their own."""
-        return not self._kernel(site) and not self.results[site.task.identity].miss
+    def sites_in_report(self, extraction: Extraction) -> list[Site]:
+        """Those whose products are the library's, and then those that remain. The products must have been chosen."""
+        results = ((site, self.results[site.task.identity]) for site in extraction.sites if site.products)
+        taken = [site for site, result in results if result.source == "library" and not result.miss]
+        return taken + extraction.without_products(frozenset(taken))
 
     def of(self, extraction: Extraction) -> dict[Site, Kernel]:
         """The places where generated kernels run."""
-        parts = (part for site in extraction.sites for part in (site.remainders if self.is_split(site) else [site]))
-        return {part: kernel for part in parts if (kernel := self._kernel(part))}
+        return {site: kernel for site in self.sites_in_report(extraction) if (kernel := self._kernel(site))}
 
     def _kernel(self, site: Site) -> Kernel | None:
         result = self.results[site.task.identity]
@@ -92,14 +93,19 @@ class Kernels:
             budget.spend(time.monotonic() - start, sum(result.trials for result in results))
         self._build(results)
 
-    def choose_unmeasured(self, tasks: Sequence[Task], records_gradients: bool) -> None:
-        """For those of the tasks that are still unknown."""
+    def choose_unmeasured(self, tasks: Sequence[Task], records_gradients: bool) -> list[TuneResult]:
+        """For those of the tasks that are still unknown. Returns what it has chosen."""
         tasks = self.unknown(tasks)
         with collector_paused():
             results = (
                 self.server.results(tasks, _hint(tasks, records_gradients)) if self.server else self._stored(tasks)
             )
         self._build(results)
+        return results
+
+    def warn_about_served(self, results: Sequence[TuneResult], records_gradients: bool) -> None:
+        if self.server:
+            self.server.warn_about(results, _hint([result.task for result in results], records_gradients))
 
     def note_uses(self, tasks: Iterable[Task]) -> None:
         """So that an export from the database has them too, though no search met them."""

@@ -80,18 +80,22 @@ class Session:
         if allowance and not allowance.is_spent and (new := kernels.unknown(tasks)):
             kernels.search(new, allowance, self.budget)
             has_searched = True
-        kernels.choose_unmeasured(tasks, records_gradients)
-
-        # Where the library has won a product, the steps before and after it become tasks of their own.
-        split = [(site, calls) for site, calls in router.pending_sites() if kernels.is_split(site)]
-        remainders = deduplicate(replace(rest.task, count=calls) for site, calls in split for rest in site.remainders)
-        kernels.choose_unmeasured(remainders, records_gradients)
+        # Where the library wins a product, the steps around it fuse with their neighbours, into other tasks.
+        with_products = deduplicate(site.task for site, _ in router.pending_sites() if site.products)
+        chosen = kernels.choose_unmeasured(with_products, records_gradients)
+        in_use = deduplicate(
+            replace(site.task, count=max(1, graph.calls))
+            for graph in router.pending
+            for site in kernels.sites_in_report(graph.extraction)
+        )
+        unsearched = kernels.unknown(in_use)
+        chosen += kernels.choose_unmeasured(in_use, records_gradients)
+        kernels.warn_about_served(chosen, records_gradients)
         if has_searched:
-            kernels.note_uses(remainders)
-
+            kernels.note_uses(unsearched)
         if target := self.extractor.main_target:
             self.choices.target = target.kind
-        for task in deduplicate([*tasks, *remainders]):
+        for task in in_use:
             earlier = self.choices.count_of(task.identity) if allowance else 0  # a recompile is no further use
             self.choices.add(kernels.results[task.identity], earlier + task.count, self.extractor.skipped_passes)
         for graph in router.pending:

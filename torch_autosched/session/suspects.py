@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from torch_autosched.graph.partition.extraction import Extraction, Site
 from torch_autosched.graph.passes.pipeline import PASSES
 from torch_autosched.graph.runtime.substitution import substitute
+from torch_autosched.graph.runtime.written_inputs import guarding_writes
 from torch_autosched.graph.sizes import Symbols
 from torch_autosched.lowering.runtime.kernel import Kernel
 from torch_autosched.search.tuning.choice import TuneResult
@@ -30,7 +31,7 @@ def with_only_kernels(session: Session, kernels: Collection[TuneResult]) -> Abst
 
     def variant(graph: Compiled) -> Run:
         every = session.kernels.of(graph.extraction)
-        return _run(graph.extraction, {site: every[site] for site in every if site.task.identity in wanted})
+        return _run(graph, graph.extraction, {site: every[site] for site in every if site.task.identity in wanted})
 
     return _running(session, variant)
 
@@ -40,7 +41,7 @@ def with_only_passes(session: Session, passes: Collection[str]) -> AbstractConte
 
     def variant(graph: Compiled) -> Run:
         extraction, _ = session.extractor.without(graph, PASSES.keys() - set(passes))
-        return _run(extraction, {})
+        return _run(graph, extraction, {})
 
     return _running(session, variant)
 
@@ -57,8 +58,9 @@ def drop_pass(session: Session, name: str) -> None:
     session.settle_again()
 
 
-def _run(extraction: Extraction, kernels: Mapping[Site, Kernel]) -> Run:
-    return substitute(extraction, kernels, Symbols(extraction.module.graph), replays=False)
+def _run(graph: Compiled, extraction: Extraction, kernels: Mapping[Site, Kernel]) -> Run:
+    run = substitute(extraction, kernels, Symbols(extraction.module.graph))
+    return guarding_writes(run, graph.traced, extraction.weights.parameters)
 
 
 @contextmanager

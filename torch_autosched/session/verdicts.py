@@ -7,8 +7,9 @@ import json
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 
-from torch_autosched.choices import Choices
+from torch_autosched.choices import ON_CUDA_GRAPHS, Choices
 from torch_autosched.comparing.race import Entrant, race
 from torch_autosched.faults import brief
 from torch_autosched.lowering.errors import AutoschedError, surviving
@@ -43,11 +44,41 @@ class Referee:
         """Ranks would call the model different numbers of times, and any collective in it would wait for ever."""
         return self.may_keep_original and not has_peers()
 
+    def wants_a_race(self, graphs: Sequence[Compiled]) -> bool:
+        may_replay = self._options.cuda_graphs is None and any(not g.setting.target.is_on_host for g in graphs)
+        return self.may_race or (may_replay and not has_peers())
+
     def verdict(self, graphs: Sequence[Compiled], entrants: Entrants | None, budget: Budget) -> Verdict | None:
         """From a race if there are `entrants`, which the `budget` pays for. Failing that, the stored one."""
+        self._decide_on_replays(graphs, entrants, budget)
         if not self.may_keep_original or not graphs:
             return None
-        key, server, verdict = self.key(graphs), self._kernels.server, None
+        if entrants and (not self.may_race or isinstance(entrants, str)):
+            self._note_untimed(str(entrants) if self.may_race else "other ranks would wait for ever in a collective")
+            entrants = None
+        return self._settled(self.key(graphs), entrants if isinstance(entrants, tuple) else None, budget)
+
+    def _decide_on_replays(self, graphs: Sequence[Compiled], entrants: Entrants | None, budget: Budget) -> None:
+        """Unless the user has said, CUDA graphs are used if the tuned model is faster with them than without."""
+        replayers = [graph.replayer for graph in graphs if graph.replayer]
+        if self._options.cuda_graphs is not None or not replayers:
+            return
+
+        def switched(tuned: Entrant, is_on: bool) -> Callable[[], object]:
+            for replayer in replayers:
+                replayer.switch(is_on)
+            return tuned()
+
+        rivals = None
+        if isinstance(entrants, tuple) and not has_peers():
+            rivals = partial(switched, entrants[1], False), partial(switched, entrants[1], True)
+        verdict = self._settled(ON_CUDA_GRAPHS + self.key(graphs), rivals, budget)
+        for replayer in replayers:
+            replayer.release()  # the race's were for copies of the caches
+            replayer.switch(verdict is not None and not verdict.keeps_original)
+
+    def _settled(self, key: str, entrants: tuple[Entrant, Entrant] | None, budget: Budget) -> Verdict | None:
+        server, verdict = self._kernels.server, None
         with surviving("the comparison with the original is not stored"):
             if entrants and (verdict := self._race(entrants, budget)):
                 self._kernels.database.set_verdict(key, verdict)
@@ -67,12 +98,9 @@ class Referee:
             )
             for graph in graphs
         ]
-        return hashlib.sha256(json.dumps([work, self._options.cuda_graphs]).encode()).hexdigest()[:32]
+        return hashlib.sha256(json.dumps([work, bool(self._options.cuda_graphs)]).encode()).hexdigest()[:32]
 
-    def _race(self, entrants: Entrants, budget: Budget) -> Verdict | None:
-        if not self.may_race or isinstance(entrants, str):
-            self._note_untimed(str(entrants) if self.may_race else "other ranks would wait for ever in a collective")
-            return None
+    def _race(self, entrants: tuple[Entrant, Entrant], budget: Budget) -> Verdict | None:
         start, known, (original, tuned) = time.monotonic(), len(self._router.graphs), entrants
 
         def unchanged() -> Callable[[], object]:

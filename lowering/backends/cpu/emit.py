@@ -29,41 +29,45 @@ from torch_autosched.lowering.codegen.stages import Stage
 from torch_autosched.lowering.codegen.writer import Writer, bare
 from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.contraction import written_factors
-from torch_autosched.lowering.ir.expr import Buffer, Load, Op
+from torch_autosched.lowering.ir.expr import Buffer, Load, Op, gathers
 from torch_autosched.lowering.ir.index import Guard, Var
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import identity
 from torch_autosched.lowering.ir.tree import Loop, walk
 
 ENTRY_POINT = "entry"
-_RESERVED = f"""{ENTRY_POINT} kernel threads at_most at_least inside INLINE SHUFFLE alignas alignof asm auto bool break
-    case char const constexpr continue default do double else enum extern false float for goto if inline int long
-    nullptr register restrict return short signed sizeof static static_assert struct switch thread_local true typedef
-    typeof union unsigned void volatile while {thread_memory.FUNCTION}""".split()
+_RESERVED = f"""{ENTRY_POINT} kernel threads fault at_most at_least inside INLINE SHUFFLE alignas alignof asm auto
+    bool break case char const constexpr continue default do double else enum extern false float for goto if inline
+    int long nullptr register restrict return short signed sizeof static static_assert struct switch thread_local true
+    typedef typeof union unsigned void volatile while {thread_memory.FUNCTION}""".split()
 _ANNOTATED_KINDS = {"thread_schedule": "parallel", "unroll_factor": "serial", "prefetch": "serial"}
 
 
 def lower(nest: Nest, stage: Stage) -> Lowered:
     _check_annotations(nest)
     kernels = stage.kernels
-    stored = (s.store.buffer for kernel in kernels for s in kernel.statements if s.store.buffer not in kernel.private)
+    stored = (s.destination for kernel in kernels for s in kernel.statements if s.store.buffer not in kernel.private)
     scratch = stage.workspaces(stored)
     out, library = Writer(_RESERVED), Library()
     emitters = [KernelEmitter(kernel, cpu_of(nest.target), out, library) for kernel in kernels]
     scratch += tuple(carry for emitter in emitters for carry in emitter.carries_in_memory)
     parameters = [
-        ("const " if buffer in stage.inputs else "")
+        ("const " if buffer in stage.inputs and buffer not in stage.written_inputs else "")
         + f"{C_TYPES[buffer.dtype]} *restrict {out.name(buffer, f'{buffer.name}_ptr')}"
         for buffer in stage.inputs + stage.outputs + scratch
     ]
     arguments = [f"buffers[{position}]" for position in range(len(parameters))]
     arguments += [f"(long)buffers[{position}]" for position, _ in enumerate(stage.sizes, len(parameters))]
     parameters += [f"long {identifier(out, size)}" for size in stage.sizes]
+    shared = {"threads": "int threads"}
+    if any(any(gathers(value)) for k in kernels for s in k.statements for value in filter(None, (s.value, s.place))):
+        shared["fault"] = "long *fault"
     out.line(f"// {stage.name}")
-    with out.indented(f"static void kernel({', '.join(parameters)}, int threads) {{", "}"):
+    with out.indented(f"static void kernel({', '.join([*parameters, *shared.values()])}) {{", "}"):
         for emitter in emitters:
             emitter.emit()
-    out.line(f"\nvoid {ENTRY_POINT}(void *const *buffers, int threads) {{ kernel({', '.join(arguments)}, threads); }}")
+    call = f"kernel({', '.join([*arguments, *shared])});"
+    out.line(f"\nvoid {ENTRY_POINT}(void *const *buffers, {', '.join(shared.values())}) {{ {call} }}")
     sections = [library.text(), out.text()]
     if any(emitter.panel_offsets for emitter in emitters):
         sections.insert(1, thread_memory.SOURCE)
@@ -216,9 +220,10 @@ class KernelEmitter:
     def _assign(self, statement: Statement) -> None:
         lanes = self._lanes[statement]
         with self._guarded(statement.guards, lanes.var) as (writer, lane_guards):
+            writer.active = statement.guards + statement.skippable
             (value,) = writer.values([statement.value], {load: self._transposed[load] for load in lanes.transposed})
             value = writer.convert(value, statement.value.dtype, statement.store.dtype, then_stored=True)
-            writer.store(statement.store, value, lane_guards)
+            writer.store(statement.place or statement.store, value, lane_guards)
             if statement.block.role == "rescale" and statement.store.buffer in self._carries:
                 carry = carry_of(statement.store)
                 alike = replace(statement)
@@ -245,6 +250,7 @@ class KernelEmitter:
         assert statement.reducer
         accumulator, dtype = self._accumulator(statement), statement.value.dtype
         with self._guarded(statement.term_guards, self._lanes[statement].var) as (writer, lane_guards):
+            writer.active = statement.guards + statement.term_guards + statement.skippable
             if isinstance(statement.value, Op) and statement.value.name == PAIR_PRODUCTS:
                 total = writer.call(PAIR_PRODUCTS, dtype, *writer.values(statement.value.args), accumulator)
             elif statement.reducer == "add" and (pair := written_factors(statement.value)):

@@ -16,18 +16,20 @@ from torch_autosched.lowering.backends.cpu.compile import loaded_library
 from torch_autosched.lowering.backends.cpu.emit import ENTRY_POINT
 from torch_autosched.lowering.backends.cpu.hardware import cpu_of
 from torch_autosched.lowering.codegen.lowered import Lowered, Places
+from torch_autosched.lowering.errors import PositionError
 
 # The table holds, for each call, its function, its number of buffers, and then the place of each.
+# A kernel that meets an illegal position leaves its dimension's size and the position in `fault`. Others ignore that.
 _RUN = """
 int omp_get_max_threads(void);
 // OpenMP's threads outlive the kernels that are unloaded.
 int autosched_keep_openmp_loaded(void) { return omp_get_max_threads(); }
 
-void autosched_run(const long *table, char *const *starts, int threads) {
-    for (; table[0]; table += 2 + 2 * table[1]) {
+void autosched_run(const long *table, char *const *starts, int threads, long *fault) {
+    for (; table[0] && !fault[0]; table += 2 + 2 * table[1]) {
         void *buffers[table[1]];
         for (long n = 0; n < table[1]; n++) buffers[n] = starts[table[2 + 2 * n]] + table[3 + 2 * n];
-        ((void (*)(void *const *, int))table[0])(buffers, threads);
+        ((void (*)(void *const *, int, long *))table[0])(buffers, threads, fault);
     }
 }
 """
@@ -36,7 +38,7 @@ void autosched_run(const long *table, char *const *starts, int threads) {
 @cache
 def _run_function() -> Any:
     run = loaded_library(_RUN + thread_memory.SOURCE, mode=ctypes.RTLD_GLOBAL).autosched_run
-    run.argtypes, run.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int], None
+    run.argtypes, run.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p], None
     return run
 
 
@@ -68,5 +70,8 @@ class CpuRun:
         self._table.append(0)
 
     def __call__(self, starts: Sequence[int], device: object) -> None:
-        addresses = array("L", starts)
-        self._run(self._table.buffer_info()[0], addresses.buffer_info()[0], torch.get_num_threads())
+        numbers = array("L", (0, 0, *starts))  # the fault comes first
+        fault = numbers.buffer_info()[0]
+        self._run(self._table.buffer_info()[0], fault + 2 * numbers.itemsize, torch.get_num_threads(), fault)
+        if numbers[0]:
+            raise PositionError.of(ctypes.c_long(numbers[1]).value, size=numbers[0])

@@ -25,6 +25,9 @@ def _compiled(file: str, flags: str) -> Callable[..., None]:
 
     def call(*arguments: torch.Tensor | int) -> None:
         numbers = [value if isinstance(value, int) else value.data_ptr() for value in arguments]
-        entry((ctypes.c_void_p * len(numbers))(*numbers), torch.get_num_threads())
+        fault = (ctypes.c_long * 2)()
+        entry((ctypes.c_void_p * len(numbers))(*numbers), torch.get_num_threads(), fault)
+        if fault[0]:
+            raise IndexError(f"index out of range: found {fault[1]}, for a dimension of size {fault[0]}")
 
     return call

@@ -24,11 +24,13 @@ from torch_autosched.lowering.ir.expr import (
     IndexValue,
     Load,
     Op,
+    accessed,
+    bounds_in,
     free_vars,
     nodes,
     operands,
 )
-from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, as_index, within
+from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, as_index, substitute_guards, within
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "/", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
@@ -65,6 +67,7 @@ class VectorWriter:
         self._library = library
         self._lane = lane
         self._known = known
+        self.active: Sequence[Guard] = ()  # where these fail, lanes hold anything, and so their positions go unchecked
 
     def vector(self, dtype: DType) -> Vector:
         return Vector(dtype, self._lane.extent)
@@ -122,13 +125,29 @@ class VectorWriter:
         return f"({first} + {self.call('lane_numbers', node.dtype)} * {stride})" if stride else first
 
     def _gather(self, node: Gather, texts: Mapping[Expr, str]) -> str:
+        shift, varies, _ = self._looked_up(node, texts)
+        return self.load(node.table, shift, varies)
+
+    def _looked_up(self, node: Gather, texts: Mapping[Expr, str]) -> tuple[str, bool, str]:
+        """Check its positions. Returns their offset, whether that differs between lanes, and whether they are legal."""
         varies = any(self._lane in free_vars(position) for position in node.args)
         lane = identifier(self._out, self._lane) if varies else "0"
-        shift = ""
+        shift, legal = "", []
         for position, *extents in node.lookups:
             size, step = (format_index(self._out, as_index(extent)) for extent in extents)
-            shift += f" + inside({texts[position]}[{lane}], {size}) * {step}"
-        return self.load(node.table, shift, varies)
+            is_named = texts[position].isidentifier()
+            vector = (
+                texts[position] if is_named else self.assign("at", position.dtype, self._as_vector(position, texts))
+            )
+            at = f"{vector}[{lane}]"
+            shift += f" + inside({at}, {size}) * {step}"
+            legal.append(f"{at} >= {f'-{size}' if node.wraps else 0} && {at} < {size}")
+            guards = [guard for guard in (*self.active, *bounds_in(position)) if guard not in self._known]
+            guards = guards if varies else list(substitute_guards(guards, {self._lane: ZERO}))
+            is_faulty = " && ".join(filter(None, [format_guards(self._out, guards), f"!({legal[-1]})"]))
+            loop = f"for (long {lane} = 0; {lane} < {self._lane.extent}; {lane}++) " if varies else ""
+            self._out.line(f"{loop}if ({is_faulty}) fault[0] = {size}, fault[1] = {at};")
+        return shift, varies, " && ".join(legal)
 
     def _as_vector(self, node: Expr, texts: Mapping[Expr, str]) -> str:
         return self.call("splat", node.dtype, texts[node]) if isinstance(node, Const) else texts[node]
@@ -218,20 +237,24 @@ class VectorWriter:
         gathered = self._each_lane(load.dtype, f"*({self._address(load, unsafe)}{shift})")
         return self.call("widen", load.dtype, gathered)
 
-    def store(self, store: Load, value: str, guards: Sequence[Guard]) -> None:
-        """Store the lanes that pass `guards`."""
+    def store(self, place: Load | Gather, value: str, guards: Sequence[Guard]) -> None:
+        """Store the lanes that pass `guards`. One whose position is illegal leaves the destination as it was."""
+        store, shift, varies, condition = accessed(place), "", False, ""
+        if isinstance(place, Gather):
+            shift, varies, legal = self._looked_up(place, dict(zip(place.args, self.values(place.args))))
+            condition = f"if ({legal}) "
         count = [self.lane_count(guards)] if guards else []
-        if store.offset.stride(self._lane) == 1 or self._lane.extent == 1:
-            address = self._address(store.substitute({self._lane: ZERO}), ())
-            self._out.line(self.call("store_first" if count else "store", store.dtype, address, value, *count) + ";")
+        if not varies and (store.offset.stride(self._lane) == 1 or self._lane.extent == 1):
+            address = self._address(store.substitute({self._lane: ZERO}), ()) + shift
+            helper = "store_first" if count else "store"
+            self._out.line(f"{condition}{self.call(helper, store.dtype, address, value, *count)};")
             return
         name, lane = self._out.names.fresh("scattered"), identifier(self._out, self._lane)
         memory_type = self._library.memory_type(self.vector(store.dtype))
         end = f"at_most({count[0]}, {self._lane.extent})" if count else self._lane.extent
         self._out.line(f"{memory_type} {name} = {self.call('narrow', store.dtype, value)};")
-        self._out.line(
-            f"for (long {lane} = 0; {lane} < {end}; {lane}++) *({self._address(store, ())}) = {name}[{lane}];"
-        )
+        assignment = f"*({self._address(store, ())}{shift}) = {name}[{lane}];"
+        self._out.line(f"for (long {lane} = 0; {lane} < {end}; {lane}++) {condition}{assignment}")
 
     def _each_lane(self, dtype: DType, scalar: str) -> str:
         name, lane = self._out.names.fresh("gathered"), identifier(self._out, self._lane)

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch_autosched.lowering.backends.host import processor
 from torch_autosched.lowering.backends.interface import Backend, Binary, Standalone
-from torch_autosched.lowering.backends.triton import emit
+from torch_autosched.lowering.backends.triton import functions
 from torch_autosched.lowering.backends.triton.gpus import GPU_PRESETS, Gpu, gpu_of, gpu_with, nearest_preset
 from torch_autosched.lowering.backends.triton.intrinsics import DOTS
 from torch_autosched.lowering.backends.triton.standalone import TritonStandalone
@@ -33,7 +33,9 @@ _KEYS = {
     "eviction_policy": AnnotationKey(("evict_first", "evict_last", "default"), (Block,)),
     "tma_loads": AnnotationKey((0, 1), (Block,)),
     "tma_store": AnnotationKey((0, 1), (Block,)),
-    "peel": AnnotationKey((0, 1), (Loop,)),
+    "fast_math": AnnotationKey((0, 1), (Block,)),
+    "peel": AnnotationKey((0, 1, 2), (Loop,)),
+    "warp_specialize": AnnotationKey((0, 1), (Loop,)),
     "flatten": AnnotationKey((0, 1), (Loop,)),
 }
 
@@ -72,7 +74,7 @@ class TritonBackend(Backend):
         return Target(self, hardware, gpu, device_index, triton.__version__)
 
     def emit(self, nest: Nest, stage: Stage) -> Lowered:
-        return emit.lower(nest, stage)
+        return functions.lower(nest, stage)
 
     def compiled_stages(self, target: Target) -> tuple[str, ...]:
         return "ttir", "ttgir", "llir", "amdgcn" if gpu_of(target).is_amd else "ptx"

@@ -17,7 +17,7 @@ from typing import Any
 import triton
 
 from torch_autosched.lowering.backends.triton import internals
-from torch_autosched.lowering.backends.triton.emit import HEADER
+from torch_autosched.lowering.backends.triton.functions import preamble
 from torch_autosched.lowering.backends.triton.gpus import gpu_of
 from torch_autosched.lowering.backends.triton.options import compiler_options
 from torch_autosched.lowering.cache import cache_path, draft_folder, fetch, require_room, store
@@ -30,6 +30,8 @@ from torch_autosched.lowering.ir.index import Size
 LANGUAGE_LOCK = threading.RLock()
 _TENSOR_CORES = ("tcgen05.mma", "wgmma.mma_async", "mma.sync", "v_mfma")
 _MOST_THREADS = 1024
+_LOG = "ptxas_log"  # the suffix of that file among a kernel's, and so its key in `asm`
+_SPEED_WARNING = re.compile(r"\((C75\d\d)\) Potential Performance Loss: (.*?) in (?:the )?function")
 _KILLED = re.compile(r"`ptxas` failed with error code -(9|15)\b")  # from outside
 
 _EMPTY = Launch("nothing", "@triton.jit\ndef nothing():\n    pass\n", (), (1, 1, 1), 4, 1)
@@ -48,7 +50,7 @@ def size_bits(size: Size) -> int:
 @contextmanager
 def python_function(launch: Launch) -> Iterator[Any]:
     """The launch's function, undecorated. Triton reads source through linecache, where it is until the block ends."""
-    source = f"{HEADER}\n\n{launch.source}"
+    source = f"{preamble([launch])}\n\n{launch.source}"
     filename = f"<autosched-{hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     namespace: dict[str, Any] = {"__name__": "torch_autosched.generated"}
     with LANGUAGE_LOCK:
@@ -76,7 +78,8 @@ class Compilation:
         self._target = internals.compile_target(gpu)
         self._options = compiler_options(launch, gpu)
         compiler = triton.__version__, internals.settings_that_change_code()
-        self.path = cache_path("triton", (HEADER, launch.source, types, hints, self._target, self._options, compiler))
+        text = preamble([launch]), launch.source
+        self.path = cache_path("triton", (text, types, hints, self._target, self._options, compiler))
 
     @contextmanager
     def _source(self) -> Iterator[Any]:
@@ -104,10 +107,12 @@ class Compilation:
         if (content := fetch(self.path)) is None:
             with draft_folder() as folder, self._source() as source, triton.knobs.cache.scope():
                 triton.knobs.cache.dir = str(folder)
-                kernel = self._compiled(source)
+                with internals.assemblers_log() as log:
+                    kernel = self._compiled(source)
                 with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
                     for name, path in internals.compiled_files(kernel).items():
                         archive.write(path, name)
+                    archive.writestr(f"{source.name}.{_LOG}", log.getvalue())
             store(self.path, content := packed.getvalue())
         return content
 
@@ -122,6 +127,8 @@ class Compilation:
                 f"{source.name} needs {kernel.metadata.shared} bytes of shared memory and {gpu.arch} has "
                 f"{gpu.shared_bytes}; use smaller tiles or fewer stages"
             )
+        if "warp_specialize=True" in self._launch.source and "ttg.warp_specialize" not in kernel.asm["ttgir"]:
+            raise CompileError(f"Triton has not specialised the warps of {source.name}; unannotate warp_specialize")
         return kernel
 
 
@@ -142,4 +149,6 @@ def resources(kernel: Any) -> Resources:
         code, counts = kernel.asm["ptx"], dict(re.findall(r"(REG|STACK):(\d+)", usage))
         registers, spilled = int(counts["REG"]), int(counts["STACK"])
     tensor_cores = next((name for name in _TENSOR_CORES if name in code), None)
-    return Resources(registers, spilled, kernel.metadata.shared, tensor_cores, "async_" in kernel.asm["ttgir"])
+    warnings = tuple(dict.fromkeys(f"{text} ({number})" for number, text in _SPEED_WARNING.findall(kernel.asm[_LOG])))
+    copies_ahead = "async_" in kernel.asm["ttgir"]
+    return Resources(registers, spilled, kernel.metadata.shared, tensor_cores, copies_ahead, warnings)

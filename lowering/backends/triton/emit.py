@@ -1,20 +1,16 @@
-"""A scheduled nest as Triton source: one jitted function for each kernel."""
+"""The loops and statements of one kernel, as Triton source."""
 
 from __future__ import annotations
 
-import keyword
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from math import prod
 
 from torch_autosched.lowering.backends.triton.descriptors import Box, as_box
-from torch_autosched.lowering.backends.triton.gpus import Gpu, gpu_of
+from torch_autosched.lowering.backends.triton.gpus import Gpu
 from torch_autosched.lowering.backends.triton.intrinsics import runs_on_tensor_cores
 from torch_autosched.lowering.backends.triton.limits import (
-    check_annotations,
-    launch_option,
-    match_tile,
     outer_loops,
     pad_tiles,
     split_grid,
@@ -30,6 +26,7 @@ from torch_autosched.lowering.backends.triton.reductions import (
     sums_products_into_a_matrix,
     terms,
 )
+from torch_autosched.lowering.backends.triton.registers import Match, match_tile
 from torch_autosched.lowering.backends.triton.tiles import (
     Scope,
     Tile,
@@ -41,34 +38,22 @@ from torch_autosched.lowering.backends.triton.tiles import (
     type_name,
 )
 from torch_autosched.lowering.codegen.bounds import ends, first_failure, unmasked_guards
-from torch_autosched.lowering.codegen.lowered import Launch, Lowered
 from torch_autosched.lowering.codegen.plan import For, KernelPlan, Statement, Step, statements_in
-from torch_autosched.lowering.codegen.stages import Stage
-from torch_autosched.lowering.codegen.writer import Writer, bare
+from torch_autosched.lowering.codegen.writer import bare
 from torch_autosched.lowering.errors import LoweringError
-from torch_autosched.lowering.ir.expr import Buffer, IndexValue, Load, contiguous_strides, gathers, loads, nodes
-from torch_autosched.lowering.ir.index import Guard, Index, Size, Var
-from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.expr import (
+    Buffer,
+    IndexValue,
+    Load,
+    bounds_in,
+    contiguous_strides,
+    loads,
+    nodes,
+)
+from torch_autosched.lowering.ir.index import Guard, Index, Var
 from torch_autosched.lowering.ir.tree import stem
 
-HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
-_RESERVED = (*keyword.kwlist, "triton", "tl", "libdevice", "range", "float", "interpreter_semantic")
-
-
-def lower(nest: Nest, stage: Stage) -> Lowered:
-    check_annotations(nest)
-    emitters = [KernelEmitter(kernel, gpu_of(nest.target), nest.program.precision) for kernel in stage.kernels]
-    scratch = stage.workspaces(buffer for emitter in emitters for buffer in emitter.stored)
-    buffers = stage.inputs + stage.outputs + scratch
-    suffixes = [""] if len(emitters) == 1 else [f"_{number}" for number in range(len(emitters))]
-    launches = [emitter.emit(f"{stage.name}_kernel{s}", buffers, stage.sizes) for emitter, s in zip(emitters, suffixes)]
-    sections = [
-        f"\n\n# grid={launch.grid}, num_warps={launch.num_warps}, num_stages={launch.num_stages}\n{launch.source}"
-        for launch in launches
-    ]
-    return Lowered(
-        nest.target, HEADER + "".join(sections), stage.inputs, stage.outputs, scratch, stage.sizes, (*launches,)
-    )
+_MASKED_FIRST = 2  # as the value of `peel`
 
 
 def _eviction_policies(statement: Statement, held: Collection[Load]) -> dict[Load, str]:
@@ -85,33 +70,34 @@ def _eviction_policies(statement: Statement, held: Collection[Load]) -> dict[Loa
 def _other_indices(kernel: KernelPlan) -> Iterator[Index]:
     """Beside offsets: those that masks, early returns and the ends of loops come from, and those used as values."""
     for statement in kernel.statements:
-        bounds = (guard for load in loads(statement.value) for guard in load.bounds)
+        bounds = (guard for value in statement.read_values for guard in bounds_in(value))
         yield from (guard.index for guard in (*statement.guards, *statement.term_guards, *bounds))
         yield from (node.index for node in nodes(statement.value) if isinstance(node, IndexValue))
 
 
 class KernelEmitter:
-    def __init__(self, kernel: KernelPlan, gpu: Gpu, precision: str) -> None:
+    """`stored` are the buffers that it writes to memory, and `accessed` all that it needs there."""
+
+    def __init__(self, kernel: KernelPlan, gpu: Gpu, precision: str, scope: Scope) -> None:
         self._gpu = gpu
         self._kernel = kernel
         self._precision = precision
-        self._out = Writer(_RESERVED)
+        self._scope, self._out = scope, scope.out
         self._results: dict[Buffer, Tile] = {}
         self._accumulators: dict[Statement, Tile] = {}
         self._unfenced: set[Buffer] = set()
-        self._needs_tensor_cores = False
+        self.needs_tensor_cores = False
+        self.has_loops = any(loop.kind != "parallel" for loop in kernel.loops)
         for statement in kernel.statements:
             pad_tiles(statement)
         self._long_sums = {s: blocks for s in kernel.statements if (blocks := blocks_of_sum(s, precision))}
         self._totals: dict[Buffer, Tile] = {}  # of the long sums' finished blocks
-        accesses = [access for s in kernel.statements for access in (s.store, *loads(s.value))]
-        accesses += [gather.table for s in kernel.statements for gather in gathers(s.value)]
-        self._accessed = {access.buffer for access in accesses}
-        self._matches: dict[tuple[Statement, Load], dict[Var, Var]] = {}
-        self.stored = [s.store.buffer for s in kernel.statements if s.block.is_producer and self._needs_store(s)]
-        self._accessed -= set(kernel.private) - set(self.stored)
-        offsets = (access.offset for access in accesses if access.buffer in self._accessed)
-        self._scope = Scope(self._out, needs_wide_indices(self._accessed, [*offsets, *_other_indices(kernel)]))
+        self._matches: dict[tuple[Statement, Load], Match] = {}
+        self.stored = [s.destination for s in kernel.statements if s.block.is_producer and self._needs_store(s)]
+        accesses = [access for statement in kernel.statements for access in statement.accesses]
+        self.accessed = {access.buffer for access in accesses} - (set(kernel.private) - set(self.stored))
+        offsets = (access.offset for access in accesses if access.buffer in self.accessed)
+        scope.wide = needs_wide_indices(self.accessed, [*offsets, *_other_indices(kernel)])
 
     def _needs_store(self, writer: Statement) -> bool:
         """Find the reads that can take the writer's tile from registers. Any other needs it in memory."""
@@ -121,7 +107,7 @@ class KernelEmitter:
             is_unfinished = writer.block.role == "update" and reader.block.role in ("running", "rescale")
             if writer.block.scope == "global" and not is_unfinished:
                 continue
-            if (match := match_tile(writer, reader, load)) is not None:
+            if (match := match_tile(writer, reader, load)) and not (match.half and is_unfinished):
                 self._matches[reader, load] = match
             elif is_unfinished:
                 raise LoweringError(f"{reader.block} must read {buffer.name} as one whole tile; vectorize both alike")
@@ -134,30 +120,18 @@ class KernelEmitter:
                 needed = True
         return needed
 
-    def emit(self, name: str, buffers: Sequence[Buffer], sizes: Sequence[Size]) -> Launch:
-        out = self._out
-        arguments = tuple(position for position, buffer in enumerate(buffers) if buffer in self._accessed)
-        parameters = [out.name(buffers[position], f"{buffers[position].name}_ptr") for position in arguments]
-        parameters += [out.name(size, size.name) for size in sizes]
-        arguments += tuple(range(len(buffers), len(buffers) + len(sizes)))
+    def emit(self, first_program: int = 0) -> None:
         axes, body = split_grid(self._kernel)
         grid = [loop for loop in self._kernel.loops if loop.kind == "parallel"]
-        with out.indented():
-            for axis, loops in enumerate(axes):
-                self._program_ids(axis, loops)
-            needed = needed_guards(self._kernel, grid[-1]) if grid else []
-            for guard in needed:
-                with out.indented(f"if {self._scalar(guard.index)} >= {guard.bound}:"):
-                    out.line("return")
-            self._tile_ranges()
-            with self._knowing(needed, body):
-                self._steps(body)
-        described = self._scope.descriptors
-        source = f"@triton.jit\ndef {name}({', '.join([*parameters, *described.values()])}):\n{out.text()}"
-        x, y, z = (prod(loop.var.extent for loop in loops) for loops in axes)
-        warps, stages = launch_option(self._kernel, "num_warps", 4), launch_option(self._kernel, "num_stages", 3)
-        descriptors = tuple((buffers.index(buffer), descriptor) for buffer, descriptor in described)
-        return Launch(name, source, arguments, (x, y, z), warps, stages, descriptors, self._needs_tensor_cores)
+        for axis, loops in enumerate(axes):
+            self._program_ids(axis, loops, first_program)
+        needed = needed_guards(self._kernel, grid[-1]) if grid else []
+        for guard in needed:
+            with self._out.indented(f"if {self._scalar(guard.index)} >= {guard.bound}:"):
+                self._out.line("return")
+        self._tile_ranges()
+        with self._knowing(needed, body):
+            self._steps(body)
 
     def _scalar(self, index: Index) -> str:
         return TileWriter(self._scope, ()).index(index, ())
@@ -170,11 +144,12 @@ class KernelEmitter:
             yield
         self._scope.known = before
 
-    def _program_ids(self, axis: int, loops: Sequence[For]) -> None:
+    def _program_ids(self, axis: int, loops: Sequence[For], first_program: int) -> None:
+        number = f"(tl.program_id({axis}) - {first_program})" if first_program else f"tl.program_id({axis})"
         extents = tuple(loop.var.extent for loop in loops)
         program = Var("program", prod(extents)).index
         for loop, weight in zip(loops, contiguous_strides(extents)):
-            position = (program // weight % loop.var.extent).format(lambda _: f"tl.program_id({axis})")
+            position = (program // weight % loop.var.extent).format(lambda _: number)
             self._out.line(f"{self._out.name(loop.var, loop.var.name)} = {position}")
 
     def _tile_ranges(self) -> None:
@@ -224,8 +199,7 @@ class KernelEmitter:
 
     def _serial(self, loop: For) -> None:
         options = [f"num_stages={loop.annotations['num_stages']}"] if "num_stages" in loop.annotations else []
-        if loop.annotations.get("flatten"):
-            options.append("flatten=True")
+        options += [f"{key}=True" for key in ("flatten", "warp_specialize") if loop.annotations.get(key)]
 
         def header(*bounds: int | str) -> str:
             return f"{'tl.range' if options else 'range'}({', '.join([*map(str, bounds), *options])})"
@@ -236,11 +210,16 @@ class KernelEmitter:
         passing = passing_guards(loop) if loop.annotations.get("peel") else {}
         passing = {guard: marks for guard, marks in passing.items() if guard not in (*limits, *self._scope.known)}
         middle = self._end(loop.var, [mark for marks in passing.values() for mark in marks], end, "unmasked")
+        stretches: list[tuple[tuple[int | str, ...], list[Guard]]] = []
         if middle != 0:
-            self._stretch(loop, header, (middle,), [*limits, *passing])
+            stretches.append(((middle,), [*limits, *passing]))
         if middle != end or middle == 0:
             start = middle if isinstance(middle, int) else f"tl.maximum({middle}, 0)"
-            self._stretch(loop, header, (start, end), limits)
+            stretches.append(((start, end), limits))
+        if loop.annotations.get("peel") == _MASKED_FIRST:
+            stretches.reverse()
+        for bounds, known in stretches:
+            self._stretch(loop, header, bounds, known)
 
     def _stretch(
         self, loop: For, header: Callable[..., str], bounds: tuple[int | str, ...], known: Iterable[Guard]
@@ -295,14 +274,13 @@ class KernelEmitter:
         held = {}
         for load in loads(statement.value):
             if (match := self._matches.get((statement, load))) is not None:
-                result = self._results[load.buffer]
-                held[load] = Tile(result.text, tuple(match[dim] for dim in result.dims))
+                held[load] = match.seen(self._results[load.buffer], TileWriter(self._scope, ()))
         block, boxes = statement.block, {}
         eviction = _eviction_policies(statement, held)
         if block.annotations.get("tma_loads"):
             outside = (load for load in loads(statement.value) if not self._kernel.writers(load.buffer))
             boxes = self._boxes(statement, outside, "tma_loads")
-        return TileWriter(self._scope, statement.tile, held, boxes, eviction)
+        return TileWriter(self._scope, statement.tile, held, boxes, eviction, statement.guards + statement.term_guards)
 
     def _boxes(self, statement: Statement, accesses: Iterable[Load], key: str) -> dict[Load, Box]:
         if not self._gpu.has_tma:
@@ -341,7 +319,7 @@ class KernelEmitter:
         buffer, match = statement.store.buffer, self._matches[statement, statement.store]
         for part in filter(None, (self._totals.get(buffer), self._results[buffer])):
             self._results[buffer] = part
-            value = self._tiles(statement).value(statement.value, [match[dim] for dim in part.dims])
+            value = self._tiles(statement).value(statement.value, [match.dims[dim] for dim in part.dims])
             self._out.line(f"{part.text} = {bare(value)}")
 
     def _reduce(self, statement: Statement) -> None:
@@ -349,7 +327,7 @@ class KernelEmitter:
         tiles, accumulator = self._tiles(statement), self._accumulators.get(statement)
         if dot := dot_of(statement, tiles):
             total = dot_product(statement, dot, tiles, accumulator, self._precision)
-            self._needs_tensor_cores |= runs_on_tensor_cores(dot, self._precision)
+            self.needs_tensor_cores |= runs_on_tensor_cores(dot, self._precision)
         else:
             total = terms(statement, tiles)
             if not accumulator or accumulator.dims == result_dims(statement):
@@ -369,11 +347,13 @@ class KernelEmitter:
             is_reloaded = any(use not in self._matches for use in self._kernel.reads(buffer))
             stores = [statement.store] if buffer in self.stored and not is_reloaded else []
             boxes = self._boxes(statement, stores, "tma_store")
-        tiles = TileWriter(self._scope, statement.tile, boxes=boxes)
+        tiles = TileWriter(self._scope, statement.tile, boxes=boxes, active=statement.guards)
         text = convert(value.text, statement.value.dtype, buffer.dtype)
         is_settled = text.isidentifier() and statement.block.role != "running"  # an accumulator changes later
         result = Tile(text if is_settled else tiles.assign(statement.block.name, text), value.dims)
         self._results[buffer] = result
-        if buffer in self.stored:
+        if statement.place:
+            tiles.store(statement.place, result, statement.guards)
+        elif buffer in self.stored:
             tiles.store(statement.store, result, statement.guards)
             self._unfenced.add(buffer)

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import io
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import product
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
+import triton
 import triton.language as tl
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import compiler as nvidia_compiler
 from triton.compiler import ASTSource, CompiledKernel
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
@@ -38,6 +42,15 @@ def compiler_input(function: Callable[..., Any], types: Sequence[str], hints: Ma
     return ASTSource(jitted, dict(zip(jitted.arg_names, types, strict=True)), {}, hints)
 
 
+@contextmanager
+def assemblers_log() -> Iterator[io.StringIO]:
+    """What ptxas says meanwhile. Triton can only print that, and `sys.stdout` belongs to all threads."""
+    log = io.StringIO()
+    with triton.knobs.nvidia.scope(), patch.object(nvidia_compiler, "print", log.write, create=True):
+        triton.knobs.nvidia.dump_ptxas_log = True
+        yield log
+
+
 def compiled_files(kernel: Any) -> dict[str, str]:
     """The path of each file that the compiler wrote, by its name."""
     return kernel.metadata_group
@@ -53,6 +66,23 @@ class _LoadedKernel(CompiledKernel):
         """Triton 3.8 unloads a kernel here. At exit its own modules may be gone, and it would print an exception."""
         if not is_exiting() and hasattr(CompiledKernel, "__del__"):
             super().__del__()
+
+
+# Launching
+
+
+class Launcher(NamedTuple):
+    """`function` takes the grid's three sizes, a stream, the `leading_arguments`, and then the kernel's own."""
+
+    kernel: Any
+    function: Callable[..., None]
+    leading_arguments: tuple[Any, ...]
+
+
+def launcher(kernel: Any) -> Launcher:
+    """Loads the kernel on the current device. Triton's hooks for profilers are left out, which CUPTI does not need."""
+    function = kernel.run  # only now has it a handle
+    return Launcher(kernel, function, (kernel.function, kernel.packed_metadata, None, None, None))
 
 
 # Interpreting
@@ -71,6 +101,8 @@ class Repairs(NamedTuple):
     load: Callable[..., Any]  # then the pointers and the mask
     store: Callable[..., Any]  # then the pointers, the values and the mask
     all_ones: Callable[..., Any]
+    assertion: Callable[[Any, str], None]
+    folds: Mapping[str, Callable[..., Any]]  # NumPy's reduction for each of our combining functions, by its name
     libdevice: Mapping[str, Callable[..., Any]]
 
 
@@ -100,7 +132,11 @@ def interpreting(function: Callable[..., Any], repairs: Repairs) -> Iterator[Non
 
         # tl.sum and its kin are jitted functions, which refuse to be called outside the compiler.
         patches.set_attr(JITFunction, "__call__", lambda f, *args, **kw: _interpretable_helper(f.fn)(*args, **kw))
-        patches.set_attr(_builder, "options", dataclasses.replace(_builder.options, sanitize_overflow=False))
+        patches.set_attr(
+            _builder, "options", dataclasses.replace(_builder.options, sanitize_overflow=False, debug=True)
+        )
+        patches.set_attr(_builder, "create_assert", repairs.assertion)
+        patches.set_attr(interpreter.ReduceOps, "apply_impl", _folding(interpreter.ReduceOps.apply_impl, repairs.folds))
         patches.set_attr(_builder, "get_all_ones_value", repairs.all_ones)
         wrap(interpreter, "_patch_lang_tensor", _patch_tensor)
         wrap(_builder, "cast_impl", repairs.cast)
@@ -113,6 +149,16 @@ def interpreting(function: Callable[..., Any], repairs: Repairs) -> Iterator[Non
         for user in (tl.sum.fn, function):  # one reaches the language as tl.core, the other as tl
             undo.callback(interpreter._patch_lang(user).restore)
         yield
+
+
+def _folding(original: Callable[..., Any], folds: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
+    """The interpreter would call a combining function that it does not know once for each element."""
+
+    def fold(reduction: Any, operands: Any) -> Any:
+        known = folds.get(reduction.combine_fn.__name__)
+        return reduction.min_max(operands[0], known) if known else original(reduction, operands)
+
+    return fold
 
 
 def _patch_tensor(original: Callable[..., None], tensor: Any, patches: Any) -> None:

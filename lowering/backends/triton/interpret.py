@@ -17,7 +17,7 @@ import triton.language as tl
 from torch_autosched.lowering.backends.triton import internals
 from torch_autosched.lowering.backends.triton.compile import LANGUAGE_LOCK, python_function, size_bits
 from torch_autosched.lowering.codegen.lowered import Descriptor, Lowered
-from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.errors import AutoschedError, PositionError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.index import Size
 
@@ -26,6 +26,7 @@ _LIBDEVICE = {
     "pow": np.power,
     "log10": lambda x: np.log10(x.astype(np.float64)).astype(x.dtype),  # NumPy's float32 one misses powers of ten
 }
+_FOLDS = {"max_or_nan": np.max, "min_or_nan": np.min}
 
 
 class OutOfBounds(AutoschedError):
@@ -44,8 +45,10 @@ class InterpreterEntry:
         sizes = dict(zip(self._lowered.sizes, addresses[len(self._lowered.buffers) :]))
         buffers = [buffer.at(sizes) for buffer in self._lowered.buffers]
         extents = [(start, start + b.span * b.dtype.bytes) for start, b in zip(addresses, buffers)]
+        only_read = set(self._lowered.inputs) - set(self._lowered.written)
+        writable = [extent for buffer, extent in zip(self._lowered.buffers, extents) if buffer not in only_read]
         for launch, function in zip(self._lowered.launches, self._functions):
-            with interpreting(function, readable=extents, writable=extents[len(self._lowered.inputs) :]):
+            with interpreting(function, extents, writable):
                 every = [_pointer(address, buffer.dtype) for address, buffer in zip(addresses, buffers)]
                 every += [_integer(value, f"int{size_bits(size)}") for size, value in sizes.items()]
                 described = [_described(every[n], descriptor, sizes) for n, descriptor in launch.descriptors]
@@ -68,7 +71,7 @@ def interpreting(
         return original(pointers, values, mask, *rest, **named)
 
     library = {name: functools.partial(_elementwise, function) for name, function in _LIBDEVICE.items()}
-    repairs = internals.Repairs(_cast, _dot, _binary, load, store, _all_ones, library)
+    repairs = internals.Repairs(_cast, _dot, _binary, load, store, _all_ones, _assert, _FOLDS, library)
     with LANGUAGE_LOCK, np.errstate(all="ignore"), internals.interpreting(function, repairs):
         yield
 
@@ -123,6 +126,12 @@ def _binary(original: Callable[..., Any], *operands: Any) -> Any:
     """The interpreter labels a comparison with its operands' type, and would broadcast it as that type."""
     result = original(*operands)
     return internals.Handle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+
+def _assert(condition: Any, message: str) -> None:
+    """Kernels assert nothing but that their positions are legal."""
+    if not condition.data.all():
+        raise PositionError(message)
 
 
 def _all_ones(dtype: Any) -> Any:

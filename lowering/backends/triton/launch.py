@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import subprocess
 import sysconfig
+import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -13,9 +14,13 @@ import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from torch_autosched.lowering.backends.triton import internals
 from torch_autosched.lowering.backends.triton.compile import compile_launch
 from torch_autosched.lowering.codegen.lowered import Descriptor, Launch, Lowered, Places
 from torch_autosched.lowering.errors import MissingCompilerError
+
+# Two threads would each load Triton's C module, and one's descriptors would not suit the other's launchers.
+_DRIVER_LOCK = threading.Lock()
 
 
 class _Base(NamedTuple):
@@ -29,12 +34,12 @@ class _Base(NamedTuple):
 
 
 @lru_cache(maxsize=1 << 10)
-def _bound(lowered: Lowered, launch: Launch, device_index: int | None) -> Callable[..., None]:
+def _bound(lowered: Lowered, launch: Launch, device_index: int | None) -> internals.Launcher:
     """Binding loads the kernel on the current device. It stays loaded for as long as the result lives."""
     require_launcher()
     kernel = compile_launch(lowered, launch)
     try:
-        return kernel[launch.grid]
+        return internals.launcher(kernel)
     except (subprocess.CalledProcessError, OSError, RuntimeError) as error:  # Triton 3.6 builds one for each signature
         if isinstance(error, RuntimeError) and "C compiler" not in str(error):
             raise
@@ -44,7 +49,8 @@ def _bound(lowered: Lowered, launch: Launch, device_index: int | None) -> Callab
 def require_launcher() -> None:
     """Triton launches through C code, which it compiles at its first use."""
     try:
-        _ = triton.runtime.driver.active
+        with _DRIVER_LOCK:
+            _ = triton.runtime.driver.active
     except Exception as error:
         raise _cannot_launch(error) from error
 
@@ -79,26 +85,38 @@ class CudaRun:
     """Runs on the current stream of the device that holds the tensors."""
 
     def __init__(self, calls: Sequence[tuple[Lowered, Places]]) -> None:
-        self._launches = [(lowered, launch) for lowered, _ in calls for launch in lowered.launches]
-        self._arguments = [
-            (
-                [places[position] for position in launch.arguments],
-                [(_describer(d, lowered), [places[n], *places[len(lowered.buffers) :]]) for n, d in launch.descriptors],
-            )
-            for lowered, places in calls
-            for launch in lowered.launches
-        ]
-        self._by_device: dict[int, list[Callable[..., None]]] = {}
+        self._calls = calls
+        self._by_device: dict[int, Callable[[Sequence[int], int], None]] = {}
 
     def __call__(self, starts: Sequence[int], device: torch.device) -> None:
-        if device.index != torch.cuda.current_device():
+        index = device.index
+        if index != torch.cuda.current_device():
             with torch.cuda.device(device):
                 return self(starts, device)
-        if device.index not in self._by_device:
-            self._by_device[device.index] = [_bound(*pair, device.index) for pair in self._launches]
-        stream = torch.cuda.current_stream(device.index).cuda_stream
-        for run, (plain, described) in zip(self._by_device[device.index], self._arguments):
-            arguments: list[Any] = [starts[position] + offset for position, offset in plain]
-            for describe, places in described:
-                arguments.append(describe(*[starts[position] + offset for position, offset in places]))
-            run(*arguments, stream=stream)
+        if index not in self._by_device:
+            self._by_device[index] = _straight_line(self._calls, index)
+        self._by_device[index](starts, torch.cuda.current_stream(index).cuda_stream)
+
+
+def _straight_line(calls: Sequence[tuple[Lowered, Places]], device_index: int) -> Callable[[Sequence[int], int], None]:
+    """A function of the addresses and a stream, with one line for each launch. A loop would cost more than they do."""
+    namespace: dict[str, Any] = {}
+    lines = ["def run(starts, stream):"]
+
+    def named(value: object) -> str:
+        namespace[name := f"value_{len(namespace)}"] = value
+        return name
+
+    for lowered, places in calls:
+        numbers = [f"starts[{position}] + {offset}" if offset else f"starts[{position}]" for position, offset in places]
+        for launch in lowered.launches:
+            launcher = _bound(lowered, launch, device_index)
+            named(launcher)  # which keeps the kernel loaded
+            arguments = [*map(str, launch.grid), "stream", *map(named, launcher.leading_arguments)]
+            arguments += [numbers[position] for position in launch.arguments]
+            for position, descriptor in launch.descriptors:
+                described = ", ".join([numbers[position], *numbers[len(lowered.buffers) :]])
+                arguments.append(f"{named(_describer(descriptor, lowered))}({described})")
+            lines.append(f"    {named(launcher.function)}({', '.join(arguments)})")
+    exec("\n".join(lines), namespace)
+    return namespace.pop("run")

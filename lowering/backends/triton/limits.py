@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import permutations
 from math import prod
 
+from torch_autosched.lowering.backends.triton.specialising import check_specialised
 from torch_autosched.lowering.codegen.plan import For, KernelPlan, Statement, Step
 from torch_autosched.lowering.errors import LoweringError
-from torch_autosched.lowering.ir.expr import Load
+from torch_autosched.lowering.ir.approximation import may_approximate
 from torch_autosched.lowering.ir.index import Var, less_than, next_power_of_two
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.tree import Loop, walk
@@ -62,14 +62,21 @@ def split_grid(kernel: KernelPlan) -> tuple[list[list[For]], list[Step]]:
 
 def check_annotations(nest: Nest) -> None:
     for loop in (node for node in walk(nest.root) if isinstance(node, Loop) and node.kind != "serial"):
-        for key in loop.annotations.keys() & {"peel", "flatten"}:
+        for key in loop.annotations.keys() & {"peel", "flatten", "warp_specialize"}:
             raise LoweringError(f"{key} is for a serial loop, and {loop} is {loop.kind}")
+    for loop in (
+        node for node in walk(nest.root) if isinstance(node, Loop) and node.annotations.get("warp_specialize")
+    ):
+        check_specialised(nest.target, loop)
+    if any(block.annotations.get("fast_math") for block in nest.blocks) and not may_approximate(nest.program):
+        raise LoweringError("fast_math is for results that are rounded to a half type anyway; unannotate it")
 
 
-def launch_option(kernel: KernelPlan, key: str, default: int) -> int:
-    """A kernel-wide annotation. On a serial loop, `num_stages` concerns that loop alone."""
+def launch_option(kernels: Sequence[KernelPlan], key: str, default: int) -> int:
+    """An annotation for a whole launch. On a serial loop, `num_stages` concerns that loop alone."""
     values = {
         node.annotations[key]
+        for kernel in kernels
         for node in walk(kernel.source)
         if key in node.annotations
         and not (key == "num_stages" and isinstance(node, Loop) and node.kind == "serial" and node.extent > 1)
@@ -90,17 +97,3 @@ def outer_loops(statement: Statement) -> Sequence[For]:
             "its reduction; vectorize that loop or reorder it outwards"
         )
     return statement.loops[:depth]
-
-
-def match_tile(writer: Statement, reader: Statement, load: Load) -> dict[Var, Var] | None:
-    """How the reader's tile dimensions stand for the writer's, if it reads that very tile, whole."""
-    home = outer_loops(writer)
-    written = [var for var in writer.tile if var in writer.store.vars]
-    read = [var for var in reader.tile if var in load.vars]
-    if reader.loops[: len(home)] != home or len(written) != len(read):
-        return None
-    for order in permutations(read):
-        renamed = {var: other.index for var, other in zip(written, order) if var.extent == other.extent}
-        if len(renamed) == len(written) and writer.store.substitute(renamed).indices == load.indices:
-            return dict(zip(written, order))
-    return None

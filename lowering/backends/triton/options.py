@@ -7,7 +7,13 @@ from torch_autosched.lowering.codegen.lowered import Launch
 
 
 def compiler_options(launch: Launch, gpu: Gpu) -> dict[str, int]:
-    # Contracting a * b + c would round a recomputed value differently from its first computation.
-    options = {"num_warps": launch.num_warps, "num_stages": launch.num_stages, "enable_fp_fusion": False}
+    options = {
+        "num_warps": launch.num_warps,
+        "num_stages": launch.num_stages,
+        # Contracting a * b + c would round a recomputed value differently from its first computation.
+        "enable_fp_fusion": launch.fuses_multiplications,
+    }
+    if launch.has_assertions:  # Triton drops them unless it debugs, and would then test each integer for overflow too
+        options |= {"debug": True, "sanitize_overflow": False}
     # NVIDIA's math library would take denormals for zero, unlike in PyTorch. AMD's has no such option.
-    return options if gpu.is_amd else options | {"enable_reflect_ftz": False}
+    return options if gpu.is_amd else options | {"enable_reflect_ftz": launch.flushes_denormals}

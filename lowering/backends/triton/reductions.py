@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch_autosched.lowering.backends.triton.intrinsics import DOTS
 from torch_autosched.lowering.backends.triton.limits import outer_loops, require_tensor
-from torch_autosched.lowering.backends.triton.tiles import Tile, TileWriter, literal, shape_of, type_name
+from torch_autosched.lowering.backends.triton.tiles import Tile, TileWriter, literal, operation, shape_of, type_name
 from torch_autosched.lowering.codegen.plan import Statement, statements_in
 from torch_autosched.lowering.codegen.sums import Blocks, blocks_for, longest_chain
 from torch_autosched.lowering.codegen.writer import bare
@@ -17,6 +17,10 @@ from torch_autosched.lowering.ir.program import identity
 
 # A dot's total would take as many registers again. cuBLAS too adds all of such a depth in a row.
 _LONGEST_DOT, _LONGEST_HALF_DOT = 1 << 14, 1 << 16
+COMBINERS = {
+    f"{name}_or_nan": f"@triton.jit\ndef {name}_or_nan(a, b):\n    return {operation(name, DType.float32, 'a', 'b')}\n"
+    for name in ("max", "min")
+}
 
 
 def result_dims(statement: Statement) -> tuple[Var, ...]:
@@ -112,9 +116,7 @@ def folded(statement: Statement, tile: Tile, tiles: TileWriter) -> Tile:
     for var in [var for var in reversed(dims) if var in statement.reduce_vars]:
         axis, function = dims.index(var), {"add": "sum", "maxnum": "max"}.get(statement.reducer or "")
         if function is None and dtype.is_float:  # tl.max and tl.min skip NaN, and PyTorch keeps it
-            named = text if text.isidentifier() else tiles.assign("terms", text)
-            nans = tiles.assign("nans", f"tl.sum(({named} != {named}).to(tl.int32), {axis})")
-            text = f'tl.where({nans} > 0, float("nan"), tl.{statement.reducer}({named}, {axis}))'
+            text = f"tl.reduce({bare(text)}, {axis}, {statement.reducer}_or_nan)"
         else:
             text = f"tl.{function or statement.reducer}({bare(text)}, {axis})"
         if dtype.bits < 32:  # Triton widens what it reduces

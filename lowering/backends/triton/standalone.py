@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torch_autosched.lowering.backends.interface import Standalone
-from torch_autosched.lowering.backends.triton.emit import HEADER
+from torch_autosched.lowering.backends.triton.functions import preamble
 from torch_autosched.lowering.backends.triton.gpus import gpu_of
 from torch_autosched.lowering.backends.triton.options import compiler_options
 from torch_autosched.lowering.codegen.lowered import Launch, Lowered
@@ -16,8 +16,10 @@ _DESCRIPTORS = "from triton.tools.tensor_descriptor import TensorDescriptor\n"
 
 class TritonStandalone(Standalone):
     def heading(self) -> str:
-        imports = f"from collections.abc import Sequence\n\nimport torch\n{HEADER}"
-        return imports + _DESCRIPTORS if any(launch.descriptors for launch in self._launches()) else imports
+        imports = "from collections.abc import Sequence\n\nimport torch\n"
+        if any(launch.descriptors for launch in self._launches()):
+            imports += _DESCRIPTORS
+        return imports + preamble(self._launches())
 
     def kernels(self) -> dict[str, str]:
         decorator = "@triton.jit"
@@ -30,7 +32,7 @@ class TritonStandalone(Standalone):
 
     def launch(self, part: Lowered, out: PythonWriter) -> None:
         values: tuple[Buffer | Size, ...] = (*part.buffers, *part.sizes)
-        with out.indented(f"with torch.cuda.device_of({out.listed(part.outputs[:1])}):"):
+        with out.indented(f"with torch.cuda.device_of({out.listed(part.buffers[:1])}):"):
             for launch in part.launches:
                 arguments = [out.listed(values[position] for position in launch.arguments)]
                 for position, descriptor in launch.descriptors:

@@ -4,15 +4,28 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from torch_autosched.lowering.backends.triton.descriptors import Box
+from torch_autosched.lowering.codegen.bounds import as_guards
 from torch_autosched.lowering.codegen.lowered import Descriptor
 from torch_autosched.lowering.codegen.writer import Writer, bare
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Gather, IndexValue, Load, Op, nodes
-from torch_autosched.lowering.ir.index import Extent, Guard, Index, Var, as_index, variables
+from torch_autosched.lowering.ir.expr import (
+    Buffer,
+    Const,
+    Expr,
+    Gather,
+    IndexValue,
+    Load,
+    Op,
+    accessed,
+    bounds_in,
+    nodes,
+    operands,
+)
+from torch_autosched.lowering.ir.index import Guard, Index, Var, as_index, variables
 
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "//", "and": "&", "or": "|", "xor": "^",
@@ -33,6 +46,7 @@ _CALLS = {
 }
 # Triton's defaults for these are approximate in float32.
 _FLOAT32_CALLS = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
+_FAST_CALLS = {"div": "({} / {})", "sqrt": "tl.sqrt({})"}
 _LONGEST_INLINE = 60
 
 
@@ -93,9 +107,10 @@ class Scope:
     """What the statements of one kernel share."""
 
     out: Writer
-    wide: bool  # indices take 64 bits
+    descriptors: dict[tuple[Buffer, Descriptor], str]
+    is_fast: bool  # divisions and roots may be approximate
+    wide: bool = False  # indices take 64 bits
     known: frozenset[Guard] = frozenset()  # hold wherever the next line will run
-    descriptors: dict[tuple[Buffer, Descriptor], str] = field(default_factory=dict)
 
 
 class TileWriter:
@@ -108,8 +123,13 @@ class TileWriter:
         held: Mapping[Load, Tile] | None = None,
         boxes: Mapping[Load, Box] | None = None,
         eviction: Mapping[Load, str] | None = None,
+        active: Sequence[Guard] = (),
     ) -> None:
-        """`held` loads are in registers already, and those in `boxes` go through a descriptor."""
+        """`held` loads are in registers already, and those in `boxes` go through a descriptor.
+
+        Where the `active` guards fail, lanes hold anything, and so their positions go unchecked.
+        """
+        self._active = active
         self._scope, self._out, self._wide = scope, scope.out, scope.wide
         self._tile = tile
         self.held = held or {}
@@ -144,8 +164,15 @@ class TileWriter:
         return index.format(name)
 
     def mask(self, guards: Sequence[Guard], frame: Sequence[Var]) -> str:
-        tests = [f"{self.index(guard.index, frame)} < {guard.bound}" for guard in guards]
+        tests = [self._test(guard, frame) for guard in guards]
         return tests[0] if len(tests) == 1 else " & ".join(f"({test})" for test in tests)
+
+    def _test(self, guard: Guard, frame: Sequence[Var]) -> str:
+        """Triton sees that neighbouring lanes agree in `j >= 64`, and so loads them together, but not in `-j < -63`."""
+        steps = [step for atom, step in guard.index.terms if not atom.vars.isdisjoint(self._tile)]
+        if steps and max(steps) < 0:
+            return f"{self.index(guard.index * -1, frame)} >= {1 - guard.bound}"
+        return f"{self.index(guard.index, frame)} < {guard.bound}"
 
     def address(self, access: Load, guards: Sequence[Guard], frame: Sequence[Var], full: bool = False) -> str:
         pointer = self._out.name(access.buffer, f"{access.buffer.name}_ptr")
@@ -165,52 +192,85 @@ class TileWriter:
         """`expr` as a scalar, or as a tensor with the rank of `frame`."""
         uses = Counter(arg for node in nodes(expr) if isinstance(node, Op) for arg in node.args)
         texts: dict[Expr, str] = {}
-        for node in nodes(expr):
-            if isinstance(node, Load):
+        filled = {node: found for node in nodes(expr) if (found := self._as_filled_load(node))}
+        for node in filter(_needed_without(expr, filled).__contains__, nodes(expr)):
+            if node in filled:
+                load, fill = filled[node]
+                texts[node] = convert(self._load(load, frame, fill=literal(fill)), load.dtype, node.dtype)
+            elif isinstance(node, Load):
                 texts[node] = self.held[node].within(frame) if node in self.held else self._load(node, frame)
             elif isinstance(node, IndexValue):
                 texts[node] = f"tl.cast({self.index(node.index, frame)}, {type_name(node.dtype)})"
             elif isinstance(node, Gather):
-                shift = "".join(f" + {self._looked_up(texts[at], size, step)}" for at, size, step in node.lookups)
-                texts[node] = self._load(node.table, frame, shift)
+                texts[node] = self._load(node.table, frame, self._looked_up(node, texts, frame)[0])
             elif isinstance(node, Const):
                 texts[node] = _typed_constant(node)
             else:
                 assert isinstance(node, Op)
-                text = _operation(node, texts)
+                text = _operation(node, texts, self._scope.is_fast)
                 needs_name = uses[node] > 1 or (uses[node] and len(text) > _LONGEST_INLINE)
                 texts[node] = self.assign("t", text) if needs_name else text
         return texts[expr]
 
-    def _looked_up(self, position: str, extent: Extent, stride: Extent) -> str:
-        """The offset of a position, which is kept inside its dimension."""
-        size, last, step = (self.index(n, ()) for n in (as_index(extent), as_index(extent) - 1, as_index(stride)))
-        wrapped = f"tl.where({position} < 0, {position} + {size}, {position})"
-        inside = self.assign("position", f"tl.minimum(tl.maximum({wrapped}, 0), {last}).to(tl.int64)")
-        return f"{inside} * {step}"
+    def _as_filled_load(self, node: Expr) -> tuple[Load, Const] | None:
+        """If it pads a tensor with an infinity, as pooling does. The load's own mask can then supply that."""
+        match node:
+            case Op(
+                "where",
+                (test, Load() as load, Const() as fill) | (test, Op("cast", (Load() as load,)), Const() as fill),
+            ):
+                is_plain = load.dtype.is_float and load not in self.held and load not in self._boxes
+                is_its_mask = set(as_guards(test) or [None]) <= set(self._bounds(load))
+                return (load, fill) if is_plain and is_its_mask and math.isinf(fill.value) else None
+        return None
 
-    def _load(self, load: Load, frame: Sequence[Var], shift: str = "") -> str:
+    def _looked_up(self, gather: Gather, texts: Mapping[Expr, str], frame: Sequence[Var]) -> tuple[str, list[str]]:
+        """Check its positions. Returns their offset, which stays inside the table, and the tests that they pass."""
+        shift, tests = "", []
+        for at, extent, stride in gather.lookups:
+            size, last, step = (self.index(n, ()) for n in (as_index(extent), as_index(extent) - 1, as_index(stride)))
+            position = convert(texts[at], at.dtype, DType.int64)
+            if gather.wraps:
+                position = self.assign("position", f"tl.where({position} < 0, {position} + {size}, {position})")
+            tests.append(self.assign("is_legal", f"({position} >= 0) & ({position} < {size})"))
+            self._assert(Tile(tests[-1], tuple(frame) if self.dims(at) else ()), [*self._active, *bounds_in(at)])
+            shift += f" + tl.minimum(tl.maximum({position}, 0), {last}) * {step}"
+        return shift, tests
+
+    def _assert(self, is_legal: Tile, guards: Sequence[Guard]) -> None:
+        guards = [guard for guard in dict.fromkeys(guards) if guard not in self._scope.known]
+        frame = self.frame({*is_legal.dims, *variables(guard.index for guard in guards)})
+        failures = (f" | ({self.index(guard.index, frame)} >= {guard.bound})" for guard in guards)
+        self._out.line(f'tl.device_assert({is_legal.within(frame)}{"".join(failures)}, "index out of range")')
+
+    def _load(self, load: Load, frame: Sequence[Var], shift: str = "", fill: str = "0") -> str:
         if not shift and (box := self._boxes.get(load)):
             text = self._through(box, load.buffer, "load")
             if len(box.dims) < len(box.corner):
                 text += f".reshape{shape_of(box.dims)}"
             return Tile(self.assign(load.buffer.name, text), box.dims).within(frame)
         bounds = self._bounds(load)
-        options = f", mask={self.mask(bounds, frame)}, other=0" if bounds else ""
+        options = f", mask={self.mask(bounds, frame)}, other={fill}" if bounds else ""
         if load in self._eviction:
             options += f', eviction_policy="{self._eviction[load]}"'
         return self.assign(load.buffer.name, f"tl.load({self.address(load, bounds, frame)}{shift}{options})")
 
-    def store(self, access: Load, value: Tile, guards: Sequence[Guard]) -> None:
+    def store(self, place: Load | Gather, value: Tile, guards: Sequence[Guard]) -> None:
+        access = accessed(place)
         if box := self._boxes.get(access):
             text = value.within(box.dims)
             text = text if len(value.dims) == len(box.dims) else f"tl.broadcast_to({text}, {shape_of(box.dims)})"
             text += f".reshape{box.descriptor.block}" if len(box.dims) < len(box.corner) else ""
             self._out.line(self._through(box, access.buffer, "store", text))
             return
-        frame = self.frame({*access.offset.vars, *value.dims, *variables(guard.index for guard in guards)})
-        mask = f", mask={self.mask(guards, frame)}" if guards else ""
-        self._out.line(f"tl.store({self.address(access, guards, frame, full=True)}, {value.within(frame)}{mask})")
+        frame = self.frame({*self.dims(place), *value.dims, *variables(guard.index for guard in guards)})
+        shift, tests = "", [self.mask(guards, frame)] if guards else []
+        if isinstance(place, Gather):  # an illegal position must leave the destination as it was
+            shift, legal = self._looked_up(place, {at: self.value(at, frame) for at in place.args}, frame)
+            tests = [f"({test})" for test in tests] + legal
+        mask = f", mask={' & '.join(tests)}" if tests else ""
+        address = self.address(access, guards, frame, full=True) + shift
+        self._out.line(f"tl.store({address}, {value.within(frame)}{mask})")
 
     def _through(self, box: Box, buffer: Buffer, method: str, *rest: str) -> str:
         key = buffer, box.descriptor
@@ -231,6 +291,15 @@ def _reach(index: Index) -> int:
     return max([total, *(_reach(atom.operand) for atom, _ in index.terms if not isinstance(atom, Var))])
 
 
+def _needed_without(expr: Expr, leaves: Collection[Expr]) -> set[Expr]:
+    """Its subexpressions, without what only those `leaves` use."""
+    needed = {expr}
+    for node in reversed(nodes(expr)):
+        if node in needed and node not in leaves:
+            needed.update(operands(node))
+    return needed
+
+
 def _address_vars(access: Load, guards: Sequence[Guard]) -> frozenset[Var]:
     return access.offset.vars | variables(guard.index for guard in guards)
 
@@ -241,7 +310,7 @@ def _typed_constant(constant: Const) -> str:
     return f"tl.full((), {literal(constant)}, {type_name(constant.dtype)})"
 
 
-def _operation(node: Op, texts: Mapping[Expr, str]) -> str:
+def _operation(node: Op, texts: Mapping[Expr, str], is_fast: bool) -> str:
     if node.name == "cast":
         return convert(texts[node.args[0]], node.args[0].dtype, node.dtype)
     values = node.args[1:] if node.name == "where" else node.args
@@ -256,4 +325,6 @@ def _operation(node: Op, texts: Mapping[Expr, str]) -> str:
             return literal(arg)
         return texts[arg]
 
+    if is_fast and node.dtype is DType.float32 and node.name in _FAST_CALLS:
+        return _FAST_CALLS[node.name].format(*map(operand, node.args))
     return operation(node.name, values[0].dtype, *map(operand, node.args))

@@ -20,6 +20,7 @@ from torch_autosched.search.measure.checking import draws
 from torch_autosched.search.measure.checking.bounded import roundings_per_term
 from torch_autosched.search.measure.checking.expectation import Expectation
 from torch_autosched.search.measure.checking.fences import POISON, Fenced, memory_for
+from torch_autosched.search.measure.checking.places import WrittenElements
 from torch_autosched.search.measure.checking.reference import Reference
 from torch_autosched.search.measure.checking.room import Room, room_for, tensor_bytes
 from torch_autosched.search.measure.checking.slicing import Box, volume
@@ -75,7 +76,7 @@ class Case:
 
     def __init__(self, setting: _Setting, fill: draws.Fill, memory: _Memory, room: Room) -> None:
         self._setting, self._fill, self.memory = setting, fill, memory
-        self.sizes, program = setting.sizes, setting.program
+        self.sizes, self.program = setting.sizes, (program := setting.program)
 
         def reference() -> Reference:
             return Reference(program, [fenced.tensor for fenced in memory.filled(setting, fill)], room.working)
@@ -88,6 +89,11 @@ class Case:
     def place(self) -> list[Fenced]:
         """The inputs, which are written again if another case has used their memory."""
         return self.memory.filled(self._setting, self._fill)
+
+    def place_afresh(self) -> None:
+        """After a kernel that writes to its inputs has been timed on them."""
+        self.memory.filled_for = None
+        self.place()
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -172,23 +178,30 @@ def _terms(compute: Compute) -> int:
 
 def check(lowered: Lowered, entry: Entry, case: Case) -> str | None:
     """Run the kernel once, after its preparation. Returns what it did wrong, if anything."""
-    device, values, outputs = case.inputs[0].device, case.inputs, case.poisoned_outputs()
+    program = case.program
+    if program.writes:
+        case.place_afresh()
+    device, values = case.inputs[0].device, case.inputs
+    outputs = dict(zip(program.outputs, case.poisoned_outputs()))
+    places = {write.source: WrittenElements(write, dict(zip(program.inputs, values))) for write in program.writes}
 
     def fresh(buffer: Buffer) -> Fenced:
         fixed = buffer.at(case.sizes)
         return Fenced(fixed, memory_for(fixed, str(device)), _WRITE_FENCE)
 
     for part in lowered.parts:
-        written = list(outputs) if part is lowered else [fresh(buffer) for buffer in part.outputs]
+        written = [outputs[b] for b in program.results] if part is lowered else [fresh(b) for b in part.outputs]
         written += map(fresh, part.workspaces)
         addresses = [tensor.data_ptr() for tensor in (*part.select(values), *(fenced.tensor for fenced in written))]
         (entry if part is lowered else load(part))([*addresses, *(case.sizes[size] for size in part.sizes)], device)
+        for source in places if part is lowered else ():
+            places[source].move_to(outputs[source].tensor)
         if not all(fenced.is_intact() for fenced in (*written, *case.place())):
             return STRAY_WRITE
         values += [fenced.tensor for fenced in written[: len(part.outputs)]]
     del written  # its workspaces, before the reference needs room
-    for buffer, fenced, expected in zip(lowered.outputs, outputs, case.expected):
-        if problem := compare(fenced.tensor, expected):
+    for (buffer, fenced), expected in zip(outputs.items(), case.expected):
+        if problem := expected.difference(fenced.tensor, places[buffer].contested if buffer in places else None):
             return f"wrong result in {buffer.name}: {problem}"
     return None
 

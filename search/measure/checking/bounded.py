@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_autosched.lowering.ir.approximation import APPROXIMATED
 from torch_autosched.lowering.ir.contraction import as_contraction, reuses_a_factor
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Load, Op, nodes
@@ -21,6 +22,7 @@ from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.runtime.launcher import torch_dtype
 
 _FUNCTION_ROUNDINGS = 8  # four units in the last place
+_APPROXIMATE_ROUNDINGS = 4  # two such units, as PTX promises of its fast division
 _SUM_ROUNDINGS, _PRODUCT_ROUNDINGS, _NARROW_PRODUCT_ROUNDINGS = 1 << 8, 1 << 12, 1 << 16
 _TF32_ERROR = 2.0**-10  # tensor cores truncate
 _MONOTONIC: dict[str, Callable[..., Tensor]] = {
@@ -135,7 +137,8 @@ def cast(x: Bounded, source: DType, target: DType) -> Bounded:
     return _spread(lambda value: widened((value.float() if target.is_half else value).to(torch_dtype(target))), [x])
 
 
-def apply(node: Op, operands: Sequence[Bounded]) -> Bounded:
+def apply(node: Op, operands: Sequence[Bounded], approximates: bool = False) -> Bounded:
+    """If it `approximates`, the result is on its way to a half type, and a fast division will do."""
     name, dtype = node.name, node.args[-1].dtype
     if name == "cast":
         value, error = cast(operands[0], dtype, node.dtype)
@@ -170,7 +173,9 @@ def apply(node: Op, operands: Sequence[Bounded]) -> Bounded:
         if name in ("div", "pow"):  # not monotonic across zero
             pole = b if name == "div" else a
             error = error.masked_fill((pole.error >= pole.value.abs()) & (pole.error > 0), torch.inf)
-        if name not in ("mul", "div", "sqrt", "floor", "ceil"):
+        if approximates and name in APPROXIMATED:
+            roundings = _APPROXIMATE_ROUNDINGS
+        elif name not in ("mul", "div", "sqrt", "floor", "ceil"):
             # A GPU computes exp as exp2(x * log2(e)), so the rounding of that product grows with x.
             roundings = _FUNCTION_ROUNDINGS + (2 * a.value.abs().clamp(max=1000) if name == "exp" else 0)
     rounding = roundings * _roundoff(dtype) * (value.abs() + error) + _tiny(dtype)

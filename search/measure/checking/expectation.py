@@ -54,7 +54,7 @@ class Expectation:
     def is_kept_whole(self) -> bool:
         return all(limits for _, limits in self._slices)
 
-    def difference(self, actual: Tensor) -> str | None:
+    def difference(self, actual: Tensor, ignored: Tensor | None = None) -> str | None:
         actual = actual.view(torch.uint8) if actual.dtype == torch.bool else actual
         suspects = [(box, None) for box in _suspects(actual)] if self._is_sampled else []
         reference = self._reference() if suspects or not self.is_kept_whole else None
@@ -62,7 +62,10 @@ class Expectation:
             if limits is None:
                 assert reference is not None
                 limits = _limits(reference.values(self._buffer, box), self._buffer.dtype)
-            if problem := _outside(actual[as_slices(box)], limits, box):
+            part = actual[as_slices(box)]
+            if problem := _outside(
+                part if ignored is None else limits[0].where(ignored[as_slices(box)], part), limits, box
+            ):
                 return problem
         return None
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_autosched.lowering.ir.approximation import may_approximate
 from torch_autosched.lowering.ir.contraction import written_factors
 from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Gather, IndexValue, Load, Op, nodes, operands
 from torch_autosched.lowering.ir.index import Div, Index, Scaled, Var
@@ -59,6 +60,7 @@ class Reference:
     def __init__(self, program: Program, inputs: Sequence[Tensor], room: int) -> None:
         self._precision, self._room, self.device = program.precision, room, inputs[0].device
         self._inputs = {b: _Block(b, whole(b.shape), tensor, None) for b, tensor in zip(program.inputs, inputs)}
+        self._approximates = may_approximate(program)
         self._held: list[_Block] = []  # for the pieces under way
         self._kept: list[_Block] = []  # small results of much work, such as a total that every piece divides by
         self._slicer = Slicer(program, lambda buffer, box: self._find(buffer, box) is not None)
@@ -110,7 +112,7 @@ class Reference:
                     self._keep(block)
             if not any(block is other for other in self._held):  # one that is only kept may be dropped at any time
                 self._held.append(block)
-        return _Evaluator(compute, piece.region, self._find, self.device).terms()
+        return _Evaluator(compute, piece.region, self._find, self.device, self._approximates).terms()
 
     def _keep(self, block: _Block) -> None:
         if _bytes([block]) <= self._room // _LEAST_SHARE:
@@ -171,8 +173,14 @@ class _Evaluator:
     """One piece. Tensors have one dimension for each axis of the computation, of size 1 where they do not vary."""
 
     def __init__(
-        self, compute: Compute, region: Region, find: Callable[[Buffer, Box], _Block | None], device: torch.device
+        self,
+        compute: Compute,
+        region: Region,
+        find: Callable[[Buffer, Box], _Block | None],
+        device: torch.device,
+        approximates: bool,
     ) -> None:
+        self._approximates = approximates
         self._compute, self._region, self._find, self._device = compute, region, find, device
         self._spatial_rank, self._rank = len(compute.axes), len(compute.all_axes)
         self._term_counts = [len(region[axis]) for axis in compute.reduce_axes]
@@ -226,21 +234,10 @@ class _Evaluator:
             constant = torch.full([1] * self._rank, node.value, dtype=torch_dtype(node.dtype), device=self._device)
             return exact(widened(constant))
         assert isinstance(node, Op)
-        return apply(node, arguments)
+        return apply(node, arguments, self._approximates)
 
     def _index(self, index: Index) -> Tensor:
-        total = torch.full([1] * self._rank, index.constant, device=self._device)
-        for atom, coefficient in index.terms:
-            if isinstance(atom, Var):
-                values = self._region[atom]
-                shape = [len(values) if axis is atom else 1 for axis in self._compute.all_axes]
-                term = torch.arange(values.start, values.stop, values.step, device=self._device).view(shape)
-            else:
-                assert not isinstance(atom, Scaled)
-                operand = self._index(atom.operand)
-                term = operand // atom.divisor if isinstance(atom, Div) else operand % atom.divisor
-            total = total + term * coefficient
-        return total
+        return index_values(index, {axis: self._region[axis] for axis in self._compute.all_axes}, self._device)
 
     def _loaded(self, load: Load, positions: dict[int, Tensor]) -> Bounded:
         """`positions` take the place of the load's own indices along their dimensions."""
@@ -279,3 +276,19 @@ class _Evaluator:
             offset = offset + position * stride
         span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
         return tensor.as_strided([span], [1]).index_select(0, offset.flatten()).view(offset.shape)
+
+
+def index_values(index: Index, region: Region, device: torch.device) -> Tensor:
+    """With one dimension for each axis of the region, in its order."""
+    total = torch.full([1] * len(region), index.constant, device=device)
+    for atom, coefficient in index.terms:
+        if isinstance(atom, Var):
+            values = region[atom]
+            shape = [len(values) if axis is atom else 1 for axis in region]
+            term = torch.arange(values.start, values.stop, values.step, device=device).view(shape)
+        else:
+            assert not isinstance(atom, Scaled)
+            operand = index_values(atom.operand, region, device)
+            term = operand // atom.divisor if isinstance(atom, Div) else operand % atom.divisor
+        total = total + term * coefficient
+    return total

@@ -8,6 +8,7 @@ from typing import ClassVar
 from torch_autosched.lowering.backends.cpu.hardware import cpu_of
 from torch_autosched.lowering.codegen.lowered import Lowered
 from torch_autosched.lowering.errors import LoweringError
+from torch_autosched.lowering.ir.contraction import as_contraction
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import Compute
@@ -57,7 +58,9 @@ class CpuTuner(TargetTuner):
     def overflow_penalty(self, sch: Schedule) -> float:
         return 1 if FitsRegisters().apply(sch) else _SPILLING_PENALTY
 
-    def beats_library_untuned(self, products: Sequence[Compute]) -> bool:
+    def beats_library_untuned(self, task: Task, products: Sequence[Compute]) -> bool:
+        if task.spared_bytes > task.program.bytes_moved and not any(map(as_contraction, products)):
+            return True  # memory sets the pace, and the library would move twice as much
         return all(buffer.dtype is DType.float32 for compute in products for buffer in compute.reads)
 
     def require_fit(self, sch: Schedule, lowered: Lowered) -> None:

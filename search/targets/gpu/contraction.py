@@ -4,52 +4,119 @@ There is a program for each tile; or a persistent one for each multiprocessor, w
 or, where tiles are few and K is long, several for each tile, whose parts a second kernel adds up.
 """
 
+from collections.abc import Sequence
 from enum import Enum, auto
 from math import prod
+from typing import NamedTuple
 
+from torch_autosched.lowering.backends.triton.descriptors import has_aligned_rows
 from torch_autosched.lowering.backends.triton.gpus import gpu_of
 from torch_autosched.lowering.backends.triton.intrinsics import LEAST_DOT_DEPTH
+from torch_autosched.lowering.backends.triton.specialising import specialisation
+from torch_autosched.lowering.ir.contraction import as_contraction, flat_factors, narrowest
 from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.ir.expr import Load
 from torch_autosched.lowering.ir.index import ceil_div
+from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.contraction import Depth, MatmulLoops, fastest_instruction, matmul_loops
-from torch_autosched.search.rules.steps import attach_epilogue, choose, extent, parallelize, powers_of_two
+from torch_autosched.search.rules.steps import (
+    SharedChoices,
+    attach_epilogue,
+    choose,
+    extent,
+    loops_below,
+    parallelize,
+    powers_of_two,
+)
+from torch_autosched.search.targets.gpu import matrix_vector
 from torch_autosched.search.targets.gpu.estimate import WARP_GROUP_ROWS
+from torch_autosched.search.targets.gpu.padding import with_aligned_rows
+from torch_autosched.search.targets.gpu.siblings import (
+    Twins,
+    column_tiles,
+    family_of,
+    inline_the_norm,
+    statistics_before,
+    take_own_statistics,
+)
 from torch_autosched.search.targets.gpu.steps import (
     TMA_POINTS,
     can_store_by_tma,
+    finish_kernel,
     make_tile,
     offer_tma_loads,
+    pull_in_statistics,
     warp_counts,
 )
 
 _SMALLEST = 16
-_BUSY_SHARE = 0.8  # of the multiprocessors: with fewer programs, smaller tiles gain more than they lose
+_NARROWEST = 32  # of a first guess
+_FULL_SHARE = 0.8  # of the waves' places: with fewer tiles, the last wave is worth sharing out
 _FEWEST_STEPS = 4  # along K, for one part of a split
+_LONG_DEPTH = 4096  # from here on, parts of K fill the GPU better than narrower tiles do
 
 
 class _Form(Enum):
     PLAIN = auto()
     PERSISTENT = auto()
+    SPECIALISED = auto()  # persistent, with warps that only load and warps that only multiply
     SPLIT = auto()
+    NESTED = auto()  # a loop for a window's taps, around that over channels, which then has no division in it
+    STREAMED = auto()  # persistent programs share out the parts of all tiles, so that no last wave is half empty
+
+
+class _Member(NamedTuple):
+    twins: Twins
+    loops: MatmulLoops
+
+
+class _Tile(NamedTuple):
+    height: int
+    width: int
+    step: int
 
 
 class TileContraction:
     def apply(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
-        loops = matmul_loops(sch, block, _choose_depth)
-        if loops is None:
-            return [sch]
-        height, width, step = _first_tile(sch, loops)
-        tiles = _tile_count(sch, loops, height, width)
-        steps = prod(extent(sch, loop) for loop in loops.outer_depth) * ceil_div(extent(sch, loops.k), step)
-        units = gpu_of(sch.state.target).multiprocessors
-        forms = [_Form.PLAIN]
-        if tiles > 2 * units:
-            forms.append(_Form.PERSISTENT)
-        if tiles < units and steps >= 2 * _FEWEST_STEPS:
-            forms.append(_Form.SPLIT)
-        return [_build(sch.copy(), loops, form) for form in forms]
+        if not as_contraction(sch.get(block).compute):
+            return matrix_vector.spaces(sch, block)
+        return [space for start in with_aligned_rows(sch, block) for space in _spaces(start, block)]
+
+
+def _spaces(sch: Schedule, block: BlockRV) -> list[Schedule]:
+    inline_the_norm(sch, block)
+    family = family_of(sch, block)
+    is_alone = len(family) == 1 and not family[0].second and not statistics_before(sch.state, sch.get(block))
+    members = []
+    for twins in family:
+        take_own_statistics(sch, twins)
+        loops = matmul_loops(sch, twins.first, _choose_depth)
+        assert loops is not None
+        members.append(_Member(twins, loops))
+    loops, units = members[0].loops, gpu_of(sch.state.target).multiprocessors
+    tile, coarse = _first_tile(sch, members, _NARROWEST), _first_tile(sch, members, WARP_GROUP_ROWS)
+    tiles, depth = _tile_count(sch, members, tile), prod(extent(sch, loop) for loop in (*loops.outer_depth, loops.k))
+    may_split = is_alone and not family[0].distance and depth >= 2 * _FEWEST_STEPS * coarse.step
+    forms = [(_Form.PLAIN, tile)]
+    if len(family) == 1 and tiles > 2 * units:
+        forms.append((_Form.PERSISTENT, tile))
+        if is_alone and specialisation(sch.state.target) and _loads_plain_matrices(sch.get(block).compute):
+            forms.append((_Form.SPECIALISED, tile._replace(width=min(tile.width, 128))))
+    if may_split and _tile_count(sch, members, coarse) < units:
+        is_likelier = depth >= _LONG_DEPTH and _tile_count(sch, members, coarse) < units // 2
+        forms.insert(0 if is_likelier else len(forms), (_Form.SPLIT, coarse))
+    if may_split and depth >= _LONG_DEPTH and units < tiles < _FULL_SHARE * units * ceil_div(tiles, units):
+        forms.append((_Form.STREAMED, tile))
+    if loops.outer_depth and extent(sch, loops.k) >= _FEWEST_STEPS * tile.step:
+        forms.append((_Form.NESTED, tile))
+    return [_build(sch.copy(), members, form, guess) for form, guess in forms]
+
+
+def _loads_plain_matrices(product: Compute) -> bool:
+    factors = list(map(narrowest, flat_factors(product.body)))
+    return all(isinstance(f, Load) and f.dtype.is_half and has_aligned_rows(f.buffer) and not f.bounds for f in factors)
 
 
 def _choose_depth(sch: Schedule, loops: list[LoopRV]) -> Depth:
@@ -60,22 +127,27 @@ def _choose_depth(sch: Schedule, loops: list[LoopRV]) -> Depth:
     return Depth([loop for loop in loops if loop is not longest], longest, [])
 
 
-def _tile_count(sch: Schedule, loops: MatmulLoops, height: int, width: int) -> int:
-    batch = prod(extent(sch, loop) for loop in loops.batch)
-    return batch * ceil_div(extent(sch, loops.m), height) * ceil_div(extent(sch, loops.n), width)
+def _tile_count(sch: Schedule, members: Sequence[_Member], tile: _Tile) -> int:
+    def count(loops: MatmulLoops) -> int:
+        batch = prod(extent(sch, loop) for loop in loops.batch)
+        return batch * ceil_div(extent(sch, loops.m), tile.height) * ceil_div(extent(sch, loops.n), tile.width)
+
+    return sum(count(member.loops) for member in members)
 
 
-def _sides(sch: Schedule, loops: MatmulLoops) -> list[list[int]]:
+def _sides(sch: Schedule, members: Sequence[_Member]) -> list[list[int]]:
     """The candidates along M, N and K. Without a dot, a program holds all of a step's products at once."""
+    loops = members[0].loops
     dot = fastest_instruction(sch, loops.block)
-    sides = [powers_of_two(_SMALLEST, 256 if dot else 32, extent(sch, loop)) for loop in (loops.m, loops.n)]
+    lengths = extent(sch, loops.m), max(extent(sch, member.loops.n) for member in members)
+    sides = [powers_of_two(_SMALLEST, 256 if dot else 32, length) for length in lengths]
     return [*sides, powers_of_two(dot.depth, 256, extent(sch, loops.k)) if dot else [4, 8]]
 
 
-def _first_tile(sch: Schedule, loops: MatmulLoops) -> tuple[int, int, int]:
+def _first_tile(sch: Schedule, members: Sequence[_Member], narrowest: int) -> _Tile:
     """The largest tile that pays, halved while some multiprocessors would have no program."""
-    gpu, (heights, widths, _) = gpu_of(sch.state.target), _sides(sch, loops)
-    dot, reads = fastest_instruction(sch, loops.block), sch.get(loops.block).compute.reads
+    gpu, (heights, widths, _), block = gpu_of(sch.state.target), _sides(sch, members), members[0].loops.block
+    dot, reads = fastest_instruction(sch, block), sch.get(block).compute.reads
     is_narrow = any(buffer.dtype.is_half for buffer in reads) or (dot is not None and dot.operand is DType.int8)
     if is_narrow and gpu.has_warp_groups:
         tallest, widest = 128, 256
@@ -83,59 +155,119 @@ def _first_tile(sch: Schedule, loops: MatmulLoops) -> tuple[int, int, int]:
         tallest, widest = 128, 128
     else:  # without tensor cores, each thread also holds its rows and columns of the factors
         tallest, widest = 64, 64
+    if any(member.twins.second for member in members):
+        widest //= 2
     height, width = min(heights[-1], tallest), min(widths[-1], widest)
-    while (
-        _tile_count(sch, loops, height, width) < _BUSY_SHARE * gpu.multiprocessors
-        and max(height, width) > WARP_GROUP_ROWS
-    ):
-        height, width = (height, width // 2) if width >= height else (height // 2, width)
-    return height, width, 64 if is_narrow or height * width <= 1024 else 32
+    while _tile_count(sch, members, _Tile(height, width, 0)) < gpu.multiprocessors:
+        if height > max(width, WARP_GROUP_ROWS):
+            height //= 2
+        elif width > WARP_GROUP_ROWS or (width > narrowest and height <= WARP_GROUP_ROWS):
+            width //= 2
+        elif height > WARP_GROUP_ROWS:
+            height //= 2
+        else:
+            break
+    return _Tile(height, width, 64 if is_narrow or height * width <= 1024 else 32)
 
 
-def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
-    block, gpu, guess = loops.block, gpu_of(sch.state.target), _first_tile(sch, loops)
-    compute, tiles = sch.get(block).compute, _tile_count(sch, loops, *guess[:2])
-    (m, m_tile), (n, n_tile), (k, k_tile) = (
-        sch.split(loop, [None, choose(sch, sides, side)])
-        for loop, sides, side in zip((loops.m, loops.n, loops.k), _sides(sch, loops), guess)
-    )
-    sch.reorder(m, n, *loops.outer_depth, k, m_tile, n_tile, k_tile)
-    k = sch.fuse(*loops.outer_depth, k) if loops.outer_depth else k  # only the innermost loop is pipelined
-    make_tile(sch, block, [m_tile, n_tile, k_tile])
-    grid = [*loops.batch, *_grouped(sch, m, n, tiles)]
-
-    if form is _Form.SPLIT:
-        wanted = min(ceil_div(gpu.multiprocessors, tiles), extent(sch, k) // _FEWEST_STEPS)
-        part, k = sch.split(k, [choose(sch, [2, 3, 4, 6, 8, 12, 16, 24, 32, 64], wanted), None])
-        block = sch.rfactor(part, 0)
-        grid.append(part)
-    elif form is _Form.PERSISTENT:
-        programs = choose(sch, [gpu.multiprocessors * count for count in (1, 2, 4)], gpu.multiprocessors)
-        turn, program = sch.split(sch.fuse(*grid), [None, programs])
-        sch.reorder(program, turn)
-        grid = [program]
-    parallelize(sch, grid)
-    writers = [block, *attach_epilogue(sch, block, turn if form is _Form.PERSISTENT else grid[-1])]
-
-    is_large = compute.points >= TMA_POINTS
-    offer_tma_loads(sch, block, is_large)
-    if form is not _Form.SPLIT and can_store_by_tma(sch, writers[-1]):
-        sch.annotate(writers[-1], "tma_store", choose(sch, [0, 1], int(is_large)))
-    if form is _Form.PERSISTENT:
-        sch.annotate(turn, "flatten", choose(sch, [0, 1], 1))
-    else:
-        sch.annotate(k, "peel", 1)
-    sch.annotate(block, "num_warps", choose(sch, warp_counts(sch, 2, 8), 8 if guess[0] * guess[1] >= 128 * 128 else 4))
-    sch.annotate(block, "num_stages", choose(sch, [1, 2, 3, 4, 5, 6], 2 if gpu.is_amd else 3))
+def _build(sch: Schedule, members: Sequence[_Member], form: _Form, guess: _Tile) -> Schedule:
+    builder = _Builder(sch, members, form, guess)
+    blocks = [builder.kernel(member) for member in members]
+    for block in blocks[1:]:
+        sch.join_launch(block, blocks[0])
+    accumulators = guess.height * guess.width * (2 if members[0].twins.second else 1)
+    warps = 8 if accumulators >= (128 * 128 if builder.gpu.has_warp_groups else 128 * 256) else 4
+    counts = builder.specialisation.warps if builder.specialisation else warp_counts(sch, 2, 8)
+    sch.annotate(blocks[0], "num_warps", choose(sch, counts, warps))
+    sch.annotate(blocks[0], "num_stages", choose(sch, [1, 2, 3, 4, 5, 6], 2 if builder.gpu.is_amd else 3))
+    finish_kernel(sch, blocks[0])
     return sch
 
 
-def _grouped(sch: Schedule, m: LoopRV, n: LoopRV, tiles: int) -> list[LoopRV]:
-    """Programs that run together take a few rows of tiles column by column, and so share more in the L2 cache."""
-    rows = extent(sch, m)
-    if tiles <= gpu_of(sch.state.target).multiprocessors or extent(sch, n) == 1 or rows == 1:
-        return [m, n]
-    sizes = sorted({*powers_of_two(1, 16, rows), even := max(size for size in range(1, 13) if rows % size == 0)})
-    group, row = sch.split(m, [None, choose(sch, sizes, even)])
-    sch.reorder(group, n, row)
-    return [group, n, row]
+class _Builder:
+    """Schedules each member of a family with the same decisions."""
+
+    def __init__(self, sch: Schedule, members: Sequence[_Member], form: _Form, guess: _Tile) -> None:
+        self._sch, self._form, self._guess, self._choose = sch, form, guess, SharedChoices(sch)
+        self._sides, self._tiles = _sides(sch, members), _tile_count(sch, members, guess)
+        self._distance = max(member.twins.distance or 0 for member in members)
+        self.gpu = gpu_of(sch.state.target)
+        self.specialisation = specialisation(sch.state.target) if form is _Form.SPECIALISED else None
+
+    def kernel(self, member: _Member) -> BlockRV:
+        """Returns the block that multiplies."""
+        sch, (twins, loops), (heights, _, steps) = self._sch, member, self._sides
+        block, is_large = loops.block, sch.get(loops.block).compute.points >= TMA_POINTS
+        m, m_tile = sch.split(loops.m, [None, self._choose("height", heights, self._guess.height)])
+        n, n_tile = self._columns(loops.n, twins.distance)
+        k, k_tile = sch.split(loops.k, [None, self._choose("step", steps, self._guess.step)])
+        sch.reorder(m, n, *loops.outer_depth, k, m_tile, n_tile, k_tile)
+        if loops.outer_depth and self._form is not _Form.NESTED:  # only the innermost loop is pipelined
+            k = sch.fuse(*loops.outer_depth, k)
+        make_tile(sch, block, [m_tile, n_tile, k_tile])
+        grid = [*loops.batch, *self._grouped(m, n)]
+        if self._form in (_Form.SPLIT, _Form.STREAMED):
+            part, k = sch.split(k, [self._parts(extent(sch, k)), None])
+            block = sch.rfactor(part, 0)
+            grid.append(part)
+        home, is_persistent = grid[-1], self._form in (_Form.PERSISTENT, _Form.SPECIALISED, _Form.STREAMED)
+        if is_persistent:
+            units = self.gpu.multiprocessors
+            home, program = sch.split(sch.fuse(*grid), [None, choose(sch, [units, 2 * units, 4 * units], units)])
+            sch.reorder(program, home)
+            grid = [program]
+        parallelize(sch, grid)
+        if twins.second:
+            sch.compute_with(twins.second, k)
+            make_tile(sch, twins.second, loops_below(sch, twins.second, k))
+        writers = [block, *attach_epilogue(sch, block, home)]
+        if statistics_before(sch.state, sch.get(block)):
+            pull_in_statistics(sch, home)
+        if self.specialisation:
+            self._specialise(block, writers[-1], home)
+            return block
+        for product in filter(None, (block, twins.second)):
+            offer_tma_loads(sch, product, is_large, self._choose)
+        if self._form in (_Form.PLAIN, _Form.PERSISTENT) and can_store_by_tma(sch, writers[-1]):
+            sch.annotate(writers[-1], "tma_store", self._choose("tma_store", [0, 1], int(is_large)))
+        if is_persistent:
+            sch.annotate(home, "flatten", choose(sch, [0, 1], 1))
+        else:
+            sch.annotate(k, "peel", 1)
+        return block
+
+    def _specialise(self, product: BlockRV, writer: BlockRV, turn: LoopRV) -> None:
+        sch, needed = self._sch, self.specialisation
+        assert needed is not None
+        sch.annotate(product, "tma_loads", 1)
+        if needed.may_store_by_tma and can_store_by_tma(sch, writer):
+            sch.annotate(writer, "tma_store", choose(sch, [0, 1], 1))
+        sch.annotate(turn, "flatten", needed.flatten)
+        sch.annotate(turn, "warp_specialize", 1)
+
+    def _columns(self, columns: LoopRV, distance: int | None) -> tuple[LoopRV, LoopRV]:
+        """Columns that an epilogue mixes must be in one tile, which holds whole rows or else two runs from one."""
+        sch, widths, guess = self._sch, self._sides[1], self._guess.width
+        if guess >= 2 * self._distance:
+            whole_rows = [width for width in widths if width >= 2 * self._distance]
+            return tuple(sch.split(columns, [None, self._choose("width", whole_rows, guess)]))
+        halves = [width // 2 for width in widths if width <= 2 * self._distance]
+        return column_tiles(sch, columns, self._choose("half_width", halves, guess // 2), distance)
+
+    def _parts(self, steps: int) -> object:
+        units, counts = self.gpu.multiprocessors, [2, 3, 4, 6, 8, 12, 16, 24, 32, 64]
+        if self._form is _Form.STREAMED:  # the fewest that leave the last turn nearly full
+            wanted = min(counts[:4], key=lambda count: (ceil_div(self._tiles * count, units) + 0.25 * count) / count)
+        else:
+            wanted = min(ceil_div(units, self._tiles), steps // _FEWEST_STEPS)
+        return choose(self._sch, counts, wanted)
+
+    def _grouped(self, m: LoopRV, n: LoopRV) -> list[LoopRV]:
+        """Programs that run together take a few rows of tiles column by column, and so share more in the L2 cache."""
+        sch, rows = self._sch, extent(self._sch, m)
+        if self._tiles <= self.gpu.multiprocessors or extent(sch, n) == 1 or rows == 1:
+            return [m, n]
+        sizes = sorted({*powers_of_two(1, 16, rows), even := max(size for size in range(1, 13) if rows % size == 0)})
+        group, row = sch.split(m, [None, self._choose("group", sizes, even)])
+        sch.reorder(group, n, row)
+        return [group, n, row]

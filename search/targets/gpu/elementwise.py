@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 
-from torch_autosched.lowering.schedule.instruction import BlockRV
+from torch_autosched.lowering.errors import ScheduleError
+from torch_autosched.lowering.ir.tree import blocks_under, kernel_of
+from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.elementwise import cut_into_tiles
 from torch_autosched.search.rules.steps import attach_epilogue, choose, nearest, parallelize
-from torch_autosched.search.rules.traits import is_frozen
+from torch_autosched.search.rules.traits import is_costly, is_frozen
+from torch_autosched.search.targets.gpu.steps import finish_kernel
 
 _TILE = 1024  # elements
 
@@ -18,14 +22,38 @@ class TileElementwise:
         node = sch.get(block)
         if node.compute.reducer or not node.compute.axes:
             return [sch]
-        # Choices for what runs only once would dilute the search.
-        is_searched, sch = not is_frozen(sch.state, node), sch.copy()
-        pick = partial(choose, sch) if is_searched else nearest
-        tiles = cut_into_tiles(sch, block, _TILE, pick, pads_rows=True)
-        sch.vectorize(tiles.lanes)
-        if tiles.rows:
-            sch.vectorize(tiles.rows)
-        parallelize(sch, tiles.grid)
-        attach_epilogue(sch, block, tiles.grid[-1])
-        sch.annotate(block, "num_warps", pick([1, 2, 4, 8], 4))
+        sch = sch.copy()
+        tile_elementwise(sch, block)
         return [sch]
+
+
+def tile_elementwise(sch: Schedule, block: BlockRV) -> LoopRV:
+    """Returns the innermost loop of its grid."""
+    # Choices for what runs only once would dilute the search.
+    pick = nearest if is_frozen(sch.state, sch.get(block)) else partial(choose, sch)
+    tiles = cut_into_tiles(sch, block, _TILE, pick, pads_rows=True)
+    lanes = [*filter(None, [tiles.rows]), tiles.lanes]
+    if tiles.rows and not tiles.transposes and not is_costly(sch.get(block).compute):
+        # In a flat tile each thread loads what it needs of a broadcast row. Otherwise that goes through shared memory.
+        lanes = [sch.fuse(*lanes)]
+    for loop in lanes:
+        sch.vectorize(loop)
+    parallelize(sch, tiles.grid)
+    attach_epilogue(sch, block, tiles.grid[-1])
+    if not _joined_a_neighbour(sch, block):
+        sch.annotate(block, "num_warps", pick([1, 2, 4, 8], 4))
+        finish_kernel(sch, block)
+    return tiles.grid[-1]
+
+
+def _joined_a_neighbour(sch: Schedule, block: BlockRV) -> bool:
+    """It shares the launch of an earlier elementwise kernel, if it needs nothing from there on."""
+    nest, node = sch.state, sch.get(block)
+    for kernel in nest.root.children[: nest.root.children.index(kernel_of(node))]:
+        first, *_ = members = blocks_under(kernel)
+        is_tiled = "num_warps" in first.annotations and not any(member.compute.reducer for member in members)
+        if is_tiled and not is_frozen(nest, first) and not is_frozen(nest, node):
+            with suppress(ScheduleError):
+                sch.join_launch(block, sch.get_block(first.name))
+                return True
+    return False

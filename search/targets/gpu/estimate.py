@@ -1,69 +1,40 @@
-"""What a Triton schedule should take on its GPU, from rooflines, waves and occupancy. It needs no compiler.
+"""What a Triton schedule should take on its GPU, read off its loops. It needs no compiler.
 
 The estimate ranks schedules. It is not a measurement, and is never shown as a time.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from math import prod
+from collections.abc import Hashable, Sequence
+from functools import reduce
+from math import hypot, prod
 
 from torch_autosched.lowering.backends.triton.descriptors import has_aligned_rows, is_aligned
-from torch_autosched.lowering.backends.triton.gpus import Gpu, gpu_of
+from torch_autosched.lowering.backends.triton.gpus import gpu_of
 from torch_autosched.lowering.backends.triton.intrinsics import DOTS
+from torch_autosched.lowering.codegen.plan import padded_output
+from torch_autosched.lowering.ir.contraction import flat_factors, narrowest
 from torch_autosched.lowering.ir.expr import Buffer, Load, gathers
-from torch_autosched.lowering.ir.index import Scaled, Var, ceil_div, next_power_of_two
+from torch_autosched.lowering.ir.index import ZERO, Mod, Scaled, Var, next_power_of_two
 from torch_autosched.lowering.ir.intrinsic import SummedTile, instruction_for
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.tree import Block, Loop, Node, blocks_under, loops_around, walk
-from torch_autosched.search.rules.traits import COSTLY_OPERATIONS, cost_in_operations
+from torch_autosched.search.rules.traits import COSTLY_OPERATIONS, ancestors, cost_in_operations
+from torch_autosched.search.targets.gpu.footprint import L2_BYTES_PER_CYCLE, LATENCY, Footprint
 
-MOST_REGISTERS = 255
 WARP_GROUP_ROWS = 64
-_BASE_REGISTERS = 28
 _LIVE_SHARE = 0.6  # of a block's values, in registers at one time
-_LAUNCH_US = 1.5
-_LATENCY = 800  # cycles, of a load from memory
+_LEAST_LIVE_SHARE = 0.25  # even if they are halves, and each is used up soon
 _SECTOR, _VECTOR = 32, 16  # bytes: the least that memory moves, and the most that a thread loads at once
-_SHARED_BYTES_PER_CYCLE, _L2_BYTES_PER_CYCLE = 128, 64  # for one multiprocessor
-_L2_SPEEDUP = 2.5  # over memory, for the whole GPU
-_MOST_RESIDENT = 32  # programs on one multiprocessor
-
-
-@dataclass
-class Footprint:
-    """One kernel. Cycles and `moved_bytes` are those of one program."""
-
-    programs: int
-    threads: int
-    registers: float = _BASE_REGISTERS
-    shared_bytes: int = 0
-    tensor_cycles: float = 0
-    other_cycles: float = 0
-    waiting_cycles: float = _LATENCY
-    moved_bytes: float = 0
-    distinct_bytes: float = 0
-
-    def resident(self, gpu: Gpu) -> int:
-        """How many programs share a multiprocessor."""
-        by_registers = gpu.registers // (self.threads * min(self.registers, MOST_REGISTERS))
-        by_memory = gpu.shared_bytes // max(1, self.shared_bytes)
-        return int(max(1, min(_MOST_RESIDENT, gpu.threads // self.threads, by_registers, by_memory)))
-
-    def most_registers(self, gpu: Gpu) -> int:
-        return min(MOST_REGISTERS, gpu.registers // self.threads)
-
-    def microseconds(self, gpu: Gpu) -> float:
-        turns = ceil_div(self.programs, gpu.multiprocessors)
-        waves = ceil_div(turns, self.resident(gpu))
-        memory_rate = gpu.memory_bytes_per_s / gpu.clock_hz
-        l2_rate = min(_L2_BYTES_PER_CYCLE, _L2_SPEEDUP * memory_rate / min(self.programs, gpu.multiprocessors))
-        # A program's own steps follow each other; those of its neighbours on the multiprocessor overlap them.
-        issue = max(1, gpu.lanes / self.threads)
-        alone = max(self.tensor_cycles + self.other_cycles * issue, self.moved_bytes / l2_rate) + self.waiting_cycles
-        shared = max(self.tensor_cycles, self.other_cycles, self.moved_bytes / l2_rate)
-        limits = [waves * alone, turns * shared, self.distinct_bytes / memory_rate]
-        return _LAUNCH_US + (max(limits) + 0.1 * (sum(limits) - max(limits))) / gpu.clock_hz * 1e6
+_SHARED_BYTES_PER_CYCLE = 128  # for one multiprocessor
+_WARP_GROUP_SHARE = 0.75  # of the data sheet's rate, which power and clocks leave to wgmma
+_NARROW_COPIES_PER_CYCLE = 8
+_STEP_CYCLES = 30  # for a dot's barriers and addresses
+_CHAIN_STALLS = 1.2
+_BANK_CONFLICTS = 3  # a float32 dot without tensor cores is so much slower if its right factor lies along K
+# Registers for each word of the accumulators, as ptxas assigns them. Operands and addresses take the rest.
+_WORDS_IN_A_CHAIN, _WORDS_IN_A_GROUPS_CHAIN, _WORDS_WITHOUT_TENSOR_CORES = 1.6, 1.15, 2.1
+_MOST_FOR_OPERANDS = 96
 
 
 def estimate_us(nest: Nest) -> float:
@@ -71,24 +42,40 @@ def estimate_us(nest: Nest) -> float:
 
 
 def footprints(nest: Nest) -> list[Footprint]:
-    """Of each kernel that runs at every call."""
+    """Of each launch that runs at every call."""
     if footprints not in nest.analyses:  # each post-processor asks, and then the cost model
-        every = (_Kernel(nest, root) for root in nest.root.children)
-        nest.analyses[footprints] = [kernel.footprint() for kernel in every if not kernel.is_preparation]
+        launches: list[list[Node]] = []
+        for root in nest.root.children:
+            if launches and any(block.launched_with for block in blocks_under(root)):
+                launches[-1].append(root)
+            else:
+                launches.append([root])
+        every = ([_Kernel(nest, root, launch) for root in launch] for launch in launches)
+        nest.analyses[footprints] = [
+            reduce(Footprint.launched_with, (kernel.footprint() for kernel in kernels))
+            for kernels in every
+            if not kernels[0].is_preparation
+        ]
     return nest.analyses[footprints]
 
 
 class _Kernel:
-    def __init__(self, nest: Nest, root: Node) -> None:
+    def __init__(self, nest: Nest, root: Node, launch: Sequence[Node]) -> None:
         self._nest, self._gpu, self._blocks = nest, gpu_of(nest.target), blocks_under(root)
         self._loops = [node for node in walk(root) if isinstance(node, Loop)]
-        self._options = {key: value for node in walk(root) for key, value in node.annotations.items()}
+        self._options = {
+            key: value for other in launch for node in walk(other) for key, value in node.annotations.items()
+        }
         self._written = {block.output for block in self._blocks}
         read = {buffer for block in self._blocks for buffer in block.compute.reads} - self._written
         elsewhere = {buffer for block in nest.blocks if block not in self._blocks for buffer in block.compute.reads}
         self._stored = self._written & elsewhere.union(nest.program.outputs)
         self._touched = read | self._stored
         self._dots = {block: shape for block in self._blocks if (shape := _dot_shape(block))}
+        self._is_chain = any(other in self._dots for block in self._dots for other in ancestors(nest, block))
+        self._is_peeled = bool(self._options.get("peel"))
+        self._padded = {block.output: padded_output(block) for block in nest.blocks if block.alignment}
+        self._staged: set[Hashable] = set()  # the dots' operands, since twins load theirs once
         self._loaded: set[Buffer] = set()  # outside any loop, so that the compiler loads it only once
         is_frozen = bool(read) and all(b in nest.program.inputs and b.name in nest.program.frozen for b in read)
         self.is_preparation = is_frozen and self._stored.isdisjoint(nest.program.outputs)
@@ -97,7 +84,7 @@ class _Kernel:
         programs = prod(loop.extent for loop in self._loops if loop.kind == "parallel")
         total = Footprint(programs, self._gpu.warp_size * self._options.get("num_warps", 4))
         total.distinct_bytes = sum(min(prod(b.shape), b.span) * b.dtype.bytes for b in self._touched)
-        total.waiting_cycles += _LATENCY * bool(self._options.get("tma_loads"))  # a descriptor must be fetched first
+        total.waiting_cycles += LATENCY * bool(self._options.get("tma_loads"))  # a descriptor must be fetched first
         passing = [self._add(block, total) for block in self._blocks if block.role != "init"]
         total.registers += max(passing)
         return total
@@ -112,7 +99,12 @@ class _Kernel:
         )
         accesses = [*compute.loads, *(gather.table for gather in gathers(compute.body))]
         loads = [load.substitute(block.bindings) for load in accesses if load.buffer not in self._written]
+        loads = [Load(self._padded.get(load.buffer, load.buffer), load.indices) for load in loads]
         dot, passing = self._dots.get(block), 0.0
+        if dot:
+            shared = {load: (load.buffer, load.offset.substitute(dict.fromkeys(tile, ZERO))) for load in loads}
+            loads = [load for load in loads if shared[load] not in self._staged]
+            self._staged.update(shared.values())
         for load in (load for load in loads if trips > 1 or load.buffer not in self._loaded):
             by_tma = bool(block.annotations.get("tma_loads")) and has_aligned_rows(load.buffer)
             passing += self._move(load, tile, trips, by_tma, total, is_staged=bool(dot))
@@ -126,72 +118,122 @@ class _Kernel:
             elif by_tma:
                 total.shared_bytes = max(total.shared_bytes, staged)
 
-        words = prod(tile.values()) * max(1, compute.body.dtype.bytes // 4) / total.threads
+        words = (
+            (dot[0] * dot[1] if dot else prod(tile.values())) * max(1, compute.body.dtype.bytes // 4) / total.threads
+        )
         if dot:
-            self._add_dot(block, dot, loads, tile, trips, total)
-            total.registers += self._rows(dot[0], total) * dot[1] / total.threads + passing
+            registers = self._add_dot(block, loads, tile, trips, total)
+            total.registers += registers + (0 if self._is_chain or registers > 2 * words else passing)
             return 0
         work = cost_in_operations(compute)
         total.other_cycles += trips * max(prod(tile.values()), total.threads) * work / self._gpu.lanes
-        total.waiting_cycles += _LATENCY * trips * bool(loads and trips > 1) + 100 * results * bool(compute.reducer)
+        total.waiting_cycles += LATENCY * trips * bool(loads and trips > 1 and not self._dots) + 100 * results * bool(
+            compute.reducer
+        )
+        total.least_registers = max(total.least_registers, _LEAST_LIVE_SHARE * words)
+        if self._is_chain:
+            return 0
         if self._dots:  # values are worked on in the accumulators, unless a long formula needs its own
             is_long = block.role == "whole" and work > COSTLY_OPERATIONS
             return _LIVE_SHARE * (passing + words * (1.4 if is_long else 0.25))
         return _LIVE_SHARE * (passing + words * (1.5 + (trips > results)))  # a looped reduction has a sum in each lane
-
-    def _rows(self, rows: int, total: Footprint) -> int:
-        """Where one dot feeds another, each warp takes 16 rows of its own, whether or not there are so many."""
-        return max(rows, 16 * total.threads // self._gpu.warp_size) if len(self._dots) > 1 else rows
 
     def _move(
         self, access: Load, tile: dict[Var, int], trips: int, by_tma: bool, total: Footprint, is_staged: bool
     ) -> float:
         """Returns the registers that a thread needs for it: for the values, or for a dot's operand the addresses."""
         size, elements = access.dtype.bytes, _elements(access, tile)
-        along = next((var for var in tile if access.offset.stride(var) == 1), None)
-        run = tile[along] * size if along else size if elements > 1 else _SECTOR
+        along = _contiguous_dimension(access, tile)
+        run = min(tile[along], _run_along(access, along)) * size if along else size if elements > 1 else _SECTOR
         total.moved_bytes += trips * elements * size * max(1, _SECTOR / run)
         if by_tma:
             return 0
-        width = min(_VECTOR, run) if along and _is_aligned(access, along) else size
+        width = min(_VECTOR, run) if along and _is_aligned(access, along, self._is_peeled) else size
         width = min(width, max(size, elements * size // total.threads))
         instructions = elements * size / width
         total.other_cycles += 4 * trips * instructions / self._gpu.lanes
-        return (2.5 * instructions if is_staged else elements * max(size, width % _VECTOR and 4) / 4) / total.threads
+        return (
+            (1 if self._gpu.has_warp_groups else 2.5) * instructions
+            if is_staged
+            else elements * max(size, width % _VECTOR and 4) / 4
+        ) / total.threads
 
-    def _add_dot(
+    def _add_dot(self, block: Block, loads: list[Load], tile: dict[Var, int], trips: int, total: Footprint) -> float:
+        """Returns the registers that it takes beside those for its loads' addresses."""
+        gpu, (m, n, k), is_chain = self._gpu, self._dots[block], self._is_chain
+        least = 2 if block.compute.body.dtype.is_float else 1  # integers that are cast to a float go in as halves
+        size = min(max(least, buffer.dtype.bytes) for buffer in block.compute.reads)
+        warps, words = total.threads // gpu.warp_size, m * n / total.threads
+        has_tensor_cores = size <= 2 or self._nest.program.precision != "ieee"
+        in_groups = has_tensor_cores and gpu.has_warp_groups and m % WARP_GROUP_ROWS == 0 and warps % 4 == 0
+        # Where one dot feeds another, each warp takes 16 rows of its own, whether or not there are so many.
+        rows = max(m, 16 * warps) if is_chain and m >= 16 else max(m, 16)
+        if not has_tensor_cores:
+            depth = next(reversed(tile))
+            is_along_k = bool(loads) and all(load.offset.stride(depth) == 1 for load in loads)
+            step = 2 * m * n * k / (1.4 * gpu.lanes) * (_BANK_CONFLICTS if is_along_k else 1)
+            registers = min(words * _WORDS_WITHOUT_TENSOR_CORES, words + _MOST_FOR_OPERANDS)
+        elif in_groups:  # each group of rows reads the whole right operand from shared memory
+            reading = (rows + n * rows // WARP_GROUP_ROWS) * k * size / _SHARED_BYTES_PER_CYCLE
+            step = max(rows * n * k * size / (gpu.tensor_flops * _WARP_GROUP_SHARE), reading)
+            registers = words * (_WORDS_IN_A_GROUPS_CHAIN if is_chain else 1)
+        else:  # each warp loads its own rows and columns from there, which overlaps its multiplying only in part
+            own_sides = n if is_chain else _sides_of_a_warp(rows, n, warps)
+            reading = (warps * own_sides + n + rows * (not is_chain)) * k * size / _SHARED_BYTES_PER_CYCLE
+            rate = gpu.tensor_flops * (0.6 if gpu.has_warp_groups else 1) * min(1, warps / 4)
+            step = (max if is_chain else hypot)(rows * n * k * size / rate, reading)
+            fragments = words * (_WORDS_IN_A_CHAIN - 1) if is_chain else k * size * own_sides / (8 * gpu.warp_size)
+            registers = words + min(fragments, _MOST_FOR_OPERANDS / len(self._dots))
+        step += _STEP_CYCLES
+        total.tensor_cycles += trips * step
+        total.least_registers += words
+        total.stalls, total.is_groups_chain = _CHAIN_STALLS if is_chain else 0, is_chain and in_groups
+        self._add_pipeline(block, loads, tile, trips, step, in_groups, total)
+        return registers
+
+    def _add_pipeline(
         self,
         block: Block,
-        shape: tuple[int, int, int],
         loads: list[Load],
         tile: dict[Var, int],
         trips: int,
+        step: float,
+        in_groups: bool,
         total: Footprint,
     ) -> None:
-        gpu, (m, n, k), stages = self._gpu, shape, self._options.get("num_stages", 3)
-        m = self._rows(m, total)
-        least = 2 if block.compute.body.dtype.is_float else 1  # integers that are cast to a float go in as halves
-        size = min(max(least, buffer.dtype.bytes) for buffer in block.compute.reads)
-        warps = total.threads // gpu.warp_size
-        in_groups = gpu.has_warp_groups and m % WARP_GROUP_ROWS == 0 and warps % 4 == 0
-        if size > 2 and self._nest.program.precision == "ieee":
-            rate, in_groups = 1.4 * gpu.lanes, False
-            total.registers += k * 2 * (m * n / total.threads) ** 0.5 / 2  # each thread holds its rows and columns
-        else:
-            rate = (
-                gpu.tensor_flops * 2 / size * (0.6 if gpu.has_warp_groups and not in_groups else 1) * min(1, warps / 4)
-            )
-            total.registers += 0 if in_groups else k * size / 4 * (m + n) / warps**0.5 / gpu.warp_size / 2
-        # Each group of rows reads the whole right operand from shared memory.
-        operands = (m + n + m + n * max(1, m // WARP_GROUP_ROWS)) * k * size
-        step = max(2 * m * n * k / rate, operands / _SHARED_BYTES_PER_CYCLE) + 30
-        total.tensor_cycles += trips * step
+        """Copies to shared memory run some steps ahead. A warp group holds on to one more, as it reads them late."""
         staged = sum(_elements(load, tile) * load.dtype.bytes for load in loads)
-        is_pipelined = all(_can_copy_ahead(load, tile) for load in loads)
-        ahead = stages - 1 if is_pipelined and trips > 1 else 0
-        total.waiting_cycles += trips * (max(0, _LATENCY / ahead - step) if ahead else _LATENCY) * bool(loads)
-        copies = max(1, ahead + gpu.has_warp_groups)
-        total.shared_bytes += staged * copies + max(0, (m + n) * k * size - staged)
+        is_pipelined = trips > 1 and all(_can_copy_ahead(load, tile, self._is_peeled) for load in loads)
+        buffers = self._options.get("num_stages", 3) - 1 if is_pipelined else 0
+        if not is_pipelined:  # each narrow element goes through a register, and the dot waits for all of them
+            narrow = (load for load in loads if not _can_copy_ahead(load, tile, self._is_peeled))
+            total.tensor_cycles += trips * sum(_elements(load, tile) for load in narrow) / _NARROW_COPIES_PER_CYCLE
+        ahead = max(buffers - (in_groups and not self._is_chain), 0.5) if buffers else 0
+        # The dots of one loop wait together, so each bears a share of that.
+        together = len(self._dots)
+        pace = max(step, staged / L2_BYTES_PER_CYCLE) * together
+        total.waiting_cycles += trips * (max(0, LATENCY / ahead - pace) if ahead else LATENCY) / together * bool(loads)
+        serial = [loop for loop in loops_around(block) if loop.kind == "serial" and loop.extent > 1]
+        if len(serial) > 1 and not self._options.get("flatten"):  # only the innermost loop is pipelined
+            total.waiting_cycles += LATENCY * trips / serial[-1].extent / together
+        (m, n, k), size = self._dots[block], min(buffer.dtype.bytes for buffer in block.compute.reads)
+        is_fed_by_a_dot = any(a in self._dots for a in ancestors(self._nest, block))
+        held = 0 if is_fed_by_a_dot and m >= n else max(0, (m + n) * k * size - staged)
+        total.shared_bytes += staged * max(1, buffers + (in_groups and is_pipelined)) + held
+        # Of operands that are computed, the compiler may stage less than what is loaded.
+        total.least_shared_bytes += min(staged, (m + n) * k * size) * max(1, buffers if _is_bare(block) else 1)
+
+
+def _sides_of_a_warp(rows: int, columns: int, warps: int) -> int:
+    """The rows and columns, together, of each warp's share of a tile. Triton keeps that as square as it can."""
+    while warps > 1:
+        rows, columns = (rows // 2, columns) if rows >= columns and rows > 16 else (rows, max(8, columns // 2))
+        warps //= 2
+    return rows + columns
+
+
+def _is_bare(product: Block) -> bool:
+    return all(isinstance(narrowest(factor), Load) for factor in flat_factors(product.compute.body))
 
 
 def _tile(block: Block) -> dict[Var, int]:
@@ -214,12 +256,33 @@ def _dot_shape(block: Block) -> tuple[int, int, int] | None:
     return m, n, k
 
 
-def _is_aligned(access: Load, along: Var) -> bool:
+def _is_aligned(access: Load, along: Var, is_peeled: bool) -> bool:
     """Whether Triton can prove that each run along the variable starts and ends on a vector."""
-    steps = [atom.stride if isinstance(atom, Scaled) else n for atom, n in access.offset.terms if atom is not along]
-    ends = [guard.bound for guard in access.bounds if along in guard.index.vars]
+    steps = [
+        atom.stride if isinstance(atom, Scaled) else n
+        for atom, n in access.offset.terms
+        if n != 1 or along not in atom.vars
+    ]
+    ends = [] if is_peeled else [guard.bound for guard in access.bounds if along in guard.index.vars]
     return access.buffer.aligned and all(is_aligned(n, access.dtype) for n in (*steps, *ends, access.offset.constant))
 
 
-def _can_copy_ahead(load: Load, tile: dict[Var, int]) -> bool:
-    return load.dtype.bytes >= 4 or any(load.offset.stride(var) == 1 and _is_aligned(load, var) for var in tile)
+def _can_copy_ahead(load: Load, tile: dict[Var, int], is_peeled: bool) -> bool:
+    along = _contiguous_dimension(load, tile)
+    return load.dtype.bytes >= 4 or (along is not None and _is_aligned(load, along, is_peeled))
+
+
+def _contiguous_dimension(access: Load, tile: dict[Var, int]) -> Var | None:
+    return next((var for var in tile if access.offset.stride(var) == 1 or _run_along(access, var) > 1), None)
+
+
+def _run_along(access: Load, var: Var) -> int:
+    """How many of the variable's first values step through neighbouring elements. It may be several fused loops."""
+    if (stride := access.offset.stride(var)) is not None:
+        return next_power_of_two(var.extent) if stride == 1 else 1
+    runs = (
+        atom.divisor
+        for atom, step in access.offset.terms
+        if step == 1 and isinstance(atom, Mod) and atom.operand.stride(var) == 1
+    )
+    return next(runs, 1)

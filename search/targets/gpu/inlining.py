@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-from torch_autosched.lowering.ir.program import Compute
+from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.tree import Block
 from torch_autosched.lowering.schedule.instruction import BlockRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.inlining import InlineElementwise, inlined
-from torch_autosched.search.rules.traits import is_cheap_to_repeat, is_padding
+from torch_autosched.search.rules.traits import is_cheap_to_repeat, is_frozen, is_padding
+
+_SHORT_SHARE = 64  # readers of each of a short vector's elements
 
 
 class InlineIntoLoads(InlineElementwise):
-    def costs_nothing(self, compute: Compute) -> bool:
-        """Padding is only a load's mask."""
-        return is_padding(compute)
+    def costs_nothing(self, nest: Nest, block: Block) -> bool:
+        """Padding is only a load's mask, and a short vector is worked out once for each tile that broadcasts it."""
+        compute = block.compute
+        is_short = all(_SHORT_SHARE * compute.points <= user.compute.points for user in nest.consumers(block))
+        is_read_once = not any(user.compute.reducer for user in nest.consumers(block))
+        is_vector = is_short and is_read_once and not _follows_a_reduction(nest, block) and not is_frozen(nest, block)
+        return is_padding(compute) or is_vector
 
     def for_prologue(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
         """Inlined, it saves a pass over memory, but may keep the loads from running ahead of the dot."""
         return [inlined(sch.copy(), block), sch] if is_cheap_to_repeat(sch.get(block).compute) else [sch]
+
+
+def _follows_a_reduction(nest: Nest, block: Block) -> bool:
+    return any(other.compute.reducer or _follows_a_reduction(nest, other) for other in nest.producers(block))

@@ -6,48 +6,48 @@ from contextlib import suppress
 from enum import Enum, auto
 from math import prod
 
-from torch_autosched.lowering.backends.triton.gpus import gpu_of
 from torch_autosched.lowering.errors import ScheduleError
+from torch_autosched.lowering.ir.contraction import as_contraction
 from torch_autosched.lowering.ir.index import next_power_of_two
+from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import Compute
-from torch_autosched.lowering.ir.tree import blocks_under, kernel_of
+from torch_autosched.lowering.ir.tree import Block, blocks_under, kernel_of
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.rows import (
-    LONG_ROW,
-    SMALLEST_PART,
     Member,
     attach_row_by_row,
     inline_row_sized_blocks,
     row_length,
     rows_outermost,
     runs_along_memory,
-    with_rows_split,
 )
-from torch_autosched.search.rules.steps import TileSizes, choose, extent, merge_trailing, parallelize, powers_of_two
-from torch_autosched.search.rules.traits import is_untouched, largest_load
-from torch_autosched.search.targets.gpu.steps import warp_counts
+from torch_autosched.search.rules.steps import (
+    TileSizes,
+    attach_consumers,
+    choose,
+    extent,
+    loops_below,
+    loops_by_axis,
+    merge_trailing,
+    parallelize,
+    powers_of_two,
+    put_in_order,
+)
+from torch_autosched.search.rules.traits import ancestors, by_stride, is_untouched, largest_load
+from torch_autosched.search.targets.gpu.steps import finish_kernel, warp_counts
 
 _LONGEST_WHOLE_ROW = 8192  # that is held as one tile
 _SHORTEST_LOOPED_ROW = 256  # a shorter one is always held whole
 _TILE = 2048  # elements
 _ELEMENTS_PER_WARP = 512
-_ACROSS = 64  # rows of a tile, where rows are closer together than their elements
+ACROSS = 64  # rows of a tile, where rows are closer together than their elements
 
 
 class _Form(Enum):
     WHOLE = auto()  # a row is loaded once, and stays in registers
     LOOPED = auto()  # each block loops along the row
     ROLLING = auto()  # one loop serves a maximum and the sums of exponentials under it
-
-
-class SplitLongRows:
-    def apply(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
-        units = gpu_of(sch.state.target).multiprocessors
-        if runs_along_memory(sch.get(block).compute):
-            return with_rows_split(sch, block, units, LONG_ROW, SMALLEST_PART)
-        # A program needs many rows to read whole cache lines.
-        return with_rows_split(sch, block, enough_rows=2 * units * _ACROSS, shortest=8 * _ACROSS, smallest_part=_ACROSS)
 
 
 class FuseRows:
@@ -61,22 +61,31 @@ class FuseRows:
             forms.append(_Form.LOOPED)
         if not runs_along_memory(compute):
             forms.reverse()
-        spaces = [_build(sch.copy(), block, form) for form in forms]
+        spaces = [_led_or_not(sch, block, form) for form in forms]
         if not fits and compute.reducer in ("max", "maxnum") and compute.axes:
             with suppress(ScheduleError):
                 spaces.insert(0, _build(sch.copy(), block, _Form.ROLLING))
         return spaces
 
 
-def _build(sch: Schedule, block: BlockRV, form: _Form) -> Schedule:
+def _led_or_not(sch: Schedule, block: BlockRV, form: _Form) -> Schedule:
+    with suppress(ScheduleError):
+        return _build(sch.copy(), block, form, may_follow=True)
+    return _build(sch.copy(), block, form)
+
+
+def _build(sch: Schedule, block: BlockRV, form: _Form, may_follow: bool = False) -> Schedule:
     compute, is_looped = sch.get(block).compute, form is not _Form.WHOLE
-    spatial, reducing = rows_outermost(sch, block)
-    members, length, height, width = [Member(block, reducing)], row_length(compute), 1, None
+    leader, spatial, reducing = (may_follow and _stored_source(sch, block)) or (block, *rows_outermost(sch, block))
+    members, length, height, width = [Member(leader, reducing)], row_length(compute), 1, None
+    heaviest = _most_work_for_a_row(sch.state, sch.get(block))
     if spatial:
         if is_looped:
             inline_row_sized_blocks(sch, compute)
-        outer, rows = merge_trailing(sch, block, spatial)
+        outer, rows = merge_trailing(sch, leader, spatial)
         heights, height = _tile_heights(compute, extent(sch, rows), is_looped)
+        if heaviest > length:
+            height = min(height, max(1, _TILE // heaviest))
         rows, row_tile = sch.split(rows, [None, choose(sch, heights, height)])
         sch.vectorize(row_tile)
         parallelize(sch, [*outer, rows])
@@ -84,6 +93,10 @@ def _build(sch: Schedule, block: BlockRV, form: _Form) -> Schedule:
             width, members = _row_width(sch, length, height), []
             _roll_sums(sch, block, reducing, width)
         members += attach_row_by_row(sch, rows)
+        if kernel_of(sch.get(block)) is not kernel_of(sch.get(leader)):
+            raise ScheduleError(f"{sch.get(block)} cannot follow {sch.get(leader)}")
+    elif any(not other.compute.axes for other in sch.state.consumers(sch.get(block))):
+        members += _attach_scalars(sch, sch.add_unit_loop(block))
 
     if is_looped and width is None:
         width = _row_width(sch, length, height)
@@ -91,10 +104,63 @@ def _build(sch: Schedule, block: BlockRV, form: _Form) -> Schedule:
         _tile_row(sch, member, width)
     if is_looped:  # a whole row is loaded once for all its readers, as long as they load it alike
         _hint_eviction(sch, block)
-    elements = height * (_TILE // height if is_looped else next_power_of_two(length))
+    elements = height * (_TILE // height if is_looped else next_power_of_two(heaviest))
     warps = min(8, max(1, elements // _ELEMENTS_PER_WARP))
     sch.annotate(block, "num_warps", choose(sch, warp_counts(sch, 1, 32), warps))
+    finish_kernel(sch, block)
     return sch
+
+
+def _stored_source(sch: Schedule, block: BlockRV) -> tuple[BlockRV, list[LoopRV], list[LoopRV]] | None:
+    """Where the rows are an output too, as a residual is before its norm, their block leads the kernel.
+
+    Returns it, with its loops over rows and those along a row.
+    """
+    nest, compute = sch.state, sch.get(block).compute
+    load = largest_load(compute)
+    source = next((other for other in nest.producers(sch.get(block)) if other.output == load.buffer), None)
+    if source is None or source.compute.reducer or not is_untouched(source):
+        return None
+    axis_of = {index.as_var: axis for index, axis in zip(load.indices, source.compute.axes) if axis.extent > 1}
+    moving = [axis for axis in by_stride(compute.all_axes, load) if axis.extent > 1]
+    is_plain = set(axis_of) == set(moving) and all(ours.extent == axis_of[ours].extent for ours in moving)
+    if source.output not in nest.program.outputs or not is_plain or set(moving).isdisjoint(compute.axes):
+        return None
+    leader = sch.get_block(source.name)
+    loop_of = loops_by_axis(sch, leader)
+    units = [loop for axis, loop in loop_of.items() if axis.extent == 1]
+    spatial, along = (
+        [loop_of[axis_of[a]] for a in moving if a in axes] for axes in (compute.axes, compute.reduce_axes)
+    )
+    put_in_order(sch, leader, units + spatial + along)
+    return leader, units + spatial, along
+
+
+def _attach_scalars(sch: Schedule, home: LoopRV) -> list[Member]:
+    """One program finishes a loss: the arithmetic on its total, and other totals that this needs, such as a count."""
+    nest, members = sch.state, []
+    (total,) = blocks_under(sch.get(home))
+    for other in nest.blocks:
+        is_alike = other.compute.reducer and not other.compute.axes and other.compute.points == total.compute.points
+        if is_alike and is_untouched(other):
+            with suppress(ScheduleError):
+                sch.compute_with(block := sch.get_block(other.name), home)
+                members.append(Member(block, loops_below(sch, block, home)))
+    attach_consumers(sch, home, lambda other: not other.compute.all_axes)
+    return members
+
+
+def _most_work_for_a_row(nest: Nest, block: Block) -> int:
+    """Of the reductions that follow it. Where attention's parts are combined, each weight serves a whole head."""
+    rows = block.compute.points // row_length(block.compute)
+    followers = (
+        b.compute for b in nest.blocks if b.compute.reducer and is_untouched(b) and block in ancestors(nest, b)
+    )
+    return max(
+        compute.points // rows
+        for compute in (block.compute, *followers)
+        if compute is block.compute or not as_contraction(compute)
+    )
 
 
 def _tile_heights(compute: Compute, rows: int, is_looped: bool) -> TileSizes:
@@ -102,7 +168,7 @@ def _tile_heights(compute: Compute, rows: int, is_looped: bool) -> TileSizes:
     if runs_along_memory(compute):
         heights, guess = powers_of_two(1, 256, rows), max(1, _ELEMENTS_PER_WARP // next_power_of_two(length))
     else:
-        heights, guess = powers_of_two(1, _TILE, rows), max(_ACROSS, _TILE // next_power_of_two(length))
+        heights, guess = powers_of_two(1, _TILE, rows), max(ACROSS, _TILE // next_power_of_two(length))
     if not is_looped:
         guess = min(guess, max(1, _LONGEST_WHOLE_ROW // length))
     return TileSizes(heights, min(heights[-1], guess))

@@ -13,6 +13,8 @@ def flaw(lowered: Lowered, resources: Sequence[Resources]) -> str | None:
     for launch, used in zip(lowered.launches, resources):
         if used.spill_bytes > _MOST_SPILL_BYTES:
             return f"rejected: each thread spills {used.spill_bytes} bytes of registers"
+        if used.warnings:
+            return f"rejected: ptxas says that {used.warnings[0]}"
         if launch.needs_tensor_cores and not used.tensor_cores:
             return "rejected: its dot does not run on tensor cores"
     return None

@@ -9,13 +9,13 @@ import torch
 
 from torch_autosched.lowering.backends.triton.gpus import gpu_of
 from torch_autosched.lowering.runtime.recording import captured
+from torch_autosched.search.targets.gpu.footprint import L2_BYTES_PER_CYCLE
 from torch_autosched.search.targets.roofline import inputs_read_whole, product_flops
 from torch_autosched.search.targets.timer import Call, Stopwatch, Timer, wall_seconds
 from torch_autosched.search.task import Task
 
 _GRAPH_US = 200  # below this, launching or an event's resolution would show in a time
 _MOST_REPEATS = 32
-_MOST_L2_BYTES_PER_CYCLE = 64  # into one multiprocessor
 _EVICTING_BYTES = 256 << 20  # writing so much keeps a GPU busy for as long as Python takes to launch a graph
 
 
@@ -74,7 +74,7 @@ def least_gpu_us(task: Task) -> float:
     sizes = {b: min(prod(b.shape), b.span) * b.dtype.bytes for b in (*inputs_read_whole(task), *program.outputs)}
     weights = sum(sizes.get(program.inputs[position], 0) for position in task.weights)
     cached = min(sum(sizes.values()) - weights, gpu.l2_bytes)
-    through_l2_us = sum(sizes.values()) / (gpu.multiprocessors * gpu.clock_hz * _MOST_L2_BYTES_PER_CYCLE) * 1e6
+    through_l2_us = sum(sizes.values()) / (gpu.multiprocessors * gpu.clock_hz * L2_BYTES_PER_CYCLE) * 1e6
     return max(gpu.least_us(product_flops(task), sum(sizes.values()) - cached), through_l2_us)
 
 

@@ -9,7 +9,9 @@ from typing import ClassVar
 from torch_autosched.lowering.backends.triton.backend import CudaBackend
 from torch_autosched.lowering.build import compile_to_cache
 from torch_autosched.lowering.codegen.lowered import Lowered, Resources
+from torch_autosched.lowering.ir.contraction import as_contraction
 from torch_autosched.lowering.ir.nest import Nest
+from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.ir.target import Target
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.protocols import Phase, Rule
@@ -21,9 +23,11 @@ from torch_autosched.search.targets.gpu.elementwise import TileElementwise
 from torch_autosched.search.targets.gpu.estimate import estimate_us
 from torch_autosched.search.targets.gpu.features import gpu_features
 from torch_autosched.search.targets.gpu.inlining import InlineIntoLoads
-from torch_autosched.search.targets.gpu.limits import FitsRegisters, FitsSharedMemory, overflow
-from torch_autosched.search.targets.gpu.rows import FuseRows, SplitLongRows
+from torch_autosched.search.targets.gpu.limits import FitsRegisters, FitsSharedMemory, idleness, overflow
+from torch_autosched.search.targets.gpu.long_rows import SplitLongRows
+from torch_autosched.search.targets.gpu.rows import FuseRows
 from torch_autosched.search.targets.gpu.timer import GpuTimer, InterpreterTimer, least_gpu_us
+from torch_autosched.search.targets.gpu.windows import UnrollWindows
 from torch_autosched.search.targets.interface import TargetTuner
 from torch_autosched.search.task import Task
 
@@ -35,6 +39,7 @@ class TritonTuner(TargetTuner):
         Phase.CHAINS: FuseChain(),
         Phase.INLINING: InlineIntoLoads(),
         Phase.CONTRACTIONS: TileContraction(),
+        Phase.WINDOWS: UnrollWindows(),
         Phase.LONG_REDUCTIONS: SplitLongRows(),
         Phase.ROWS: FuseRows(),
         Phase.ELEMENTWISE: TileElementwise(),
@@ -54,7 +59,7 @@ class TritonTuner(TargetTuner):
     def overflow_penalty(self, sch: Schedule) -> float:
         """It grows with the overflow, so that a descent finds its way to what fits."""
         factor = overflow(sch.state)
-        return 1 if factor == 1 else 100 * factor**4
+        return idleness(sch.state) if factor == 1 else 100 * factor**4
 
     def require_fit(self, sch: Schedule, lowered: Lowered) -> None:
         """Only the compiler knows, even for the interpreter."""
@@ -67,6 +72,10 @@ class GpuTuner(TritonTuner):
 
     def estimate_us(self, nest: Nest) -> float:
         return estimate_us(nest)
+
+    def beats_library_untuned(self, task: Task, products: Sequence[Compute]) -> bool:
+        """If it saves most of the traffic, or multiplies only vectors, where memory sets the pace for both."""
+        return task.spared_bytes > task.program.bytes_moved or not any(map(as_contraction, products))
 
     def flaw(self, lowered: Lowered, resources: Sequence[Resources]) -> str | None:
         return screening.flaw(lowered, resources)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch.fx import Node
 
+from torch_autosched.graph.nodes import is_same_view, value_of
 from torch_autosched.graph.sizes import Sizes
+from torch_autosched.graph.writes import conflict
 
 
 @dataclass(eq=False)
@@ -19,14 +21,14 @@ class Draft:
     has_reduction: bool = False
     is_cheap: bool = False  # a single operator, which costs little to compute several times
     is_copy: bool = False
-    checks_inputs: bool = False  # such as positions to gather at, which must be in memory before it runs
+    has_lookups: bool = False  # it gathers, or divides integers
     is_open: bool = True
 
     def take_in(self, producer: Draft, order: Mapping[Node, int]) -> None:
         self.nodes = sorted(producer.nodes + self.nodes, key=order.__getitem__)
         self.has_product |= producer.has_product
         self.has_reduction |= producer.has_reduction
-        self.checks_inputs |= producer.checks_inputs
+        self.has_lookups |= producer.has_lookups
         self.is_copy &= producer.is_copy
         self.is_cheap = False
 
@@ -36,14 +38,35 @@ class Partition:
     sizes: Sizes
     constants: set[Node]
     frozen: set[Node]
+    saves_launches: bool = False  # each kernel costs the target a launch, so even unrelated work is worth joining
+    tables: dict[Node, set[Node]] = field(default_factory=dict)  # for each operator, the arguments it needs in memory
+    positions: dict[Node, set[Node]] = field(default_factory=dict)  # and those that it gathers at
     rules_used: set[str] = field(default_factory=set)
     products: set[Node] = field(default_factory=set)
     groups: list[list[Node]] = field(default_factory=list)
     base_of: dict[Node, Node] = field(default_factory=dict)  # for each view, the node that owns the memory
     reasons: dict[Node, str] = field(default_factory=dict)  # for each operator left to PyTorch, why
 
+    def owner(self, node: Node) -> Node:
+        """The node whose memory this one is, or is a view of."""
+        return self.base_of.get(node, node)
+
     def readers(self, node: Node) -> list[tuple[Node, Node]]:
         """Each node that reads this one's memory, with the view of it that it reads."""
         return [
             pair for user in node.users for pair in (self.readers(user) if user in self.base_of else [(user, node)])
         ]
+
+    def is_disturbed(self, nodes: Sequence[Node], until: Node) -> bool:
+        """Whether a write forbids these nodes to wait until that one has run."""
+        later = nodes[0]
+        while later is not until:
+            later = later.next
+            is_step = later.op == "call_function" and later not in self.base_of and later not in nodes
+            if is_step and conflict([node for node in nodes if node < later], later):
+                return True
+        return False
+
+    def hold_the_same(self, a: Node, b: Node) -> bool:
+        """At every call. Two inputs that share memory in the example may not later."""
+        return self.owner(a) is self.owner(b) and is_same_view(value_of(a), value_of(b))

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from torch_autosched.faults import Faults
-from torch_autosched.graph.nodes import flops, is_convolution, operator_name, tensors_of, value_of
+from torch_autosched.graph.nodes import flops, is_convolution, is_item, operator_name, tensors_of, value_of
 from torch_autosched.graph.partition.drafts import Partition
 from torch_autosched.graph.partition.group import Group
 from torch_autosched.graph.partition.grouping import partition
 from torch_autosched.graph.partition.library_call import LibraryCall
 from torch_autosched.graph.sizes import Sizes
+from torch_autosched.graph.writes import is_write
 from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer
@@ -36,17 +37,17 @@ class Weights:
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """One use of a task. `outputs` gives, for each node that others read, its position among the results."""
+    """One use of a task. `outputs` gives, for each node that others read, its position among the new tensors."""
 
     task: Task
     nodes: list[Node]
     arguments: list[Node]
     outputs: dict[Node, int]
     layouts: dict[Node, Buffer]  # of those nodes, with the strides that even their axes of size 1 were traced with
-    checked: dict[Node, Buffer]  # the inputs whose values must be checked before the kernel runs
+    divisors: list[Node]  # the inputs that must be checked for zeros before the kernel runs
     sizes: dict[Size, Any]  # the expression of each run-time size
     flops: int
-    remainders: list[Site]  # the prologue and the epilogue of a product, for when the library does that better
+    products: list[Node]
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class Extraction:
     frozen: Collection[Node]
     weights: Weights
     fallbacks: list[Fallback]
+    # The sites when the library has the products of these ones, so that their other steps fuse with their neighbours.
+    without_products: Callable[[frozenset[Site]], list[Site]]
 
     def is_read_outside(self, node: Node, members: Collection[Node]) -> bool:
         return _is_read_outside(node, members, self.base_of)
@@ -89,7 +92,9 @@ def extract(
         return extracted(fuses=True)
     with faults.contained("finding a graph's tasks", "it stays with PyTorch"):
         return extracted(fuses=False)
-    return Extraction(module, [], {}, (), (), weights, [Fallback("a whole graph", "finding its tasks failed")])
+    return Extraction(
+        module, [], {}, (), (), weights, [Fallback("a whole graph", "finding its tasks failed")], lambda _: []
+    )
 
 
 def _extracted(
@@ -102,34 +107,49 @@ def _extracted(
     fuses: bool,
 ) -> Extraction:
     inputs = module.graph.find_nodes(op="placeholder")
-    parts = partition(module.graph, device, sizes, [inputs[n] for n in weights.frozen], faults, fuses)
+    frozen = [inputs[n] for n in weights.frozen]
+    partitioned = partial(partition, module.graph, device, sizes, frozen, faults, fuses, target.backend.has_grid)
+    parts = partitioned()
     cold = {inputs[n] for n in weights.parameters} | parts.frozen
 
-    def sites_of(nodes: list[Node]) -> list[Site]:
+    @cache
+    def sites_of(*nodes: Node) -> list[Site]:
         names, is_fused = ", ".join(map(operator_name, nodes)), len(nodes) > 1
         remedy = "each is a task of its own" if is_fused else "it stays with PyTorch"
         with faults.contained(f"making a task of {names}", remedy):
             return list(filter(None, [_site(Group(nodes, parts.base_of, sizes), parts, target, cold)]))
         if is_fused:
-            return [site for node in nodes for site in sites_of([node])]
+            return [site for node in nodes for site in sites_of(node)]
         parts.reasons[nodes[0]] = "making its task failed"
         return []
 
-    sites = [site for nodes in parts.groups for site in sites_of(nodes)]
+    sites = [site for nodes in parts.groups for site in sites_of(*nodes)]
+
+    @cache
+    def without_products(taken: frozenset[Site]) -> list[Site]:
+        if all(site.nodes == site.products for site in taken):
+            return [site for site in sites if site not in taken]
+        kept = [site for site in sites if site.products and site not in taken]
+        settled = {*parts.reasons, *(n for site in kept for n in site.nodes), *(n for s in taken for n in s.products)}
+        with faults.contained("fusing what the library leaves", "that stays with PyTorch"):
+            return kept + [site for nodes in partitioned(settled).groups for site in sites_of(*nodes)]
+        return [site for site in sites if site not in taken]
+
     fallbacks = [
         Fallback(str(n.target), reason, flops(n, parts.sizes)) for n, reason in parts.reasons.items() if tensors_of(n)
     ]
-    return Extraction(module, sites, parts.base_of, parts.constants, parts.frozen, weights, fallbacks)
+    return Extraction(module, sites, parts.base_of, parts.constants, parts.frozen, weights, fallbacks, without_products)
 
 
 def _site(group: Group, parts: Partition, target: Target, weights: Collection[Node]) -> Site | None:
-    outputs = [node for node in group.results if _is_read_outside(node, group.nodes, parts.base_of)]
+    outputs = [node for node in group.results if is_write(node) or _is_read_outside(node, group.nodes, parts.base_of)]
     if not outputs:
         return None
     program = group.program(outputs, _precision(group, target), parts.frozen)
     signature, arguments = group.signature()
     inputs = {node: program.inputs.index(buffer) for node, buffer in group.inputs.items()}
-    layouts = {node: group.parameters.buffer("result", value_of(node), keep_strides=True) for node in outputs}
+    results = [node for node in outputs if not is_write(node)]
+    layouts = {node: group.parameters.buffer("result", value_of(node), keep_strides=True) for node in results}
     sizes = {size: found for found, size in group.parameters.by_expression.items()}
     task = Task(
         program,
@@ -139,24 +159,20 @@ def _site(group: Group, parts: Partition, target: Target, weights: Collection[No
         library=LibraryCall.record(inputs, outputs, parts.sizes),
         example_sizes=tuple(parts.sizes.example(sizes[size]) for size in program.sizes),
         weights=tuple(n for n, (argument, _) in enumerate(signature.views) if arguments[argument] in weights),
+        spared_bytes=_spared_bytes(group, outputs, parts),
     )
-    positions = {node: program.outputs.index(group.results[node]) for node in outputs}
-    checked = {node: buffer for node, buffer in group.inputs.items() if buffer in program.allowed_values()}
-    rest = [_site(Group(nodes, parts.base_of, parts.sizes), parts, target, weights) for nodes in _around(group, parts)]
+    positions = {node: program.results.index(group.results[node]) for node in results}
+    divisors = [node for node, buffer in group.inputs.items() if buffer in program.divisors]
     work = sum(flops(node, parts.sizes) for node in group.nodes)
-    return Site(task, group.nodes, arguments, positions, layouts, checked, sizes, work, list(filter(None, rest)))
+    return Site(task, group.nodes, arguments, positions, layouts, divisors, sizes, work, group.products)
 
 
-def _around(group: Group, parts: Partition) -> list[list[Node]]:
-    """The operators that a lone product needs, and the others."""
-    if len(group.products) != 1:
-        return []
-    needed = set(group.products)
-    for node in reversed(group.nodes):
-        if any(reader in needed for reader, _ in parts.readers(node)):
-            needed.add(node)
-    before = [node for node in group.nodes if node in needed and node not in group.products]
-    return list(filter(None, [before, [node for node in group.nodes if node not in needed]]))
+def _spared_bytes(group: Group, outputs: Collection[Node], parts: Partition) -> int:
+    """The library's products need their operands and their results in memory, which are then written and read."""
+    operands = (parts.owner(source) for product in group.products for source in product.all_input_nodes)
+    results = (node for product in group.products for node in (product, *filter(is_item, product.users)))
+    spared = {*operands, *results}.intersection(group.results).difference(outputs)
+    return sum(2 * parts.sizes.numel(value_of(node)) * value_of(node).itemsize for node in spared)
 
 
 def convolution_precision() -> str:

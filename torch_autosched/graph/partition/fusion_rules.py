@@ -10,12 +10,28 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_autosched.graph.nodes import is_view, operator_name, tensors_of, value_of
+from torch_autosched.graph.nodes import (
+    first_argument,
+    geometry,
+    is_pointwise,
+    is_static,
+    is_view,
+    left_factor,
+    operator_name,
+    shares_memory,
+    tensors_of,
+    value_of,
+)
 from torch_autosched.graph.partition.drafts import Draft, Partition
+from torch_autosched.graph.partition.group import Group
 from torch_autosched.graph.sizes import Sizes, expression
+from torch_autosched.graph.writes import conflict, is_write
+from torch_autosched.lowering.errors import DefinitionError
 
 aten = torch.ops.aten
 MAX_GROUP_SIZE = 24
+_LONGEST_HALF = 128  # of a row whose halves one tile must hold
+_SMALL_SHARE = 64  # a vector is small if so many readers share each of its elements
 
 
 @dataclass(frozen=True)
@@ -35,9 +51,22 @@ class Edge:
 
     @cached_property
     def size(self) -> int:
-        """The elements of the largest tensor that `node` reads or writes."""
-        touched = (tensor for other in (self.node, *self.node.all_input_nodes) for tensor in tensors_of(other))
-        return max(map(self.parts.sizes.numel, touched))
+        """The elements of the largest tensor that `node` reads or writes whole."""
+        whole = {self.node, *self.node.all_input_nodes}
+        if is_write(self.node) and self.node.target is not aten.copy_.default:
+            whole -= {self.node, self.node.args[0]}
+        return max(self.parts.sizes.numel(tensor) for other in whole for tensor in tensors_of(other))
+
+    @property
+    def reads_a_slice(self) -> bool:
+        return any(self.parts.sizes.numel(view) < self.parts.sizes.numel(result) for view, result in self.tensors)
+
+    @property
+    def gives_positions(self) -> bool:
+        return not self.parts.positions[self.node].isdisjoint(self.views)
+
+    def products_of(self, draft: Draft) -> list[Node]:
+        return [node for node in draft.nodes if node in self.parts.products]
 
     @property
     def is_broadcast(self) -> bool:
@@ -61,6 +90,27 @@ def epilogue(edge: Edge) -> bool:
     return edge.producer.has_product and not edge.consumer.has_reduction and not edge.is_broadcast
 
 
+def halves(edge: Edge) -> bool:
+    """An epilogue reads one half of each short row, or joins two such halves, as a rotary embedding does."""
+    products, numel = edge.products_of(edge.producer), edge.parts.sizes.numel
+    if not edge.parts.saves_launches or edge.consumer.has_reduction or not (products and left_factor(products[0])):
+        return False
+    whole = numel(value_of(products[0]))
+    are_halves = all(2 * numel(view) == whole and is_static(view) for view, _ in edge.tensors)
+    is_short = all(view.dim() and view.shape[-1] <= _LONGEST_HALF for view, _ in edge.tensors) if are_halves else False
+    return is_short and edge.size == (whole if edge.node.target is aten.cat.default else whole // 2)
+
+
+def twin_products(edge: Edge) -> bool:
+    """An epilogue combines two products of one operand, as gate and up are. A program keeps a tile of each."""
+    pair = edge.products_of(edge.producer) + edge.products_of(edge.consumer)
+    if not edge.parts.saves_launches or len(pair) != 2 or edge.node in pair or edge.is_broadcast:
+        return False
+    first, second = map(left_factor, pair)
+    is_shared = first and second and edge.parts.hold_the_same(first, second)
+    return bool(is_shared) and geometry(value_of(pair[0])) == geometry(value_of(pair[1])) and is_pointwise(edge.node)
+
+
 def operand_of_an_epilogue(edge: Edge) -> bool:
     """An epilogue's other operand is computed there too, if it has one element for each of the product's."""
     is_read_by_an_epilogue = edge.consumer.has_product and edge.node not in edge.parts.products
@@ -70,10 +120,16 @@ def operand_of_an_epilogue(edge: Edge) -> bool:
 def prologue(edge: Edge) -> bool:
     """A product computes a factor as it loads it, if nothing else needs that factor stored."""
     producer, node = edge.producer, edge.node
-    if node not in edge.parts.products or producer.has_reduction or producer.checks_inputs:
+    if (
+        node not in edge.parts.products
+        or producer.has_reduction
+        or producer.has_lookups
+        or any(map(is_write, producer.nodes))
+    ):
         return False
-    if operator_name(node) == "attention" and not producer.is_copy:  # it loads its keys once for each panel of queries
-        return False
+    is_mask = edge.parts.saves_launches and set(edge.views).isdisjoint(node.args[:3])
+    if operator_name(node) == "attention" and not (producer.is_copy or is_mask):
+        return False  # it loads its keys once for each panel of queries
     readers = (reader for member in producer.nodes for reader, _ in edge.parts.readers(member))
     return all(reader is node or reader in producer.nodes for reader in readers)
 
@@ -88,6 +144,29 @@ def cheap_broadcast(edge: Edge) -> bool:
     return not edge.has_product and edge.is_broadcast and edge.producer.is_cheap
 
 
+def small_vector(edge: Edge) -> bool:
+    """A short vector, such as a scale for each channel, is worked out by the kernel that broadcasts it."""
+    producer, numel = edge.producer, edge.parts.sizes.numel
+    if not edge.parts.saves_launches or producer.has_reduction or edge.node in edge.parts.products:
+        return False
+    is_private = all(
+        reader is edge.node or reader in producer.nodes for n in producer.nodes for reader, _ in edge.parts.readers(n)
+    )
+    return is_private and all(_SMALL_SHARE * numel(value_of(node)) <= edge.size for node in producer.nodes)
+
+
+def positions(edge: Edge) -> bool:
+    """A gather picks its own positions from among others, as a loss puts 0 in the place of an ignored label."""
+    if edge.producer.has_reduction or not edge.gives_positions:
+        return False
+    group = Group([*edge.producer.nodes, edge.node], edge.parts.base_of, edge.parts.sizes)
+    try:
+        group.program([node for node in group.results if node is edge.node or is_write(node)], "ieee")
+    except DefinitionError:  # they are worked out, and not just picked
+        return False
+    return True
+
+
 def row_statistic(edge: Edge) -> bool:
     """A reduction's result is broadcast back along the row that it was computed from, as in a norm."""
     if edge.has_product or not edge.is_broadcast or not edge.producer.has_reduction:
@@ -98,26 +177,62 @@ def row_statistic(edge: Edge) -> bool:
 RULES: list[Callable[[Edge], bool]] = [
     attention,
     epilogue,
+    halves,
+    twin_products,
     operand_of_an_epilogue,
     prologue,
     chain,
     cheap_broadcast,
+    small_vector,
+    positions,
     row_statistic,
 ]
 
 
 def fusing_rule(edge: Edge) -> str | None:
     """The name of the first rule that allows it."""
-    return next((rule.__name__ for rule in RULES if rule(edge)), None) if _can_be_one_task(edge) else None
+    if not _can_be_one_task(edge):
+        return None
+    rules = RULES
+    if edge.reads_a_slice:
+        rules = [rule for rule in rules if rule is halves]
+    if edge.gives_positions:
+        rules = [rule for rule in rules if rule is positions]
+    return next((rule.__name__ for rule in rules if rule(edge)), None)
 
 
 def _can_be_one_task(edge: Edge) -> bool:
     """What every rule needs."""
-    producer, consumer, sizes = edge.producer, edge.consumer, edge.parts.sizes
-    if consumer.checks_inputs or not producer.is_open or len(producer.nodes) + len(consumer.nodes) > MAX_GROUP_SIZE:
+    producer, consumer, parts = edge.producer, edge.consumer, edge.parts
+    if not producer.is_open or len(producer.nodes) + len(consumer.nodes) > MAX_GROUP_SIZE:
         return False
-    reads_a_slice = any(sizes.numel(view) < sizes.numel(result) for view, result in edge.tensors)
-    return not reads_a_slice and all(_folds(view, result, sizes) for view, result in edge.tensors)
+    if any(conflict(producer.nodes, node) for node in consumer.nodes) and not _reads_what_it_overwrites(edge):
+        return False
+    is_needed_in_memory = not parts.tables[edge.node].isdisjoint(edge.views)
+    return not is_needed_in_memory and all(_folds(view, result, parts.sizes) for view, result in edge.tensors)
+
+
+def _reads_what_it_overwrites(edge: Edge) -> bool:
+    """Whether the old value of each element goes into its own new value and nowhere else, as in `x.mul_(2)`.
+
+    Every schedule then reads an element before it writes it.
+    """
+    write, members = edge.node, edge.producer.nodes
+    if write.target is not aten.copy_.default or any(map(is_write, members)):
+        return False
+    destination = first_argument(write)
+    shape, changing = [size for size, _ in geometry(value_of(destination))], list[Node]()
+    for node in (*members, write):
+        old = [source for source in node.all_input_nodes if shares_memory(source, destination)]
+        new = [source for source in node.all_input_nodes if edge.parts.owner(source) in changing]
+        if not old and not new:
+            continue
+        is_one_to_one = (node is write or is_pointwise(node)) and [n for n, _ in geometry(value_of(node))] == shape
+        reads_its_own = all(edge.parts.hold_the_same(source, destination) for source in old) and set(new) <= {*changing}
+        if not (is_one_to_one and reads_its_own):
+            return False
+        changing.append(node)
+    return all(any(user in changing for user in node.users) for node in changing[:-1])
 
 
 def _folds(view: torch.Tensor, base: torch.Tensor, sizes: Sizes) -> bool:

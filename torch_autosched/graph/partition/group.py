@@ -12,14 +12,16 @@ import torch
 from torch.fx import Node, map_arg
 
 from torch_autosched.graph.nodes import is_item, operator_name, tensors_of, value_of
-from torch_autosched.graph.partition.task_algebra import only_needed, products_last, scaling_last
+from torch_autosched.graph.partition.task_algebra import only_needed, products_last, scaling_last, within_halves
 from torch_autosched.graph.sizes import Parameters, Sizes, expression
+from torch_autosched.graph.writes import is_write
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.ir.index import Extent
 from torch_autosched.lowering.ir.program import Compute, Program
 from torch_autosched.lowering.ir.signature import Signature
+from torch_autosched.lowering.ir.write import Write
 from torch_autosched.lowering.names import Names
 from torch_autosched.ops.definition import DEFINITIONS, OpBuilder, Operand
 from torch_autosched.ops.rejection import rejection
@@ -39,6 +41,7 @@ class Group:
         self.computes: list[Compute] = []
         self.results: dict[Node, Buffer] = {}
         self.inputs: dict[Node, Buffer] = {}  # every node that stands for an input, some for the same one
+        self.writes: list[Write] = []
         self._base_of = base_of
         self._names = Names()
         self._trusted_positions: dict[str, int] = {}
@@ -68,6 +71,7 @@ class Group:
             self.products.append(node)
         self._trusted_positions |= op.trusted_positions
         self.computes += op.computes
+        self.writes += op.writes
 
     def _argument(self, name: str, value: Any) -> Any:
         return tree_map_only(Node, lambda node: self._operand("input" if name == "self" else name, node), value)
@@ -87,14 +91,15 @@ class Group:
 
     def program(self, outputs: Sequence[Node], precision: str, frozen: Collection[Node] = ()) -> Program:
         stored = tuple(dict.fromkeys(self.results[node] for node in outputs))
-        live = only_needed(list(scaling_last(self.computes, self._names.copy())), stored)
+        live = within_halves(only_needed(list(scaling_last(self.computes, self._names.copy())), stored))
         heaviest = max(live, key=lambda compute: compute.points)
         sizes = "x".join(str(axis.extent) for axis in heaviest.all_axes if axis.extent > 1) or "1"
         names = list(dict.fromkeys(_identifier(operator_name(node)) for node in self.nodes))
         name = "_".join([*names[:_NAMED_OPERATORS], sizes])
         inputs = tuple(self._views.values())
         fixed = frozenset(buffer.name for (base, _, _), buffer in self._views.items() if base in frozen)
-        return Program(name, inputs, tuple(products_last(live)), stored, precision, self._trusted_positions, fixed)
+        computes = tuple(products_last(live))
+        return Program(name, inputs, computes, stored, precision, self._trusted_positions, fixed, tuple(self.writes))
 
     def signature(self) -> tuple[Signature, list[Node]]:
         """How the inputs are views of other nodes, and those nodes."""
@@ -127,7 +132,7 @@ def unsupported_reason(node: Node, device: torch.device, sizes: Sizes) -> str | 
             return f"a tensor is on {tensor.device}, and the target runs on {device}"
         if sizes.numel(tensor) < 1:
             return "a tensor is empty"
-    for tensor in results:
+    for tensor in [] if is_write(node) else results:
         if (
             Parameters(sizes).buffer("result", tensor).span != sizes.numel(tensor)
             or expression(tensor.storage_offset()) != 0

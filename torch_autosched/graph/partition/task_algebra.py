@@ -8,7 +8,7 @@ from functools import reduce
 
 from torch_autosched.lowering.ir.contraction import is_product, written_factors
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Load, Op, free_vars, substitute
+from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, IndexValue, Load, Op, free_vars, substitute
 from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.names import Names
 
@@ -24,11 +24,16 @@ def only_needed(computes: Sequence[Compute], outputs: Collection[Buffer]) -> lis
 
 def products_last(computes: Sequence[Compute]) -> list[Compute]:
     """What does not depend on a product goes before it, to be ready for its epilogue."""
+    late = _following_products(computes)
+    return sorted(computes, key=lambda compute: compute.output in late)
+
+
+def _following_products(computes: Sequence[Compute]) -> set[Buffer]:
     late: set[Buffer] = set()
     for compute in computes:
         if is_product(compute) or late.intersection(compute.reads):
             late.add(compute.output)
-    return sorted(computes, key=lambda compute: compute.output in late)
+    return late
 
 
 def scaling_last(computes: Sequence[Compute], names: Names) -> Iterator[Compute]:
@@ -72,3 +77,26 @@ def _definition_of(value: Expr, elementwise: Mapping[Buffer, Compute]) -> tuple[
             value = value.args[0]
         else:
             return value, casts
+
+
+def within_halves(computes: Sequence[Compute]) -> list[Compute]:
+    """Where two halves that come of a product are joined, each side reads its own half even where it is not chosen.
+
+    Such a read never leaves its row, and so can take the product's tile from registers.
+    """
+    late = _following_products(computes)
+
+    def in_range(compute: Compute) -> Compute:
+        match compute.body:
+            case Op("where", (Op("lt", (IndexValue(index), Const() as half)) as test, lower, upper), dtype) if (
+                (axis := index.as_var) and axis.extent == 2 * half.value and not compute.reducer
+            ):
+                place = axis.index % (axis.extent // 2)
+                sides = substitute(lower, {axis: place}), substitute(upper, {axis: place + axis.extent // 2})
+                return replace(compute, body=Op("where", (test, *sides), dtype))
+        return compute
+
+    def joins_halves(compute: Compute) -> bool:
+        return len(compute.loads) == 2 and late.issuperset(compute.reads) and not compute.output.run_time
+
+    return [in_range(compute) if joins_halves(compute) else compute for compute in computes]

@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch_autosched.graph.nodes import first_argument, is_item, operator_name, shares_memory, tensors_of, value_of
 from torch_autosched.graph.sizes import expression, hint
 from torch_autosched.ops.definition import DEFINITIONS
-from torch_autosched.torch_internals import FakeTensor, without_autocast
+from torch_autosched.torch_internals import FakeTensor, FakeTensorMode, without_autocast
 
 aten = torch.ops.aten
 # The views whose values do not depend on their argument's strides.
@@ -42,10 +42,7 @@ class Editor:
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         """Add an operator, on nodes of the new graph."""
-        shapes = self._fake_mode.shape_env
-        unguarded = shapes.suppress_guards() if shapes else nullcontext()
-        with self._fake_mode, unguarded, torch.no_grad(), without_autocast():
-            value = target(*map_arg(args, value_of), **map_arg(kwargs, value_of))
+        value = traced_value(self._fake_mode, target, args, kwargs)
         node = self._graph.call_function(target, args, kwargs)
         node.meta["val"] = value
         return node
@@ -53,10 +50,11 @@ class Editor:
     def copy(self, node: Node) -> Node:
         """The new graph's node with the same values, in whatever layout."""
         if node not in self._copies:
-            self._copies[node] = self._rule(self, node) or self._carry_over(node)
+            self._copies[node] = self._rule(self, node) or self.carried_over(node)
         return self._copies[node]
 
-    def _carry_over(self, node: Node) -> Node:
+    def carried_over(self, node: Node) -> Node:
+        """A copy that the rule has no say in."""
         if all(value_of(self.copy(source)) is value_of(source) for source in node.all_input_nodes):
             return self._graph.node_copy(node, self.copy)
         if self._takes_any_layout(node):
@@ -73,7 +71,7 @@ class Editor:
         return self.call(node.target, *map_arg(node.args, source), **map_arg(node.kwargs, source))
 
     def _takes_any_layout(self, node: Node) -> bool:
-        if is_item(node) or node.target in _RESHAPES or getattr(node.target, "overloadpacket", None) in _PLAIN_VIEWS:
+        if is_item(node) or is_plain_view(node):
             return True
         if node.target not in DEFINITIONS or node.target.namespace not in ("aten", "prims"):  # type: ignore[union-attr]
             return False
@@ -95,6 +93,17 @@ class Editor:
         permuted = self.call(aten.permute.default, copy, order)
         dense = self.call(aten.clone.default, permuted, memory_format=torch.contiguous_format)
         return self.call(aten.permute.default, dense, [order.index(dim) for dim in range(len(order))])
+
+
+def traced_value(fake_mode: FakeTensorMode, target: Any, args: Any, kwargs: Any) -> Any:
+    """What a call on these nodes would give."""
+    unguarded = fake_mode.shape_env.suppress_guards() if fake_mode.shape_env else nullcontext()
+    with fake_mode, unguarded, torch.no_grad(), without_autocast():
+        return target(*map_arg(args, value_of), **map_arg(kwargs, value_of))
+
+
+def is_plain_view(node: Node) -> bool:
+    return node.target in _RESHAPES or getattr(node.target, "overloadpacket", None) in _PLAIN_VIEWS
 
 
 def _is_alias(node: Node) -> bool:

@@ -7,14 +7,16 @@ from collections.abc import Callable, Collection
 from torch.fx import GraphModule
 
 from torch_autosched.faults import Faults
-from torch_autosched.graph.nodes import is_mutation
 from torch_autosched.graph.partition.group import objection_to
 from torch_autosched.graph.passes.channels_last import use_channels_last
 from torch_autosched.graph.passes.duplicates import merge_duplicates
 from torch_autosched.graph.passes.folding import fold_weights
 from torch_autosched.graph.passes.gather_first import gather_before_log_softmax
+from torch_autosched.graph.passes.in_place import write_in_place
 from torch_autosched.graph.passes.narrowing import narrow_rows
+from torch_autosched.graph.passes.repeated_casts import repeat_casts
 from torch_autosched.graph.passes.setting import Setting
+from torch_autosched.graph.writes import has_other_mutations
 from torch_autosched.ops.definition import DEFINITIONS
 
 
@@ -23,7 +25,8 @@ def rewritten(
 ) -> tuple[GraphModule, list[str]]:
     """A graph with the same inputs and results, and the names of the passes that changed it."""
     # A pass could replace a call that must raise with others that do not.
-    if any(is_mutation(node) or (node.target in DEFINITIONS and objection_to(node)) for node in module.graph.nodes):
+    is_rejected = (node.target in DEFINITIONS and objection_to(node) for node in module.graph.nodes)
+    if has_other_mutations(module.graph) or any(is_rejected):
         return module, []
     applied = []
     for name, rewrite in PASSES.items():
@@ -41,4 +44,6 @@ PASSES: dict[str, Callable[[GraphModule, Setting], GraphModule]] = {
     "fold_weights": fold_weights,
     "channels_last": use_channels_last,
     "gather_first": gather_before_log_softmax,
+    "repeat_casts": repeat_casts,
+    "write_in_place": write_in_place,  # last, as the others take every write to stand at the graph's end
 }

@@ -1,8 +1,9 @@
-"""The `cuda_graphs` option: run a whole inference graph as one CUDA graph."""
+"""Run a whole inference graph as one CUDA graph."""
 
 from __future__ import annotations
 
 import threading
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
@@ -13,8 +14,9 @@ from torch import Tensor
 from torch.fx import Graph
 
 from torch_autosched.graph.nodes import is_mutation, returns_a_view_of_an_input, tensors_of
+from torch_autosched.graph.writes import is_write
 from torch_autosched.lowering.runtime.recording import captured
-from torch_autosched.torch_internals import OperatorBase, OpOverload, storage_id
+from torch_autosched.torch_internals import OperatorBase, OpOverload, is_under_a_mode, storage_id
 
 _MOST_RECORDINGS = 32  # of one graph, for different sizes, streams or instances
 _WAITING_TAGS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe)
@@ -30,7 +32,7 @@ def replay_obstacle(graph: Graph) -> str | None:
         if not isinstance(operator, OpOverload):
             if isinstance(operator, OperatorBase):
                 return f"{operator} runs Python"
-        elif operator.namespace not in ("aten", "prims") or is_mutation(node):
+        elif operator.namespace not in ("aten", "prims") or (is_mutation(node) and not is_write(node)):
             return f"{operator} may have effects of its own"
         elif operator is not torch.ops.aten.index.Tensor and any(tag in operator.tags for tag in _WAITING_TAGS):
             return f"{operator} waits for the GPU"
@@ -47,21 +49,37 @@ class _Recording:
 
 
 class Replayer:
-    """Inputs are copied in and results out, so callers may keep them. Those `in_place` are read where they lie."""
+    """Inputs are copied in and results out, so callers may keep them. Those `in_place` are used where they lie.
 
-    def __init__(self, forward: Callable[..., Any], in_place: Collection[int]) -> None:
+    While it is switched off, calls pass through.
+    """
+
+    def __init__(self, forward: Callable[..., Any], in_place: Collection[int], is_on: bool = True) -> None:
+        self._is_on = is_on
         self._forward, self._in_place = forward, in_place
         self._recordings: OrderedDict[Hashable, _Recording | None] = OrderedDict()
         self._pools: dict[Hashable, Any] = {}
         self._lock = threading.Lock()
 
+    def switch(self, is_on: bool) -> None:
+        self._is_on = is_on
+
+    def release(self) -> None:
+        """Give back the memory of its recordings."""
+        with self._lock:
+            self._recordings.clear()
+            self._pools.clear()
+
     def __call__(self, sizes: tuple[int, ...], frozen: Sequence[Tensor], args: list[Any]) -> Any:
+        if not self._is_on:
+            return self._forward(sizes, frozen, args)
         tensors = {n: arg for n, arg in enumerate(args) if isinstance(arg, Tensor) and n not in self._in_place}
-        if not tensors or torch.cuda.is_current_stream_capturing():
+        any_tensor = next((arg for arg in args if isinstance(arg, Tensor)), None)
+        if any_tensor is None or is_under_a_mode() or torch.cuda.is_current_stream_capturing():
             return self._forward(sizes, frozen, args)
         with (
             self._lock,
-            torch.cuda.device_of(next(iter(tensors.values()))),
+            torch.cuda.device_of(any_tensor),
             torch.inference_mode(False),
             torch.no_grad(),
         ):
@@ -78,7 +96,7 @@ class Replayer:
                 return self._forward(sizes, frozen, args)
             self._recordings.move_to_end(key)
             if (recording := self._recordings[key]) is None:
-                recording = self._recordings[key] = self._record(sizes, frozen, args, tensors, stream)
+                return self._record(key, sizes, frozen, args, tensors)
             for position, tensor in tensors.items():
                 _span(recording.inputs[position]).copy_(_span(tensor))
             recording.replay()
@@ -91,15 +109,33 @@ class Replayer:
             self._pools.clear()
 
     def _record(
-        self, sizes: tuple[int, ...], frozen: Sequence[Tensor], args: list[Any], tensors: dict[int, Tensor], stream: Any
-    ) -> _Recording:
+        self,
+        key: Hashable,
+        sizes: tuple[int, ...],
+        frozen: Sequence[Tensor],
+        args: list[Any],
+        tensors: dict[int, Tensor],
+    ) -> list[Any]:
+        """Recording runs the graph once first. That run gives this call's results, so that a cache is written once."""
         inputs = {n: _span(tensor).clone().as_strided(tensor.shape, tensor.stride()) for n, tensor in tensors.items()}
         # Results are copied out at once, so the recordings for one stream can share their intermediates' memory.
-        pool = self._pools.setdefault(stream, torch.cuda.graph_pool_handle())
-        replay, results = captured(
-            lambda: self._forward(sizes, frozen, [inputs.get(n, a) for n, a in enumerate(args)]), pool
-        )
-        return _Recording(replay, inputs, results)
+        pool = self._pools.setdefault(torch.cuda.current_stream(), torch.cuda.graph_pool_handle())
+        first_results: list[Sequence[Any]] = []
+
+        def call() -> Sequence[Any]:
+            results = self._forward(sizes, frozen, [inputs.get(n, arg) for n, arg in enumerate(args)])
+            first_results[:] = first_results or [results]
+            return results
+
+        try:
+            replay, results = captured(call, pool)
+            self._recordings[key] = _Recording(replay, inputs, results)
+        except torch.OutOfMemoryError:
+            if not first_results:
+                raise
+            warnings.warn("a graph runs without a CUDA graph from now on, as there is no memory for one", stacklevel=1)
+            self._is_on = False
+        return _copied(first_results.pop())
 
 
 def _span(tensor: Tensor) -> Tensor:

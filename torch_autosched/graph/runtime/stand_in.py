@@ -14,6 +14,7 @@ from torch_autosched.faults import Faults
 from torch_autosched.graph.nodes import tensors_of
 from torch_autosched.graph.partition.extraction import Extraction, Site
 from torch_autosched.graph.runtime.substitution import substitute
+from torch_autosched.graph.runtime.written_inputs import guarding_writes
 from torch_autosched.graph.sizes import Symbols, hint
 from torch_autosched.lowering.backends.registry import make_target, native_kind
 from torch_autosched.lowering.build import make_ready
@@ -34,8 +35,8 @@ def stand_in(module: GraphModule, extraction: Extraction, faults: Faults) -> Cal
         if not any(isinstance(arg, FakeTensor) for arg in args):
             with faults.contained("building default kernels", "the example call runs PyTorch's operators"):
                 if kernels := _default_kernels(list(filter(stores_far_more, extraction.sites))):
-                    forward = substitute(extraction, kernels, Symbols(extraction.module.graph), replays=False)
-        return forward(args) if forward else module.forward(*args)
+                    forward = substitute(extraction, kernels, Symbols(extraction.module.graph))
+        return guarding_writes(forward, module, ())(args) if forward else module.forward(*args)
 
     return run
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,25 +12,29 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from torch_autosched.graph.nodes import first_argument, is_item, is_mutation
+from torch_autosched.graph.nodes import first_argument, is_item, is_mutation, storages
 from torch_autosched.graph.partition.extraction import Extraction, Site
-from torch_autosched.graph.runtime.cuda_graphs import Replayer
 from torch_autosched.graph.runtime.frozen_values import FrozenValues, Recipe, Weight
 from torch_autosched.graph.sizes import Symbols, evaluator
+from torch_autosched.graph.writes import is_write
 from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.ir.signature import Signature
 from torch_autosched.lowering.runtime.kernel import Kernel
 from torch_autosched.lowering.runtime.launcher import Call, Launcher
-from torch_autosched.lowering.runtime.preconditions import ValueCheck
+from torch_autosched.lowering.runtime.preconditions import check_divisor
 from torch_autosched.torch_internals import nested_attribute, without_autocast
 
+Forward = Callable[..., Any]  # of the run-time sizes, the frozen values and the list of inputs
 _LONGEST_RUN = 256
 _MOST_HELD_BYTES = 64 << 20  # a run holds on to all its arguments until it ends, such as a backward's activations
 
 
 def substitute(
-    extraction: Extraction, kernels: Mapping[Site, Kernel], symbols: Symbols, replays: bool
+    extraction: Extraction,
+    kernels: Mapping[Site, Kernel],
+    symbols: Symbols,
+    wrapped: Callable[[Forward], Forward] | None = None,
 ) -> Callable[[list[Any]], Any]:
     """A function of the list of the graph's inputs, which it empties. Sites with no kernel keep their operators."""
     builder = _GraphBuilder(extraction, kernels)
@@ -44,7 +48,7 @@ def substitute(
         elif node not in extraction.base_of and not (is_item(node) and first_argument(node) in replaced):
             builder.add_node(node)
     forward: Callable[..., Any] = partial(GraphModule(torch.nn.Module(), builder.graph).forward, builder.held)
-    forward = Replayer(forward, extraction.weights.in_place) if replays else forward
+    forward = wrapped(forward) if wrapped else forward
     evaluate, limits, frozen = (
         evaluator(symbols.all, list(builder.limits)),
         list(builder.limits.values()),
@@ -82,15 +86,16 @@ class _GraphBuilder:
         self._waiting_bytes = 0
         self._waiting: list[Site] = []
         self._unwritten: set[Node] = set()
+        self._being_written: set[int] = set()  # the storages of the inputs that waiting kernels change
         self._constants: dict[Node, Any] = {}
 
     def add_site(self, site: Site) -> None:
         self.limits |= {found: size.hi for size, found in site.sizes.items()}
-        for node, buffer in site.checked.items():
+        for node in site.divisors:
             self._wait_for([node])
-            check = self._hold(ValueCheck(site.task.program, buffer, self._size_positions(site)))
-            self.graph.call_method("__call__", (check, self._copy(node), self._sizes))
+            self.graph.call_function(check_divisor, (self._copy(node),))
         self._waiting.append(site)
+        self._being_written |= storages(first_argument(node) for node in site.nodes if is_write(node))
         self._unwritten.update(site.outputs)
         read = zip(site.arguments, site.task.signature.arguments)
         cold = {site.task.signature.views[position][0] for position in site.task.weights}
@@ -100,7 +105,7 @@ class _GraphBuilder:
             self._launch_waiting()
 
     def add_node(self, node: Node) -> None:
-        if self._waiting and is_mutation(node):
+        if self._waiting and (is_mutation(node) or node.op == "output"):
             self._launch_waiting()
         self._wait_for(node.all_input_nodes)
         if node.op == "get_attr":
@@ -108,8 +113,9 @@ class _GraphBuilder:
         else:
             self._copy(node)
 
-    def _wait_for(self, nodes: Iterable[Node]) -> None:
-        if any(self._extraction.base_of.get(node, node) in self._unwritten for node in nodes):
+    def _wait_for(self, nodes: Collection[Node]) -> None:
+        reads_a_write = self._being_written and self._being_written & storages(nodes)
+        if reads_a_write or any(self._extraction.base_of.get(node, node) in self._unwritten for node in nodes):
             self._launch_waiting()
 
     def _copy(self, node: Node) -> Node:
@@ -155,7 +161,7 @@ class _GraphBuilder:
             nodes, layouts, starts = zip(*early.select(inputs))
             views = Signature(layouts, tuple(enumerate(starts)))
             launcher = Launcher.of_kernel(replace(early, positions=tuple(range(len(nodes)))), views)
-            prepared = Recipe((early.source, views), launcher, tuple(map(self._recipe, nodes)))
+            prepared = Recipe((early.source, views, early.outputs), launcher, tuple(map(self._recipe, nodes)))
             inputs += [(Recipe(getitem, getitem, (prepared, n)), buffer, 0) for n, buffer in enumerate(early.outputs)]
         return lowered.select(inputs)
 
@@ -169,7 +175,7 @@ class _GraphBuilder:
 
     def _launch_waiting(self) -> None:
         sites, produced, self._waiting, self._unwritten = self._waiting, self._unwritten, [], set()
-        self._waiting_bytes = 0
+        self._waiting_bytes, self._being_written = 0, set()
         members = {node for site in sites for node in site.nodes}
         where, inputs = (
             {site: self._size_positions(site) for site in sites},

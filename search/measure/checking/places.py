@@ -1,0 +1,46 @@
+"""Read back what a kernel has written in place."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from torch_autosched.lowering.ir.expr import Buffer, Gather, Load, accessed
+from torch_autosched.lowering.ir.write import Write
+from torch_autosched.search.measure.checking.reference import index_values
+
+
+class WrittenElements:
+    """The elements that one write goes to, with the values that they have before it."""
+
+    def __init__(self, write: Write, inputs: Mapping[Buffer, Tensor]) -> None:
+        self._write, self._inputs = write, inputs
+        self._memory = self._flat(write.destination)
+        self._offsets = self._offsets_of(write.place).expand(write.source.shape)
+        self._before = self._memory[self._offsets]
+
+    def _flat(self, buffer: Buffer) -> Tensor:
+        return self._inputs[buffer].as_strided([buffer.span], [1])
+
+    def _offsets_of(self, place: Load | Gather) -> Tensor:
+        region = {axis: range(axis.extent) for axis in self._write.axes}
+        offsets = index_values(accessed(place).offset, region, self._memory.device)
+        for position, size, step in place.lookups if isinstance(place, Gather) else ():
+            assert isinstance(position, Load) and isinstance(size, int) and isinstance(step, int)
+            offsets = offsets + self._flat(position.buffer)[self._offsets_of(position)].long() % size * step
+        return offsets
+
+    @property
+    def contested(self) -> Tensor | None:
+        """The source's elements that share their place with another, so that either may be found there."""
+        if not isinstance(self._write.place, Gather):
+            return None
+        ordered, order = self._offsets.flatten().sort()
+        repeats = torch.nn.functional.pad(ordered[1:] == ordered[:-1], (1, 1))
+        shared = torch.empty_like(repeats[1:]).scatter_(0, order, repeats[1:] | repeats[:-1])
+        return shared.view(self._offsets.shape)
+
+    def move_to(self, output: Tensor) -> None:
+        """The destination gets its old values back, so any change that remains in it was a stray write."""
+        output.copy_(self._memory[self._offsets])
+        self._memory[self._offsets] = self._before

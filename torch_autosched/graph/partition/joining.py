@@ -1,0 +1,105 @@
+"""Finished groups that become one task although no fusion rule links them, because that saves a launch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import Node
+
+from torch_autosched.graph.nodes import is_item, left_factor, tensors_of, value_of
+from torch_autosched.graph.partition.drafts import Draft, Partition
+from torch_autosched.graph.writes import conflict, is_write
+
+_MOST_NODES = 64
+_MOST_DECODED_ROWS = 8  # with more, each program would spend as long on the norm as on its share of the weights
+Order = Mapping[Node, int]
+
+
+def siblings(drafts: Sequence[Draft], parts: Partition, order: Order) -> list[Draft]:
+    """Products of one operand are launched together, each with its own weights and epilogue, as q, k and v are."""
+    kept, latest = list[Draft](), dict[Node, Draft]()
+    for draft in sorted(drafts, key=lambda draft: order[draft.nodes[-1]]):
+        operand = _shared_operand(draft, parts)
+        earlier = latest.get(parts.owner(operand)) if operand else None
+        if operand and earlier and _are_siblings(earlier, draft, parts) and _can_join(earlier, draft, parts):
+            draft.take_in(earlier, order)
+            kept.remove(earlier)
+        if operand:
+            latest[parts.owner(operand)] = draft
+        kept.append(draft)
+    return kept
+
+
+def norm_before_decoding(drafts: Sequence[Draft], parts: Partition, order: Order) -> list[Draft]:
+    """Where products have only a few rows, each of their programs works out the norm of those rows for itself."""
+    draft_of = {node: draft for draft in drafts for member in draft.nodes for node in (member, *_items(member))}
+    joined = set()
+    for draft in drafts:
+        operand = _shared_operand(draft, parts)
+        norm = draft_of.get(parts.owner(operand)) if operand else None
+        if not operand or not norm or norm is draft or norm.has_product or norm.has_lookups:
+            continue
+        touched = (tensor for node in norm.nodes for source in node.all_input_nodes for tensor in tensors_of(source))
+        is_small = max(map(parts.sizes.numel, touched), default=0) <= parts.sizes.numel(value_of(operand))
+        has_few_rows = parts.sizes.largest(value_of(operand).shape[0]) <= _MOST_DECODED_ROWS
+        is_private = all(reader in parts.products and reader in draft.nodes for reader in _outside_readers(norm, parts))
+        is_pure = not any(map(is_write, norm.nodes))
+        if is_small and has_few_rows and is_private and is_pure and _can_wait(norm, draft, parts):
+            draft.take_in(norm, order)
+            joined.add(norm)
+    return [draft for draft in drafts if draft not in joined]
+
+
+def neighbours(drafts: Sequence[Draft], parts: Partition, order: Order) -> list[Draft]:
+    """Elementwise groups that follow each other and share an input are launched together, as two RoPEs are."""
+    kept: list[Draft] = []
+    for draft in sorted(drafts, key=lambda draft: order[draft.nodes[-1]]):
+        pair = [*kept[-1:], draft]
+        if len(pair) == 2 and not any(member.has_reduction for member in pair):
+            inputs = [
+                {parts.owner(source) for node in member.nodes for source in node.all_input_nodes} for member in pair
+            ]
+            if inputs[0] & inputs[1] and _can_join(pair[0], draft, parts):
+                draft.take_in(kept.pop(), order)
+        kept.append(draft)
+    return kept
+
+
+JOINS: list[Callable[[Sequence[Draft], Partition, Order], list[Draft]]] = [siblings, norm_before_decoding, neighbours]
+
+
+def _shared_operand(draft: Draft, parts: Partition) -> Node | None:
+    """The left factor, if the group's products are all linear layers on that one, and it is computed elsewhere."""
+    products = [node for node in draft.nodes if node in parts.products]
+    operands: list[Any] = list(map(left_factor, products))
+    if not operands or None in operands or any(parts.owner(operand) in draft.nodes for operand in operands):
+        return None
+    return operands[0] if all(parts.hold_the_same(operands[0], other) for other in operands) else None
+
+
+def _are_siblings(a: Draft, b: Draft, parts: Partition) -> bool:
+    operands: list[Any] = [_shared_operand(draft, parts) for draft in (a, b)]
+    return parts.hold_the_same(*operands)
+
+
+def _can_join(earlier: Draft, later: Draft, parts: Partition) -> bool:
+    """Their programs run in no particular order, so neither may need the other's results."""
+    is_independent = not any(reader in later.nodes for reader in _outside_readers(earlier, parts))
+    is_independent &= not any(conflict(earlier.nodes, node) for node in later.nodes)
+    return is_independent and _can_wait(earlier, later, parts)
+
+
+def _can_wait(earlier: Draft, later: Draft, parts: Partition) -> bool:
+    """Whether it may run where `later` does."""
+    end, readers = later.nodes[-1], _outside_readers(earlier, parts)
+    if len(earlier.nodes) + len(later.nodes) > _MOST_NODES or parts.is_disturbed(earlier.nodes, until=end):
+        return False
+    return all(reader in later.nodes or reader > end for reader in readers)
+
+
+def _outside_readers(draft: Draft, parts: Partition) -> list[Node]:
+    results = [node for member in draft.nodes for node in (member, *_items(member))]
+    return [reader for node in results for reader, _ in parts.readers(node) if reader not in results]
+
+
+def _items(node: Node) -> list[Node]:
+    return list(filter(is_item, node.users))
