@@ -1,6 +1,8 @@
 """Random computations on awkward tensors, and random sequences of primitives to apply to them."""
 
+import copy
 from contextlib import suppress
+from itertools import permutations
 from math import prod
 
 import torch
@@ -10,8 +12,10 @@ import torch_autosched as tas
 from torch_autosched.lowering.build import lower
 from torch_autosched.lowering.ir.contraction import as_contraction
 from torch_autosched.lowering.ir.tree import loops_around
+from torch_autosched.lowering.schedule.deviations import centre_of_deviations
 from torch_autosched.lowering.schedule.winograd import sliding_windows
 from torch_autosched.search.rules.contraction import fastest_instruction
+from torch_autosched.search.rules.rows import LONG_ROW
 
 SIZES = (1, 2, 3, 5, 7, 8, 13, 16, 17, 19, 33)
 _MORE_ONES = 0.1  # a loop over one element is a special case in most primitives
@@ -22,16 +26,31 @@ def _product_of_halves(a, b):
     return a.float() @ b.float().t()
 
 
-# Each function with its arguments' dimensions, in order of first use. Each gives one task.
+def _rotated(a, b, turn):
+    y = a @ b
+    return y * turn + torch.cat([-y[:, y.shape[1] // 2 :], y[:, : y.shape[1] // 2]], 1)
+
+
+def _siblings_after_a_norm(a, v, w):
+    x = a * a.square().mean(1, keepdim=True).add(1).rsqrt()
+    return (x @ v).tanh(), x @ w
+
+
+def _grouped_heads(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+
+# Each function with its arguments' dimensions, in order of first use. One that gives several tasks is passed over.
+# An argument after "=" is written to. One after "@" holds distinct positions below n, and "~" makes it channels-last.
 WORKLOADS = [
     (lambda a, b: a @ b, "mk kn"),
     (lambda a, b: a.bmm(b), "bmk bkn"),
     (lambda c, a, b: torch.addmm(c, a, b).relu(), "n mk kn"),
     (lambda a, b, w: (a[:, :, None] * b * w[:, None]).sum(1), "mk kn k"),
     (lambda a, b, w: (a[:, :, None] * b * w[:, None] ** 2).sum(1), "mk kn k"),
-    *[(lambda a, b, c: (a[:, :, None] * b * c[:, None] * 0.5).sum(1), "mk kn mn")] * 2,
+    *[(lambda a, b, c: (a[:, :, None] * b * c[:, None] * 0.5).sum(1), "mk kn mn")] * 6,
     (lambda a, b: (a * 9).to(torch.int8).int() @ (b * 9).to(torch.int8).int(), "mk kn"),
-    *[(_product_of_halves, "mk nk")] * 4,
+    *[(_product_of_halves, "mk nk")] * 9,
     (lambda a, b: (a @ b).t().contiguous() * 2, "mk kn"),
     (lambda a, b: (a + b).tanh() * 3 - 1, "bmn n"),
     (lambda a: (a.cos().permute(2, 0, 1).reshape(-1) + 1).abs(), "bmn"),
@@ -39,18 +58,36 @@ WORKLOADS = [
     (lambda a: (a * a + 1).sum((0, 2)), "bmk"),
     (lambda a: (a - 1).amax(0).neg(), "km"),
     (lambda a: (a + 1).mean(), "mk"),
-    (lambda a: (a * 0.5).softmax(-1), "mk"),
-    (lambda a: a.log_softmax(1), "bkm"),
+    *[(lambda a: (a * 0.5).softmax(-1), "mk")] * 3,
+    *[(lambda a: a.log_softmax(1), "bkm")] * 3,
     (lambda a: (a * 3).softmax(0).sum(1), "km"),
     (lambda a, w: F.layer_norm(a + 1, a.shape[-1:], w, eps=0.1), "mk k"),
     (lambda a: (a > 0).sum(0) * 3, "km"),
     (lambda a, w: F.conv1d(a, w, padding=w.shape[-1] // 2, stride=2).relu(), "1bm nbb"),
     # Winograd's algorithm applies to these alone.
-    *[(lambda a, w: F.conv2d(a, w, padding=1) * 2, "1bmn bb33")] * 3,
-    *[(lambda a, w: F.conv2d(a, w, padding=1).relu(), "cbst cb33")] * 3,
+    *[(lambda a, w: F.conv2d(a, w, padding=1) * 2, "1bmn bb33")] * 5,
+    *[(lambda a, w: F.conv2d(a, w, padding=1).relu(), "cbst cb33")] * 5,
     (lambda a: F.pad(a.sin() + 1, (2, 3, 1, 0), value=2.0) * 2, "mn"),
     (lambda a: torch.cat([a + 1, a.cos()], 1).argmax(1), "mn"),
     (F.scaled_dot_product_attention, "1bmk 1bnk 1bnk"),
+    (lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True), "1bmk 1bmk 1bmk"),
+    (_grouped_heads, "14bk 12nk 12nk"),
+    *[(lambda a, v, w: (a @ v).relu() * (a @ w), "mk kn kn")] * 2,
+    *[(lambda a, v, w: (a @ v, (a @ w).tanh()), "mk kn kt")] * 2,
+    *[(_siblings_after_a_norm, "bk kn kt")] * 2,
+    *[(_rotated, "mk kh mh")] * 2,
+    (lambda a: (a.sin(), a[:1].cos()), "mn"),
+    (lambda a: (b := a.sin()).sum(1, keepdim=True) + b.amax(1, keepdim=True) * b, "mk"),
+    *[(lambda a: a.var(1, correction=0), "mk")] * 4,
+    (lambda a: a.var((0, 2), correction=0), "bmk"),
+    (lambda a: a.softmax(1), "bL"),
+    (lambda a: F.group_norm(a, 2, eps=0.1), "~b4PP"),
+    (lambda a: F.max_pool2d(a, 3, 2, 1), "bcmn"),
+    (lambda a: F.avg_pool2d(a, 3, 1, 1).relu(), "~bcmn"),
+    (lambda a, b, held: held.copy_(a @ b), "mk kn =mn"),
+    (lambda a, b, held, at: held.index_copy_(0, at, a @ b), "sk km =nm @s"),
+    (lambda a, held, at: held.index_copy_(1, at, a.softmax(1)), "ms =mn @s"),
+    (lambda a, at: (a[at] * 2).sum(1), "nk @s"),
 ]
 
 
@@ -58,25 +95,52 @@ def random_workload(rng, target):
     """A task, the function that it computes, and arguments for both."""
     while True:
         function, layout = rng.choice(WORKLOADS)
-        sizes = {"1": 1, "3": 3} | {name: rng.choice(SIZES[:3]) for name in "bc"}
-        sizes |= {name: rng.choice(SIZES[:6]) for name in "st"}
-        sizes |= {name: 1 if rng.random() < _MORE_ONES else rng.choice(SIZES) for name in "mnk"}
-        plain = function is F.scaled_dot_product_attention  # PyTorch picks its kernel by the strides
+        sizes = _sizes(rng)
+        plain = "1bnk" in layout or "1bmk" in layout or function is _grouped_heads  # strides pick PyTorch's kernel
+        if "@" in layout and sizes["s"] > sizes["n"]:
+            continue
         if function is _product_of_halves:  # in whole pairs, side by side
             args = tuple(torch.randn(sizes[rows], 2 * sizes["k"]).bfloat16() for rows in "mn")
         else:
-            args = tuple(_awkward(rng, [sizes[name] for name in dims], plain) for dims in layout.split())
+            args = tuple(_argument(rng, dims, sizes, plain) for dims in layout.split())
         torch.compiler.reset()
         tasks = tas.extract_tasks(function, args, target=target)
-        wanted = function(*args)
-        shapes = [tuple(tensor.shape) for tensor in (wanted if isinstance(wanted, tuple) else [wanted])]
-        is_whole = len(tasks) == 1 and [buffer.shape for buffer in tasks[0].program.outputs] == shapes
-        if is_whole and [buffer.shape for buffer in tasks[0].signature.arguments] == [arg.shape for arg in args]:
+        if len(tasks) == 1 and _is_whole(tasks[0], function, args):
             return tasks[0], function, args
 
 
-def _awkward(rng, shape, plain):
-    form = "dense" if plain else rng.choice(["dense", "dense", "permuted", "sliced", "expanded"])
+def _sizes(rng):
+    sizes = {str(size): size for size in range(1, 5)} | {name: rng.choice(SIZES[:3]) for name in "bc"}
+    sizes |= {name: rng.choice(SIZES[:6]) for name in "st"}
+    sizes |= {name: 1 if rng.random() < _MORE_ONES else rng.choice(SIZES) for name in "mnk"}
+    # For heads that have two halves, and for reductions that the rules take in parts.
+    return sizes | {"h": rng.choice([2, 4, 8, 32]), "L": LONG_ROW + rng.choice([0, 77]), "P": rng.choice([23, 24])}
+
+
+def _argument(rng, dims, sizes, plain):
+    shape = [sizes[name] for name in dims.lstrip("=@~")]
+    if dims.startswith("@"):
+        return torch.tensor(rng.sample(range(sizes["n"]), *shape))
+    if dims.startswith("~"):
+        return torch.randn(shape).contiguous(memory_format=torch.channels_last)
+    return _awkward(rng, shape, plain, may_repeat=not dims.startswith("="))
+
+
+def _is_whole(task, function, args):
+    wanted = function(*copies(args))
+    destinations = {write.source: write.destination for write in task.program.writes}
+    results = [destinations.get(buffer, buffer).shape for buffer in task.program.outputs]
+    has_its_results = results == [tensor.shape for tensor in (wanted if isinstance(wanted, tuple) else [wanted])]
+    return has_its_results and [buffer.shape for buffer in task.signature.arguments] == [arg.shape for arg in args]
+
+
+def copies(args):
+    """With the same strides and offsets, for a function that may write to them."""
+    return copy.deepcopy(args)
+
+
+def _awkward(rng, shape, plain, may_repeat):
+    form = "dense" if plain else rng.choice(["dense", "dense", "permuted", "sliced", *["expanded"] * may_repeat])
     if form == "permuted":
         return torch.randn(shape[::-1]).permute(*reversed(range(len(shape))))
     if form == "sliced":
@@ -87,7 +151,7 @@ def _awkward(rng, shape, plain):
 def random_schedule(rng, task):
     """The longest start of a random sequence that the target can run, or None."""
     sch, best = tas.Schedule(task, rng.getrandbits(31), debug=True), None
-    if rng.random() < 0.2:
+    if rng.random() < 0.25:
         space = rng.choice(tas.RuleSpace().generate(task)).trace
         with suppress(tas.ScheduleError):
             space.with_decisions(dict.fromkeys(space.decisions)).simplified().apply(sch)
@@ -178,6 +242,28 @@ def _random_step(rng, sch):
             reducing = [inner for inner in around if sch.get(inner).var in maxima[0].reduce_vars]
             sch.rolling_update(sch.get_block(rng.choice(sums).name), (reducing or [None])[0])
 
+    def any_block():
+        return sch.get_block(rng.choice(sch.state.blocks).name)
+
+    def compute_with():
+        node = sch.get(block)
+        alike = [b for b in sch.state.blocks if b is not node and b.compute.points == node.compute.points]
+        sch.compute_with(sch.get_block(rng.choice(alike or [node]).name), loop)
+
+    def recompute():
+        shared = [b for b in sch.state.blocks if len(sch.state.consumers(b)) > 1]
+        source = sch.get_block(rng.choice(shared).name) if shared else block
+        readers = sch.get_consumers(source)
+        sch.recompute(source, rng.sample(readers, min(len(readers), rng.randint(1, 2))))
+
+    def factor_deviations():
+        for total, squares in permutations(sch.state.blocks, 2):
+            if centre_of_deviations(squares.compute, total.compute):
+                reducing = [n for n in sch.get_loops(sch.get_block(total.name)) if sch.get(n).var in total.reduce_vars]
+                parts = sch.split(rng.choice(reducing or [None]), [None, rng.choice([2, 3, 4, 8])])
+                partial = sch.rfactor(rng.choice(parts), rng.choice([0, -1]))
+                return sch.factor_deviations(sch.get_block(squares.name), partial)
+
     def vectorize_tail():
         for inner in filter(None, loops[-rng.randint(1, 3) :]):
             sch.vectorize(inner)
@@ -200,11 +286,16 @@ def _random_step(rng, sch):
         lambda: sch.storage_align(block, 0, rng.randrange(2), rng.choice([2, 8]), rng.randrange(2)),
         *[lambda: place(sch.compute_at, sch.get_consumers)] * 4,
         *[lambda: place(sch.reverse_compute_at, sch.get_producers)] * 4,
+        *[compute_with] * 3,
+        *[recompute] * 4,
+        *[lambda: sch.join_launch(block, any_block())] * 3,
+        lambda: sch.add_unit_loop(block),
+        *[factor_deviations] * 3,
         lambda: sch.compute_inline(block),
         *[lambda: sch.reverse_compute_inline(block)] * 3,
         *[lambda: sch.decompose_reduction(block, loop)] * 2,
         *[lambda: sch.rfactor(rng.choice(loops[-2:]), rng.choice([0, -1]))] * 3,
-        *[roll] * 5,
+        *[roll] * 6,
         lambda: sch.regroup(block),
         lambda: sch.tensorize(loop, rng.choice(sch.task.target.intrinsics)),
         *[annotate] * 2,

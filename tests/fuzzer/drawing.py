@@ -154,6 +154,12 @@ class Builder:
         name = f"a{len(self.values)}"
         return self._added(Input(name, shapes, dtype, values or rng.choice(_VALUES), layout, is_parameter))
 
+    def distinct_positions(self, counts, limits):
+        """Where to write. A position that came twice could keep either value."""
+        name, shapes = f"a{len(self.values)}", tuple((count,) for count in counts)
+        layout = self.rng.choice(["dense", "offset"])
+        return self._added(Input(name, shapes, torch.int64, tuple(limits), layout, is_distinct=True))
+
     def weight(self, shape, dtype, values="small"):
         return self.input([shape] * self.count, dtype, values, is_parameter=self.rng.random() < 0.9)
 

@@ -85,6 +85,15 @@ def conversion(b):
     _one_of(b, options, x=x, f=b.rng.choice(_FLOAT_TYPES), i=integer)
 
 
+@operator(1)
+def widened(b):
+    """As a norm or a loss reads a half type in float32, more than once."""
+    x = b.pick(SOME_RANK, floating=True)
+    wide = b.add(f"{x}.to(torch.{'float32' if x.dtype.itemsize < 4 else 'float64'})")
+    options = "{y} * {y}.square().mean(-1, True).add(1).rsqrt(); {y}.amax(0) + {y}.sum(0); {y}[[0]] - {y}.softmax(-1)"
+    _one_of(b, options, y=wide)
+
+
 @operator(0.5)
 def as_bytes(b):
     """Only of exact values, as the bytes would show each rounding."""
@@ -162,6 +171,44 @@ def projections(b):
     width, has_bias = b.rng.choice(_WIDTHS), b.rng.random() < 0.5
     first, second = (_linear(b, y, width, has_bias) for y in (x, b.sibling(x) if b.rng.random() < 0.7 else x))
     _one_of(b, "{p} @ {q}.mT; torch.cat([{p}, {q}], -1); F.silu({p}) * {q}; {q}", p=first, q=second)
+
+
+@operator(1.5)
+def gated(b):
+    x, width = b.pick((2, 3), floating=True), b.rng.choice(_WIDTHS)
+    gate, up = (_linear(b, x, width) for _ in range(2))
+    _one_of(b, "F.silu({g}) * {u}; {u} * F.gelu({g}); {g} - {u}", g=gate, u=up)
+
+
+@operator(1)
+def scaled_channels(b):
+    """A short vector that takes some work, for a much larger tensor."""
+    x = b.input([[9, 8, b.rng.choice(_WIDTHS)]] * b.count, b.float)
+    scale = b.input([shape[-1:] for shape in x.shapes], b.float, "positive")
+    _one_of(
+        b, "{x} * {s}.rsqrt(); ({x} @ {x}[0, :1].expand({x}.shape[-1], -1)) * {s}.log(); {x} - {s}.exp()", x=x, s=scale
+    )
+
+
+@operator(2.5)
+def rotary_projections(b):
+    """As a decoder's layer begins: perhaps a norm, a few projections, and a rotation of each head's halves."""
+    x, rng = b.pick((2, 3), floating=True), b.rng
+    if rng.random() < 0.5:
+        x = b.add(f"F.rms_norm({x}, {x}.shape[-1:], {b.weight([x.fixed_size(-1)], x.dtype, 'normal')}, 0.01)")
+    half, has_bias = rng.choice([1, 2, 3, 4, 8, 16]), rng.random() < 0.3
+    heads = [_linear(b, x, 2 * half * rng.choice([1, 2, 3]), has_bias) for _ in range(rng.randint(1, 3))]
+    cos, sin = (b.input([[shape[-2], 1, 2 * half] for shape in x.shapes], x.dtype, "normal") for _ in range(2))
+    options = """
+        {y} * {cos} + torch.cat([-{y}[..., {h}:], {y}[..., :{h}]], -1) * {sin}
+        {y} * {cos} + torch.cat([-{y}[..., {h}:], {y}[..., :{h}]], -1) * {sin}
+        torch.cat([{y}[..., :{h}] * {cos}[..., :{h}] - {y}[..., {h}:], {y}[..., {h}:] + {y}[..., :{h}] * 2], -1)
+        {y}[..., :{h}].sigmoid() * {y}[..., {h}:]; torch.stack([-{y}[..., 1::2], {y}[..., ::2]], -1).flatten(-2)
+    """
+    for y in heads[:2]:
+        rotated = _one_of(b, options, y=b.add(f"{y}.unflatten(-1, (-1, {2 * half}))"), h=half, cos=cos, sin=sin)
+    if rng.random() < 0.4:
+        _write_to_a_cache(b, rotated)
 
 
 @operator(5)
@@ -295,6 +342,34 @@ def write(b):
         {x}.masked_fill_({y} > 0, 1); {x}[..., :1].fill_(3); {x}[::2].neg_()
     """
     _one_of(b, options, x=x, y=b.partner(x, x.dtype))
+
+
+@operator(3)
+def cache(b):
+    _write_to_a_cache(b, b.pick(SOME_RANK))
+
+
+def _write_to_a_cache(b, x):
+    """The cache is longer than `x` along one axis. Its old values may be read before the write, and its new after."""
+    dim, spare = b.dim(x) % x.rank, b.rng.choice([0, 1, 3, 8])
+    counts = [shape[dim] for shape in x.shapes]
+    shapes = [[*shape[:dim], shape[dim] + spare, *shape[dim + 1 :]] for shape in x.shapes]
+    held, at = b.input(shapes, x.dtype), b.distinct_positions(counts, [count + spare for count in counts])
+    if b.modes.autograd == "backward":  # a leaf may not be written
+        held = b.add(f"{held}.clone()")
+    if b.rng.random() < 0.25:
+        _one_of(b, "{c} * 2; {c}.sum({d}); {c}.transpose(0, -1)", c=held, d=dim)
+    options = """
+        {c}.index_copy_({d}, {i}, {x}); {c}.index_copy_({d}, {i}, {x})
+        {c}.narrow({d}, {start}, {x}.shape[{d}]).copy_({x})
+        {c}.transpose(0, {d}).index_put_(({i},), {x}.transpose(0, {d})); {c}.index_add_({d}, {i}, {x})
+        {c}.scatter_({d}, {i}.view(-1, {ones}).expand_as({x}), {x}); {c}.select({d}, -1).copy_({x}.select({d}, 0))
+        {c}.narrow({d}, {start}, {x}.shape[{d}]).add_({x}); {c}.index_fill_({d}, {i}, 2)
+    """
+    ones = "1, " * (x.rank - 1 - dim)
+    _one_of(b, options, c=held, d=dim, i=at, x=x, start=b.rng.randint(0, spare), ones=ones)
+    if b.rng.random() < 0.5:
+        _one_of(b, "{c} + 1; {c}.amax({d}); {c} @ {c}.mT", c=held, d=dim)
 
 
 @operator(1.5)

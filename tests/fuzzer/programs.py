@@ -24,6 +24,7 @@ class Input:
     is_parameter: bool = False
     sibling: str | None = None
     aliasing: tuple = ()  # "same tensor", "same memory", "next in memory" or "apart"
+    is_distinct: bool = False  # of positions: no two neighbours within the limit's reach are equal
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,8 @@ def make_input(program, given, call, device, tensors, memories):
 
 
 def _values(given, call, count, rng):
+    if given.is_distinct:
+        return torch.randperm(max(1, given.values[call]), generator=rng).repeat(count)[:count].to(given.dtype)
     if isinstance(given.values, tuple):
         return torch.randint(max(1, given.values[call]), (count,), generator=rng).to(given.dtype)
     values = VALUES[given.values](count, rng)

@@ -22,7 +22,7 @@ _FOLDS = {"_merged_linears": "fold: merged linears", "_folded_norm": "fold: batc
 PARTS = [
     *(f"pass: {name}" for name in pipeline.PASSES),
     *_FOLDS.values(),
-    *(f"fusion: {rule.__name__}" for rule in fusion_rules.RULES),
+    *(f"fusion: {rule.__name__}" for rule in (*fusion_rules.RULES, *grouping.JOINS)),
     f"fusion: {grouping.HANDED_ON_TAIL}",
 ]
 
@@ -57,7 +57,7 @@ class Fuzzer:
         """Only counts what its first call reaches, which takes no compiler."""
         args, reached = program.arguments(0, "cpu")[0], set()
         with _watched(reached), program.modes.entered("cpu"), suppress(RuntimeError, IndexError):
-            tas.extract_tasks(program.function(), tuple(args.values()), freeze=True)
+            tas.extract_tasks(program.function(), tuple(args.values()), target=self.target, freeze=True)
         self.counts.update(reached)
 
     def failure(self, program):

@@ -24,8 +24,8 @@ def test_random_programs_agree_with_eager(target, database):
 
 @pytest.mark.slow
 def test_the_programs_reach_each_pass_and_fusion_rule(database):
-    fuzzer = Fuzzer("cpu", database)
-    for seed in range(100):
+    fuzzer = Fuzzer("interpreter", database)  # some rules are only for targets where a launch costs much
+    for seed in range(200):
         fuzzer.extract(draw_program(seed))
         if all(fuzzer.counts[part] for part in PARTS):
             return

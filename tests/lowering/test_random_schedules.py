@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 from helpers import assert_matches
-from random_schedules import random_schedule, random_workload
+from random_schedules import copies, random_schedule, random_workload
 
 import torch_autosched as tas
 from torch_autosched.lowering.schedule.instruction import KINDS
@@ -13,7 +13,7 @@ from torch_autosched.lowering.schedule.instruction import KINDS
 BUILT_IN = {name for name, kind in KINDS.items() if kind.apply.__module__.startswith("torch_autosched.")}
 _SEQUENCES_PER_TASK = 6
 _LONG_RUN = 2500
-_MOST_TASKS = 60
+_MOST_TASKS = 120
 _SIZE_ONE = "an axis of size 1"
 
 
@@ -26,7 +26,7 @@ def test_random_sequences_agree_with_eager(target, request):
         task, function, args = random_workload(rng, target)
         for sch in filter(None, (random_schedule(rng, task) for _ in range(_SEQUENCES_PER_TASK))):
             try:
-                assert_matches(tas.build(sch)(*args), function, *args)
+                assert_matches(tas.build(sch)(*copies(args)), function, *args)
                 assert str(tas.Trace.from_json(sch.trace.as_json()).apply(tas.Schedule(task)).mod) == str(sch.mod)
             except Exception as error:
                 error.add_note(f"seed {seed}\n{sch.trace.simplified()}\n{sch.mod}")
@@ -42,7 +42,7 @@ def test_random_sequences_agree_with_eager(target, request):
 
 
 def applicable(target):
-    return BUILT_IN - {"bind"} if target == "cpu" else BUILT_IN
+    return BUILT_IN - {"bind", "join_launch"} if target == "cpu" else BUILT_IN
 
 
 @pytest.mark.slow
