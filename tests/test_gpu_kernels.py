@@ -3,9 +3,16 @@
 import functools
 
 import pytest
+import torch
+import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 
 import torch_autosched as tas
+from benchmarks.gpu import instructions
 from benchmarks.gpu.kernels import ARCHS, on, shortcomings, tasks_of
+from torch_autosched.lowering.backends.triton.compile import compile_launch, resources
+from torch_autosched.lowering.ir.tree import walk
+from torch_autosched.lowering.runtime.kernel import Kernel
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.space.default import default_schedule
 
@@ -44,3 +51,42 @@ def test_a_kernel_that_spills_is_not_timed():
     candidate = Candidate(trace.with_decisions(sizes).apply(sch))
     candidate.resources = tas.build(sch).resources
     assert "spills" in candidate.flaw
+
+
+def test_a_kernel_whose_wgmma_ptxas_serialises_is_not_timed():
+    sch = default_schedule(on("sm_90", tasks_of("attention_128_causal")[0]))
+    for loop in (node for node in walk(sch.state.root) if node.annotations.get("peel") == 2):
+        loop.annotations["peel"] = 1  # the masked steps come last
+    candidate = Candidate(sch)
+    candidate.resources = Kernel(sch).resources
+    assert "ptxas says" in candidate.flaw and "serialized" in candidate.flaw
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "dtype", "tile", "warps"),
+    [
+        (F.scaled_dot_product_attention, [(4, 32, 4096, 128)] * 3, torch.float16, (128, 64), 8),
+        (torch.mm, [(4096, 4096)] * 2, torch.float32, (128, 128, 32), 4),
+    ],
+    ids=["attention", "float32"],
+)
+def test_configs_that_were_measured_best_are_not_pruned(function, shapes, dtype, tile, warps):
+    with FakeTensorMode():
+        args = tuple(torch.empty(shape, dtype=dtype) for shape in shapes)
+    (task,) = tas.extract_tasks(function, args, target="interpreter", arch="sm_80")
+    trace = tas.RuleSpace().generate(task)[0].trace
+    asked = next(step.inputs[2] for step in trace if step.kind.name == "annotate" and step.inputs[1] == "num_warps")
+    sampled = [(position, step) for position, step in enumerate(trace) if step.kind.sampled]
+    wanted = [*zip(sampled, tile), *((pair, warps) for pair in sampled if pair[1].outputs is asked)]
+    decisions = {position: step.attrs["candidates"].index(value) for (position, step), value in wanted}
+    sch = trace.with_decisions(decisions).apply(tas.Schedule(task))
+    assert all(postproc.apply(sch) for postproc in tas.default_postprocs())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", instructions.KERNELS)
+def test_no_telling_kernel_spills_or_draws_a_warning(name):
+    for lowered in instructions.lowered_kernels(name):
+        for launch in lowered.launches:
+            used = resources(kernel := compile_launch(lowered, launch))
+            assert not used.spill_bytes and not used.warnings and "EXIT" in instructions.disassembled(kernel).whole

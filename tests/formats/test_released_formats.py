@@ -1,5 +1,6 @@
 """A database and an exported file of each format version. The fixtures are never regenerated."""
 
+import copy
 import shutil
 import sqlite3
 import warnings
@@ -72,3 +73,15 @@ def test_it_serves_a_model_whose_tasks_have_changed_since(target, launches):
     for other in (changed_models.build(rows=13), changed_models.build(dtype=torch.float64)):
         with pytest.raises(tas.MissingKernelError):
             tas.optimize(*other, **options)
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpreter"])
+@torch.no_grad()
+def test_it_serves_a_decoder_whose_fusions_have_changed_since(target, launches):
+    model, args = changed_models.build_decoder()
+    file = FIXTURES / "kernels-1-changed-fusions.json"
+    with pytest.warns(UserWarning, match="have changed"):
+        served = tas.optimize(model, args, kernels=file, strict=True, target=target, library=False)
+    ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
+    torch.testing.assert_close((served(*ours), ours), (model(*theirs), theirs), rtol=1e-5, atol=1e-5)
+    assert launches and served.report.to_dict()["generated_flop_share"] == 1

@@ -185,9 +185,8 @@ def scaled_channels(b):
     """A short vector that takes some work, for a much larger tensor."""
     x = b.input([[9, 8, b.rng.choice(_WIDTHS)]] * b.count, b.float)
     scale = b.input([shape[-1:] for shape in x.shapes], b.float, "positive")
-    _one_of(
-        b, "{x} * {s}.rsqrt(); ({x} @ {x}[0, :1].expand({x}.shape[-1], -1)) * {s}.log(); {x} - {s}.exp()", x=x, s=scale
-    )
+    y = _linear(b, x, x.fixed_size(-1)) if b.rng.random() < 0.5 else x
+    _one_of(b, "{y} * {s}.rsqrt(); {y} * {s}.log() + {s}.sin(); {y} - {s}.exp()", y=y, s=scale)
 
 
 @operator(2.5)

@@ -7,7 +7,10 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_autosched as tas
+from torch_autosched.comparing import race
 from torch_autosched.graph.runtime import cuda_graphs
+from torch_autosched.search.store.records import Verdict
+from torch_autosched.session import verdicts
 
 
 @pytest.fixture
@@ -62,3 +65,31 @@ def test_a_tuned_model_runs_in_a_cuda_graph(by_user, database, launches):
     x.normal_()
     torch.testing.assert_close((again() or result) if by_user else fast(x), model(x), rtol=1e-4, atol=1e-4)
     assert len(launches) == count > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("replayed_us", [90, 110])
+@torch.no_grad()
+def test_by_default_one_is_used_if_it_measured_faster(replayed_us, database, launches, monkeypatch, tmp_path):
+    def step(x, cache, at):
+        cache.index_add_(0, at, x.sin())
+        return cache.sum(0).cos()
+
+    def dictated(*arguments):
+        race.race(*arguments)
+        return Verdict(100, replayed_us)
+
+    monkeypatch.setattr(verdicts, "race", dictated)
+    x, cache, at = torch.randn(2, 8).cuda(), torch.zeros(5, 8).cuda(), torch.tensor([3, 1]).cuda()
+    options = {"library": False, "database": database, "verbose": False}
+    untimed = tas.optimize(step, (x, cache, at), trials=0, **options)
+    tuned = tas.optimize(step, (x, cache, at), trials=1, **options)
+    tuned.export(tmp_path / "kernels.json")
+    served = tas.optimize(step, (x, cache, at), kernels=tmp_path / "kernels.json", strict=True, **options)
+    assert not cache.any() and not untimed.report.to_dict()["cuda_graphs"]
+    for fast in (tuned, served):
+        ours, theirs = cache.clone(), cache.clone()
+        for _ in range(4):
+            launches.clear()
+            torch.testing.assert_close((fast(x.normal_(), ours, at), ours), (step(x, theirs, at), theirs))
+        assert bool(launches) == (replayed_us > 100)  # a replay passes through no launcher

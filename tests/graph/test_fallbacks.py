@@ -163,6 +163,8 @@ def judged(function, variant, x):
         (lambda x: F.scaled_dot_product_attention(x, x, x * 0 + 3).floor(), R(1, 2, 40, 8)),
         (lambda x: (x - x.mean(0)).bool(), R(1, 50).repeat(3, 1)),
         (lambda x: F.layer_norm(x, (2,)).abs().log(), torch.tensor([[-64.0, 64.0], [0.0, 1024.0]])),
+        (lambda x: F.group_norm(x, 13, torch.linspace(1, 2, 13, dtype=x.dtype), eps=0.01) == 0, R(40, 13)),
+        (lambda x: x.log_softmax(1)[:, 0], torch.tensor([[3.0, -3.25]]).bfloat16()),
     ],
     ids=[
         "cancellation",
@@ -172,6 +174,8 @@ def judged(function, variant, x):
         "a mean of equal values",
         "a difference of equal values",
         "a norm that rounds to 1",
+        "a norm of one value",
+        "the logarithm of almost 1",
     ],
 )
 def test_what_rounding_magnifies_is_no_fault(function, x):

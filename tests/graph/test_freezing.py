@@ -173,3 +173,16 @@ def test_each_step_on_a_weight_is_looked_at_once(database, monkeypatch):
     fast = tas.optimize(balanced, args, freeze=True, trials=0, library=False, database=database)
     torch.testing.assert_close(fast(*args), balanced(*args))
     assert operators(fast) == ["mm"] and 0 < len(looks) < 1000
+
+
+def test_kernels_that_prepare_a_weight_in_other_layouts_do_not_share_it(database, launches):
+    first, second = (nn.Linear(1, 17, bias=False).double() for _ in range(2))
+
+    def function(x):
+        return first(x) * second(x)
+
+    options = {"trials": 0, "library": False, "freeze": True, "dynamic": True, "database": database}
+    fast = tas.optimize(function, (R(2, 1).double(),), **options)
+    for rows in (2, 17):
+        torch.testing.assert_close(fast(x := R(rows, 1).double()), function(x))
+    assert launches

@@ -1,5 +1,6 @@
 """Each form of kernel in the GPU design space is run in the interpreter, and compiled for sm_90."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from helpers import assert_matches, only_task
 import torch_autosched as tas
 from torch_autosched.lowering.build import load, lower
 from torch_autosched.search.measure.checking.accuracy import check, make_cases
+from torch_autosched.search.targets.gpu import padding
 
 
 def spaces(function, *args, multiprocessors):
@@ -129,3 +131,90 @@ def test_cross_entropy_stores_no_log_probabilities(target, database, launches):
     fast = tas.optimize(F.cross_entropy, (logits, labels), target=target, trials=0, library=False, database=database)
     torch.testing.assert_close(fast(logits, labels), F.cross_entropy(logits, labels))
     assert launches
+
+
+def channels_last(x):
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+def test_grouped_heads_are_rows_of_one_dot(queries):
+    def grouped(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+    args = halves((2, 8, queries, 32), (2, 2, 300, 32), (2, 2, 300, 32), (1, 1, queries, 300))
+    whole, split = (checked(space).launches[0] for space in spaces(grouped, *args, multiprocessors=4))
+    assert (whole.grid[0], split.grid[0]) == (4, 8) and whole.source.count("tl.dot(") >= 2
+
+
+@pytest.mark.parametrize(
+    "norm", [lambda x: F.group_norm(x, 4), lambda x: F.batch_norm(x, None, None, training=True)], ids=["group", "batch"]
+)
+def test_channels_last_statistics_take_one_pass_split_over_pixels(norm):
+    x = channels_last(torch.randn(2, 40, 23, 25) + 30)
+    (space,) = spaces(norm, x, multiprocessors=16)
+    statistics, *_, normalising = launches = checked(space).launches
+    assert min(statistics.grid[0], normalising.grid[0]) >= 8
+    assert sum("input_ptr" in launch.source for launch in launches) == 2
+
+
+@pytest.mark.parametrize("function", [lambda x: x.softmax(-1), lambda x: F.layer_norm(x, x.shape[-1:])])
+def test_one_long_row_is_read_twice_by_many_programs(function):
+    first, second = checked(spaces(function, torch.randn(1, 40_001), multiprocessors=8)[0]).launches
+    assert min(first.grid[0], second.grid[0]) >= 8
+
+
+@pytest.mark.parametrize("pool", [F.max_pool2d, F.avg_pool2d])
+def test_pooling_windows_are_unrolled(pool):
+    x = channels_last(torch.randn(2, 8, 9, 11))
+    x[0, 1, 4, 4] = torch.nan
+    (space,) = spaces(lambda x: pool(x, 3, 2, 1), x, multiprocessors=2)
+    kernel = tas.build(space)
+    assert "tl.static_range(3)" in kernel.source and "tl.sum(" not in kernel.source and "tl.max(" not in kernel.source
+    assert_matches(kernel(x), lambda x: pool(x, 3, 2, 1), x)
+
+
+def test_odd_rows_are_padded_so_that_they_load_asynchronously(monkeypatch):
+    monkeypatch.setattr(padding, "_LEAST_PRODUCTS", 0)
+    padded, *_, as_it_is = spaces(torch.mm, *halves((64, 203), (203, 256)), multiprocessors=1)
+    (copy,) = checked(padded).workspaces
+    assert copy.strides == (208, 1) and not lower(as_it_is.mod).workspaces
+    assert "cp.async" in tas.build(padded).stage("ptx")
+
+
+def test_a_convolutions_taps_may_have_a_loop_of_their_own():
+    args = map(channels_last, halves((1, 256, 5, 5), (32, 256, 3, 3)))
+    *_, nested = spaces(lambda x, w: F.conv2d(x, w, padding=1), *args, multiprocessors=1)
+    source = checked(nested).source
+    counters = re.findall(r"for (\w+) in ", source)
+    assert len(counters) == 3 and not any(re.search(rf"\b{name} (//|%)", source) for name in counters)
+
+
+def test_parts_of_the_depth_are_shared_out_where_the_last_wave_would_be_half_empty():
+    *_, streamed = spaces(F.linear, *halves((128, 4096), (768, 4096)), multiprocessors=2)
+    partial, _ = checked(streamed).launches
+    assert partial.grid == (2, 1, 1) and partial.source.count("    for ") >= 2
+
+
+def test_warps_are_specialised_where_triton_can():
+    args = halves((512, 128), (512, 128))
+    (task,) = tas.extract_tasks(F.linear, tuple(args), target="interpreter", arch="sm_100")
+    gpu = replace(task.target.gpu, multiprocessors=2)
+    *_, specialised = tas.RuleSpace().generate(replace(task, target=replace(task.target, limits=gpu)))
+    assert "warp_specialize=True" in checked(specialised).source
+    assert "ttg.warp_specialize" in tas.build(specialised).stage("ttgir")
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "is_fast"),
+    [
+        (lambda x, y: F.silu(x) * y, torch.bfloat16, True),
+        (lambda x, y: F.silu(x) * y, torch.float32, False),
+        (lambda x, y: x.float() / y.float(), torch.bfloat16, False),
+        (lambda x, y: (x.float() / y.float()).floor().bfloat16(), torch.bfloat16, False),
+    ],
+)
+def test_division_is_fast_only_where_a_half_type_hides_that(function, dtype, is_fast):
+    (space,) = spaces(function, *(torch.randn(300).to(dtype) for _ in range(2)), multiprocessors=2)
+    checked(space)
+    assert ("div.rn" not in tas.build(space).stage("ptx")) == is_fast

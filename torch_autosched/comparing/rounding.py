@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from torch_autosched.comparing.sharing import is_plain, is_wrapper, written_by
-from torch_autosched.torch_internals import OpOverload, TorchDispatchMode, tree_map
+from torch_autosched.torch_internals import OpOverload, TorchDispatchMode, tree_leaves, tree_map
 
 # Relative. Half types are rounded at every step, by us as by eager. The others allow for sums in another order.
 _NOISE = {torch.float64: 2.0**-44, torch.float32: 2.0**-17, torch.float16: 2.0**-10, torch.bfloat16: 2.0**-7}
@@ -24,6 +24,7 @@ _NARROWER_PRODUCTS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 _GIVES_EITHER_ZERO = re.compile("sum|mean|^mv|^dot|pool|max|min|relu|clamp|hardtanh")
 _DIFFERENCES = (torch.ops.aten.sub.Tensor, torch.ops.aten.add.Tensor)
 _NORMALISATION = re.compile("_norm(_|$)|softmax$|attention")
+_CENTRING = re.compile("(layer|group|batch)_norm(?!.*backward)")  # each subtracts a mean from its first operand
 _PRODUCT = re.compile("mm$|convolution|attention|^linear|transformer|rnn")  # in an operator's name
 _MARGIN = 4  # on what was seen, as a few runs do not show the worst
 _MOST_RUNS = 13
@@ -148,11 +149,19 @@ class _Disturbance(TorchDispatchMode):
             is_product = bool(_PRODUCT.search(func.overloadpacket.__name__))
             if is_product or func is torch.ops.aten.embedding.default:
                 spared |= _largest_if_large(args)
-            args, kwargs = tree_map(lambda x: x if id(x) in spared else self._noisy(x, is_product), (args, kwargs))
+            # An operand that is given twice gets the same noise, or `x == x` would be false.
+            operands = {id(x): x for x in tree_leaves((args, kwargs)) if id(x) not in spared}
+            noisy = {identity: self._noisy(x, is_product) for identity, x in operands.items()}
+            args, kwargs = tree_map(lambda x: noisy.get(id(x), x), (args, kwargs))
             if not self._sign and func in _DIFFERENCES:
                 return _without_residue(func(*args, **kwargs), args[0])
             if _NORMALISATION.search(func.overloadpacket.__name__):
-                return tree_map(self._as_normalised, func(*args, **kwargs))
+                results = func(*args, **kwargs)
+                if not self._sign and _CENTRING.search(func.overloadpacket.__name__):
+                    _without_residue(tree_leaves(results)[0], args[0])
+                if func is torch.ops.aten._log_softmax.default and is_plain(results):
+                    results.add_(self._sign * _NOISE[results.dtype])  # eager may round the total before its logarithm
+                return tree_map(self._as_normalised, results)
             if is_product or _GIVES_EITHER_ZERO.search(func.overloadpacket.__name__):
                 return tree_map(self._with_signed_zeros, func(*args, **kwargs))
         return func(*args, **kwargs)

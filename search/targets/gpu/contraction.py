@@ -231,7 +231,8 @@ class _Builder:
         if self._form in (_Form.PLAIN, _Form.PERSISTENT) and can_store_by_tma(sch, writers[-1]):
             sch.annotate(writers[-1], "tma_store", self._choose("tma_store", [0, 1], int(is_large)))
         if is_persistent:
-            sch.annotate(home, "flatten", choose(sch, [0, 1], 1))
+            # Flattened, a tile of float32 parts would need shared memory beside that of the next tile's loads.
+            sch.annotate(home, "flatten", choose(sch, [0, 1], int(self._form is _Form.PERSISTENT)))
         else:
             sch.annotate(k, "peel", 1)
         return block

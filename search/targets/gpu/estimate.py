@@ -114,7 +114,7 @@ class _Kernel:
             self._move(block.store, tile, results, by_tma, total, is_staged=False)
             staged = _elements(block.store, tile) * block.output.dtype.bytes
             if self._options.get("flatten") or (by_tma and results > 1):  # the next tile's loads are under way
-                total.shared_bytes += staged // (1 if by_tma else 2)
+                total.shared_bytes += staged // (2 if block.output.dtype.is_half and not by_tma else 1)
             elif by_tma:
                 total.shared_bytes = max(total.shared_bytes, staged)
 
