@@ -20,6 +20,7 @@ from torch_autosched.search.rules.rows import LONG_ROW
 SIZES = (1, 2, 3, 5, 7, 8, 13, 16, 17, 19, 33)
 _MORE_ONES = 0.1  # a loop over one element is a special case in most primitives
 _MOST_INTERPRETED_STEPS = 1500
+_MOST_UNROLLED = 64  # GCC takes minutes over more copies of a nest that it unrolls further
 
 
 def _product_of_halves(a, b):
@@ -264,6 +265,10 @@ def _random_step(rng, sch):
                 partial = sch.rfactor(rng.choice(parts), rng.choice([0, -1]))
                 return sch.factor_deviations(sch.get_block(squares.name), partial)
 
+    def unroll():
+        if loop is None or sch.get(loop).extent <= _MOST_UNROLLED:
+            sch.unroll(loop)
+
     def vectorize_tail():
         for inner in filter(None, loops[-rng.randint(1, 3) :]):
             sch.vectorize(inner)
@@ -277,7 +282,7 @@ def _random_step(rng, sch):
         lambda: sch.bind(rng.choice(loops[:2]), f"blockIdx.{rng.choice('xyz')}"),
         lambda: sch.vectorize(loop),
         *[vectorize_tail] * 2,
-        lambda: sch.unroll(loop),
+        unroll,
         *[lambda: sch.cache_read(block, rng.choice([0, 0, 1]), scope)] * 2,
         lambda: sch.cache_write(block, 0, scope),
         lambda: sch.pack_layout(block, rng.randrange(2), rng.choice([1, 2, 4, 5])),

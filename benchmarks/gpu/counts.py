@@ -62,6 +62,11 @@ def _counted(call, generated):
     return library + generated
 
 
+def _described(launch, used):
+    spills = [f"spills {used.spill_bytes} bytes"] if used.spill_bytes else []
+    return ", ".join([launch.name, f"{launch.grid[0]} programs", *spills, *used.warnings])
+
+
 def ours(function, args, **options):
     with tempfile.TemporaryDirectory() as folder:
         fast = tas.optimize(function, args, trials=0, database=Path(folder, "empty.sqlite"), **options)
@@ -69,7 +74,7 @@ def ours(function, args, **options):
         for graph in session.graphs:
             for site, kernel in session.kernels.of(graph.extraction).items():
                 moved = traffic.of_generated(session.kernels.results[site.task.identity].schedule, kernel.lowered)
-                names = (f"{launch.name}, {launch.grid[0]} programs" for launch in kernel.lowered.launches)
+                names = map(_described, kernel.lowered.launches, kernel.resources)
                 generated += list(zip(names, moved)) * graph.calls
         _call(fast, function, args)
         return _counted(partial(_call, fast, function, args), generated)

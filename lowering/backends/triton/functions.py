@@ -8,7 +8,7 @@ from math import prod
 from torch_autosched.lowering.backends.triton.emit import KernelEmitter
 from torch_autosched.lowering.backends.triton.gpus import gpu_of
 from torch_autosched.lowering.backends.triton.limits import MAX_GRID, check_annotations, launch_option, split_grid
-from torch_autosched.lowering.backends.triton.reductions import COMBINERS
+from torch_autosched.lowering.backends.triton.reductions import COMBINERS, sums_products_into_a_matrix
 from torch_autosched.lowering.backends.triton.tiles import Scope
 from torch_autosched.lowering.codegen.lowered import Descriptor, Launch, Lowered
 from torch_autosched.lowering.codegen.plan import KernelPlan
@@ -53,7 +53,9 @@ class _Function:
         self._descriptors: dict[tuple[Buffer, Descriptor], str] = {}
         self._is_fast = bool(launch_option(kernels, "fast_math", 0))
         gpu, precision = gpu_of(nest.target), nest.program.precision
-        scopes = (Scope(self._out, self._descriptors, self._is_fast) for _ in kernels)
+        has_matrices = any(sums_products_into_a_matrix(s) for kernel in kernels for s in kernel.statements)
+        self._may_call = not (has_matrices and gpu.has_warp_groups)
+        scopes = (Scope(self._out, self._descriptors, self._is_fast, self._may_call) for _ in kernels)
         self.emitters = [KernelEmitter(kernel, gpu, precision, scope) for kernel, scope in zip(kernels, scopes)]
 
     def launch(self, name: str, buffers: Sequence[Buffer], sizes: Sequence[Size]) -> Launch:
@@ -68,6 +70,7 @@ class _Function:
         # `x * s - max(x * s)` must not exceed 0, which it can if only one of the products is rounded.
         has_extremum = any(statement.reducer not in (None, "add") for statement in statements)
         is_softmax = any(statement.reducer == "maxnum" for statement in statements)
+        has_lookups = any(any(gathers(value)) for s in statements for value in filter(None, (s.value, s.place)))
         return Launch(
             name,
             f"@triton.jit\ndef {name}({', '.join([*parameters, *self._descriptors.values()])}):\n{out.text()}",
@@ -77,7 +80,7 @@ class _Function:
             num_stages=launch_option(self._kernels, "num_stages", 3),
             descriptors=tuple((buffers.index(buffer), descriptor) for buffer, descriptor in self._descriptors),
             needs_tensor_cores=any(emitter.needs_tensor_cores for emitter in self.emitters),
-            has_assertions=any(any(gathers(value)) for s in statements for value in filter(None, (s.value, s.place))),
+            has_assertions=has_lookups and self._may_call,
             fuses_multiplications=self._is_fast and not has_extremum,
             flushes_denormals=self._is_fast and is_softmax and operations.isdisjoint(_FLUSHED_BY_THE_LIBRARY),
         )

@@ -101,7 +101,7 @@ class Repairs(NamedTuple):
     load: Callable[..., Any]  # then the pointers and the mask
     store: Callable[..., Any]  # then the pointers, the values and the mask
     all_ones: Callable[..., Any]
-    assertion: Callable[[Any, str], None]
+    assertion: Callable[..., None]  # of a test; also stands for the one piece of assembly, which traps if that fails
     folds: Mapping[str, Callable[..., Any]]  # NumPy's reduction for each of our combining functions, by its name
     libdevice: Mapping[str, Callable[..., Any]]
 
@@ -136,6 +136,7 @@ def interpreting(function: Callable[..., Any], repairs: Repairs) -> Iterator[Non
             _builder, "options", dataclasses.replace(_builder.options, sanitize_overflow=False, debug=True)
         )
         patches.set_attr(_builder, "create_assert", repairs.assertion)
+        patches.set_attr(tl, "inline_asm_elementwise", lambda _, __, args, *___: repairs.assertion(args[0].handle))
         patches.set_attr(interpreter.ReduceOps, "apply_impl", _folding(interpreter.ReduceOps.apply_impl, repairs.folds))
         patches.set_attr(_builder, "get_all_ones_value", repairs.all_ones)
         wrap(interpreter, "_patch_lang_tensor", _patch_tensor)

@@ -128,10 +128,10 @@ def _binary(original: Callable[..., Any], *operands: Any) -> Any:
     return internals.Handle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
 
-def _assert(condition: Any, message: str) -> None:
+def _assert(condition: Any, *_: object) -> None:
     """Kernels assert nothing but that their positions are legal."""
     if not condition.data.all():
-        raise PositionError(message)
+        raise PositionError("index out of range")
 
 
 def _all_ones(dtype: Any) -> Any:

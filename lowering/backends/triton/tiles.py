@@ -47,6 +47,7 @@ _CALLS = {
 # Triton's defaults for these are approximate in float32.
 _FLOAT32_CALLS = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
 _FAST_CALLS = {"div": "({} / {})", "sqrt": "tl.sqrt({})"}
+_TRAP = "{ .reg .pred out_of_range; setp.eq.u32 out_of_range, $1, 0; @out_of_range trap; }"  # if its operand is 0
 _LONGEST_INLINE = 60
 
 
@@ -109,6 +110,7 @@ class Scope:
     out: Writer
     descriptors: dict[tuple[Buffer, Descriptor], str]
     is_fast: bool  # divisions and roots may be approximate
+    may_call: bool  # a failed assertion calls a function, and ptxas serialises every wgmma in a kernel that does
     wide: bool = False  # indices take 64 bits
     known: frozenset[Guard] = frozenset()  # hold wherever the next line will run
 
@@ -241,7 +243,11 @@ class TileWriter:
         guards = [guard for guard in dict.fromkeys(guards) if guard not in self._scope.known]
         frame = self.frame({*is_legal.dims, *variables(guard.index for guard in guards)})
         failures = (f" | ({self.index(guard.index, frame)} >= {guard.bound})" for guard in guards)
-        self._out.line(f'tl.device_assert({is_legal.within(frame)}{"".join(failures)}, "index out of range")')
+        test = is_legal.within(frame) + "".join(failures)
+        if self._scope.may_call:
+            self._out.line(f'tl.device_assert({test}, "index out of range")')
+        else:
+            self._out.line(f'tl.inline_asm_elementwise("{_TRAP}", "=r,r", [({test}).to(tl.int32)], tl.int32, False, 1)')
 
     def _load(self, load: Load, frame: Sequence[Var], shift: str = "", fill: str = "0") -> str:
         if not shift and (box := self._boxes.get(load)):

@@ -135,7 +135,9 @@ class _Kernel:
             return 0
         if self._dots:  # values are worked on in the accumulators, unless a long formula needs its own
             is_long = block.role == "whole" and work > COSTLY_OPERATIONS
-            return _LIVE_SHARE * (passing + words * (1.4 if is_long else 0.25))
+            held = {load for load in compute.loads if load.buffer in self._written}
+            mixes_columns = len(held) > len({load.buffer for load in held})
+            return _LIVE_SHARE * (passing + words * (1.4 if is_long or mixes_columns else 0.25))
         return _LIVE_SHARE * (passing + words * (1.5 + (trips > results)))  # a looped reduction has a sum in each lane
 
     def _move(
