@@ -185,6 +185,15 @@ def test_what_rounding_magnifies_is_no_fault(function, x):
     assert not torch.equal(more_exact(x), function(x)) and judged(function, more_exact, x) is None
 
 
+@torch.inference_mode()
+def test_rounding_is_seen_inside_composite_operators_in_inference_mode():
+    def loss(x):
+        return F.cross_entropy(x, torch.zeros(len(x), dtype=torch.int64), reduction="none").double()
+
+    x = torch.randint(4, (20, 3)).float()
+    assert judged(loss, lambda x: loss(x.double()), x) is None
+
+
 @pytest.mark.parametrize("spoilt", [lambda y: y * 1.002, lambda y: y * 0, lambda y: y * torch.nan, lambda y: y / 0])
 def test_one_wrong_element_is(spoilt):
     def function(x):

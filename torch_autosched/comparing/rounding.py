@@ -144,6 +144,10 @@ class _Disturbance(TorchDispatchMode):
         kwargs = kwargs or {}
         if any(map(is_wrapper, types)):
             return NotImplemented  # it comes back as operators on the tensors inside
+        if isinstance(func, OpOverload) and torch.is_inference_mode_enabled():
+            with self:  # only there do composite operators, such as a whole loss, arrive in one piece
+                if (in_steps := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return in_steps
         if isinstance(func, OpOverload) and not func.is_view and torch.Tag.inplace_view not in func.tags:
             spared = set(map(id, written_by(func, args, kwargs)))
             is_product = bool(_PRODUCT.search(func.overloadpacket.__name__))
