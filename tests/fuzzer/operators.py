@@ -196,7 +196,10 @@ def rotary_projections(b):
     if rng.random() < 0.5:
         x = b.add(f"F.rms_norm({x}, {x}.shape[-1:], {b.weight([x.fixed_size(-1)], x.dtype, 'normal')}, 0.01)")
     half, has_bias = rng.choice([1, 2, 3, 4, 8, 16]), rng.random() < 0.3
-    heads = [_linear(b, x, 2 * half * rng.choice([1, 2, 3]), has_bias) for _ in range(rng.randint(1, 3))]
+    has_norms, heads = rng.random() < 0.4, []
+    for _ in range(rng.randint(1, 3)):
+        y = f"{_linear(b, x, 2 * half * rng.choice([1, 2, 3]), has_bias)}.unflatten(-1, (-1, {2 * half}))"
+        heads.append(b.add(f"F.rms_norm({y}, [{2 * half}], eps=0.01)" if has_norms else y))
     cos, sin = (b.input([[shape[-2], 1, 2 * half] for shape in x.shapes], x.dtype, "normal") for _ in range(2))
     options = """
         {y} * {cos} + torch.cat([-{y}[..., {h}:], {y}[..., :{h}]], -1) * {sin}
@@ -205,7 +208,7 @@ def rotary_projections(b):
         {y}[..., :{h}].sigmoid() * {y}[..., {h}:]; torch.stack([-{y}[..., 1::2], {y}[..., ::2]], -1).flatten(-2)
     """
     for y in heads[:2]:
-        rotated = _one_of(b, options, y=b.add(f"{y}.unflatten(-1, (-1, {2 * half}))"), h=half, cos=cos, sin=sin)
+        rotated = _one_of(b, options, y=y, h=half, cos=cos, sin=sin)
     if rng.random() < 0.4:
         _write_to_a_cache(b, rotated)
 

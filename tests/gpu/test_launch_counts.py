@@ -54,6 +54,21 @@ def test_a_decoders_projections(rows, count, launched):
     assert launched(projections, R(rows, 48), *weights, *turns, *caches) == (count, [])
 
 
+def test_projections_share_a_launch_though_a_norm_comes_between_them(launched):
+    """Those norms and their rotations are then one more."""
+
+    def projections(x, wq, wk, wv, cos, sin, keys, values, at):
+        q, k = (F.rms_norm(F.linear(x, w).unflatten(-1, (-1, 32)), (32,)).flatten(1) for w in (wq, wk))
+        v = F.linear(x, wv)
+        keys.index_copy_(0, at, rotated(k, cos, sin))
+        values.index_copy_(0, at, v)
+        return rotated(q, cos, sin)
+
+    weights, turns = (R(96, 48), R(32, 48), R(32, 48)), (R(20, 1, 32), R(20, 1, 32))
+    caches = R(50, 1, 32), R(50, 32), torch.randperm(50)[:20]
+    assert launched(projections, R(20, 48), *weights, *turns, *caches) == (2, [])
+
+
 @pytest.mark.parametrize("rows", [1, 40])
 def test_gate_and_up_store_only_their_product(rows, launched):
     def gated(x, gate, up):

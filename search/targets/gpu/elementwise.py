@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from functools import partial
 
-from torch_autosched.lowering.errors import ScheduleError
-from torch_autosched.lowering.ir.tree import blocks_under, kernel_of
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.elementwise import cut_into_tiles
 from torch_autosched.search.rules.steps import attach_epilogue, choose, nearest, parallelize
 from torch_autosched.search.rules.traits import is_costly, is_frozen
-from torch_autosched.search.targets.gpu.steps import finish_kernel
+from torch_autosched.search.targets.gpu.steps import finish_kernel, joined_a_neighbour
 
 _TILE = 1024  # elements
 
@@ -40,20 +37,7 @@ def tile_elementwise(sch: Schedule, block: BlockRV) -> LoopRV:
         sch.vectorize(loop)
     parallelize(sch, tiles.grid)
     attach_epilogue(sch, block, tiles.grid[-1])
-    if not _joined_a_neighbour(sch, block):
+    if not joined_a_neighbour(sch, block):
         sch.annotate(block, "num_warps", pick([1, 2, 4, 8], 4))
         finish_kernel(sch, block)
     return tiles.grid[-1]
-
-
-def _joined_a_neighbour(sch: Schedule, block: BlockRV) -> bool:
-    """It shares the launch of an earlier elementwise kernel, if it needs nothing from there on."""
-    nest, node = sch.state, sch.get(block)
-    for kernel in nest.root.children[: nest.root.children.index(kernel_of(node))]:
-        first, *_ = members = blocks_under(kernel)
-        is_tiled = "num_warps" in first.annotations and not any(member.compute.reducer for member in members)
-        if is_tiled and not is_frozen(nest, first) and not is_frozen(nest, node):
-            with suppress(ScheduleError):
-                sch.join_launch(block, sch.get_block(first.name))
-                return True
-    return False

@@ -35,7 +35,7 @@ from torch_autosched.search.rules.steps import (
     put_in_order,
 )
 from torch_autosched.search.rules.traits import ancestors, by_stride, is_untouched, largest_load
-from torch_autosched.search.targets.gpu.steps import finish_kernel, warp_counts
+from torch_autosched.search.targets.gpu.steps import finish_kernel, joined_a_neighbour, warp_counts
 
 _LONGEST_WHOLE_ROW = 8192  # that is held as one tile
 _SHORTEST_LOOPED_ROW = 256  # a shorter one is always held whole
@@ -106,8 +106,9 @@ def _build(sch: Schedule, block: BlockRV, form: _Form, may_follow: bool = False)
         _hint_eviction(sch, block)
     elements = height * (_TILE // height if is_looped else next_power_of_two(heaviest))
     warps = min(8, max(1, elements // _ELEMENTS_PER_WARP))
-    sch.annotate(block, "num_warps", choose(sch, warp_counts(sch, 1, 32), warps))
-    finish_kernel(sch, block)
+    if not joined_a_neighbour(sch, block):
+        sch.annotate(block, "num_warps", choose(sch, warp_counts(sch, 1, 32), warps))
+        finish_kernel(sch, block)
     return sch
 
 

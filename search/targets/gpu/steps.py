@@ -10,17 +10,19 @@ from torch_autosched.lowering.backends.triton.descriptors import as_box
 from torch_autosched.lowering.backends.triton.gpus import gpu_of
 from torch_autosched.lowering.errors import ScheduleError
 from torch_autosched.lowering.ir.approximation import may_approximate
+from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.ir.index import Var, next_power_of_two
 from torch_autosched.lowering.ir.tree import Block, blocks_under, kernel_of, loops_around
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.contraction import fastest_instruction
 from torch_autosched.search.rules.steps import SharedChoices, extent, loops_below, powers_of_two
-from torch_autosched.search.rules.traits import is_untouched
+from torch_autosched.search.rules.traits import is_frozen, is_untouched
 
 # Below this many products, encoding descriptors at each launch may cost more than they save.
 TMA_POINTS = 1 << 31
 _MOST_THREADS = 1024
+_SMALL_KERNEL = 1 << 20  # elements; its launch takes longer than its work
 _STATISTIC_TILE = 4096  # elements
 
 
@@ -60,6 +62,24 @@ def finish_kernel(sch: Schedule, block: BlockRV) -> None:
     """It is no decision of the search: where the types allow fast arithmetic, every candidate has it."""
     if may_approximate(sch.state.program):
         sch.annotate(block, "fast_math", 1)
+
+
+def joined_a_neighbour(sch: Schedule, block: BlockRV) -> bool:
+    """Its kernel shares the launch and the warps of an earlier one, if it needs nothing from there on.
+
+    Both must be elementwise, or small.
+    """
+    nest, node = sch.state, sch.get(block)
+    for kernel in nest.root.children[: nest.root.children.index(kernel_of(node))]:
+        owner = next((other for other in blocks_under(kernel) if "num_warps" in other.annotations), None)
+        computes = [member.compute for root in (kernel, kernel_of(node)) for member in blocks_under(root)]
+        is_small = all(compute.points <= _SMALL_KERNEL and not is_product(compute) for compute in computes)
+        is_suitable = is_small or not any(compute.reducer for compute in computes)
+        if owner and is_suitable and not is_frozen(nest, owner) and not is_frozen(nest, node):
+            with suppress(ScheduleError):
+                sch.join_launch(block, sch.get_block(owner.name))
+                return True
+    return False
 
 
 def pull_in_statistics(sch: Schedule, program: LoopRV) -> None:

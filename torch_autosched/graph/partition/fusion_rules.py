@@ -91,11 +91,12 @@ def epilogue(edge: Edge) -> bool:
 
 
 def halves(edge: Edge) -> bool:
-    """An epilogue reads one half of each short row, or joins two such halves, as a rotary embedding does."""
+    """A step reads one half of each short row of a product or a norm, or joins two halves, as RoPE does."""
     products, numel = edge.products_of(edge.producer), edge.parts.sizes.numel
-    if not edge.parts.saves_launches or edge.consumer.has_reduction or not (products and left_factor(products[0])):
+    is_suitable = left_factor(products[0]) if products else edge.producer.has_reduction
+    if not edge.parts.saves_launches or edge.consumer.has_reduction or not is_suitable:
         return False
-    whole = numel(value_of(products[0]))
+    whole = numel(value_of(products[0])) if products else _largest_tensor(edge.producer, edge.parts.sizes)
     are_halves = all(2 * numel(view) == whole and is_static(view) for view, _ in edge.tensors)
     is_short = all(view.dim() and view.shape[-1] <= _LONGEST_HALF for view, _ in edge.tensors) if are_halves else False
     return is_short and edge.size == (whole if edge.node.target is aten.cat.default else whole // 2)

@@ -94,12 +94,18 @@ class Group:
         live = within_halves(only_needed(list(scaling_last(self.computes, self._names.copy())), stored))
         heaviest = max(live, key=lambda compute: compute.points)
         sizes = "x".join(str(axis.extent) for axis in heaviest.all_axes if axis.extent > 1) or "1"
-        names = list(dict.fromkeys(_identifier(operator_name(node)) for node in self.nodes))
-        name = "_".join([*names[:_NAMED_OPERATORS], sizes])
+        name = "_".join([*self._operator_names()[:_NAMED_OPERATORS], sizes])
         inputs = tuple(self._views.values())
         fixed = frozenset(buffer.name for (base, _, _), buffer in self._views.items() if base in frozen)
         computes = tuple(products_last(live))
         return Program(name, inputs, computes, stored, precision, self._trusted_positions, fixed, tuple(self.writes))
+
+    def _operator_names(self) -> list[str]:
+        """The many steps of a norm before a product would crowd that out."""
+        first = next((compute for compute in self.computes if compute.reducer), None)
+        has_norm = bool(self.products and first and not is_product(first))
+        nodes = self.nodes[self.nodes.index(self.products[0]) :] if has_norm else self.nodes
+        return ["normed"] * has_norm + list(dict.fromkeys(_identifier(operator_name(node)) for node in nodes))
 
     def signature(self) -> tuple[Signature, list[Node]]:
         """How the inputs are views of other nodes, and those nodes."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Node
 
 from torch_autosched.graph.nodes import is_item, left_factor, tensors_of, value_of
@@ -11,6 +12,7 @@ from torch_autosched.graph.writes import conflict, is_write
 
 _MOST_NODES = 64
 _MOST_DECODED_ROWS = 8  # with more, each program would spend as long on the norm as on its share of the weights
+_SMALL_GROUP = 1 << 20  # elements; its launch takes longer than its work
 Order = Mapping[Node, int]
 
 
@@ -38,8 +40,7 @@ def norm_before_decoding(drafts: Sequence[Draft], parts: Partition, order: Order
         norm = draft_of.get(parts.owner(operand)) if operand else None
         if not operand or not norm or norm is draft or norm.has_product or norm.has_lookups:
             continue
-        touched = (tensor for node in norm.nodes for source in node.all_input_nodes for tensor in tensors_of(source))
-        is_small = max(map(parts.sizes.numel, touched), default=0) <= parts.sizes.numel(value_of(operand))
+        is_small = max(map(parts.sizes.numel, _read_whole(norm)), default=0) <= parts.sizes.numel(value_of(operand))
         has_few_rows = parts.sizes.largest(value_of(operand).shape[0]) <= _MOST_DECODED_ROWS
         is_private = all(reader in parts.products and reader in draft.nodes for reader in _outside_readers(norm, parts))
         is_pure = not any(map(is_write, norm.nodes))
@@ -50,16 +51,14 @@ def norm_before_decoding(drafts: Sequence[Draft], parts: Partition, order: Order
 
 
 def neighbours(drafts: Sequence[Draft], parts: Partition, order: Order) -> list[Draft]:
-    """Elementwise groups that follow each other and share an input are launched together, as two RoPEs are."""
+    """Groups that follow each other and share an input are launched together, as two RoPEs are.
+
+    They must be elementwise, or too small to gain from warps of their own.
+    """
     kept: list[Draft] = []
     for draft in sorted(drafts, key=lambda draft: order[draft.nodes[-1]]):
-        pair = [*kept[-1:], draft]
-        if len(pair) == 2 and not any(member.has_reduction for member in pair):
-            inputs = [
-                {parts.owner(source) for node in member.nodes for source in node.all_input_nodes} for member in pair
-            ]
-            if inputs[0] & inputs[1] and _can_join(pair[0], draft, parts):
-                draft.take_in(kept.pop(), order)
+        if kept and _are_neighbours(kept[-1], draft, parts) and _can_join(kept[-1], draft, parts):
+            draft.take_in(kept.pop(), order)
         kept.append(draft)
     return kept
 
@@ -81,6 +80,20 @@ def _are_siblings(a: Draft, b: Draft, parts: Partition) -> bool:
     return parts.hold_the_same(*operands)
 
 
+def _are_neighbours(a: Draft, b: Draft, parts: Partition) -> bool:
+    if a.has_product or b.has_product:
+        return False
+    ours, theirs = ({parts.owner(source) for node in x.nodes for source in node.all_input_nodes} for x in (a, b))
+    is_small = all(parts.sizes.numel(value) <= _SMALL_GROUP for x in (a, b) for value in _read_whole(x))
+    return not ours.isdisjoint(theirs) and (is_small or not (a.has_reduction or b.has_reduction))
+
+
+def _read_whole(draft: Draft) -> list[Tensor]:
+    """That leaves out a cache, of which a write touches little."""
+    operands = (source for node in draft.nodes for source in node.all_input_nodes[is_write(node) :])
+    return [tensor for source in operands for tensor in tensors_of(source)]
+
+
 def _can_join(earlier: Draft, later: Draft, parts: Partition) -> bool:
     """Their programs run in no particular order, so neither may need the other's results."""
     is_independent = not any(reader in later.nodes for reader in _outside_readers(earlier, parts))
@@ -89,7 +102,7 @@ def _can_join(earlier: Draft, later: Draft, parts: Partition) -> bool:
 
 
 def _can_wait(earlier: Draft, later: Draft, parts: Partition) -> bool:
-    """Whether it may run where `later` does."""
+    """Whether it may run where `later` does. A reader's own group is no help, as that may be left to PyTorch."""
     end, readers = later.nodes[-1], _outside_readers(earlier, parts)
     if len(earlier.nodes) + len(later.nodes) > _MOST_NODES or parts.is_disturbed(earlier.nodes, until=end):
         return False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -24,14 +24,15 @@ def only_needed(computes: Sequence[Compute], outputs: Collection[Buffer]) -> lis
 
 def products_last(computes: Sequence[Compute]) -> list[Compute]:
     """What does not depend on a product goes before it, to be ready for its epilogue."""
-    late = _following_products(computes)
+    late = _following(computes, is_product)
     return sorted(computes, key=lambda compute: compute.output in late)
 
 
-def _following_products(computes: Sequence[Compute]) -> set[Buffer]:
+def _following(computes: Sequence[Compute], is_start: Callable[[Compute], object]) -> set[Buffer]:
+    """The results of some computations, and all that depends on them."""
     late: set[Buffer] = set()
     for compute in computes:
-        if is_product(compute) or late.intersection(compute.reads):
+        if is_start(compute) or late.intersection(compute.reads):
             late.add(compute.output)
     return late
 
@@ -80,11 +81,11 @@ def _definition_of(value: Expr, elementwise: Mapping[Buffer, Compute]) -> tuple[
 
 
 def within_halves(computes: Sequence[Compute]) -> list[Compute]:
-    """Where two halves that come of a product are joined, each side reads its own half even where it is not chosen.
+    """Where two halves of a product or a norm are joined, each side reads its own half even where it is not chosen.
 
-    Such a read never leaves its row, and so can take the product's tile from registers.
+    Such a read never leaves its row, and so can be made by the program that has that row.
     """
-    late = _following_products(computes)
+    late = _following(computes, lambda compute: compute.reducer)
 
     def in_range(compute: Compute) -> Compute:
         match compute.body:

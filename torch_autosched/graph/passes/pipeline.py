@@ -16,6 +16,7 @@ from torch_autosched.graph.passes.in_place import write_in_place
 from torch_autosched.graph.passes.narrowing import narrow_rows
 from torch_autosched.graph.passes.repeated_casts import repeat_casts
 from torch_autosched.graph.passes.setting import Setting
+from torch_autosched.graph.passes.siblings_first import put_siblings_first
 from torch_autosched.graph.writes import has_other_mutations
 from torch_autosched.ops.definition import DEFINITIONS
 
@@ -45,5 +46,6 @@ PASSES: dict[str, Callable[[GraphModule, Setting], GraphModule]] = {
     "channels_last": use_channels_last,
     "gather_first": gather_before_log_softmax,
     "repeat_casts": repeat_casts,
-    "write_in_place": write_in_place,  # last, as the others take every write to stand at the graph's end
+    "write_in_place": write_in_place,  # those before it take every write to stand at the graph's end
+    "siblings_first": put_siblings_first,
 }
