@@ -93,3 +93,24 @@ def test_by_default_one_is_used_if_it_measured_faster(replayed_us, database, lau
             launches.clear()
             torch.testing.assert_close((fast(x.normal_(), ours, at), ours), (step(x, theirs, at), theirs))
         assert bool(launches) == (replayed_us > 100)  # a replay passes through no launcher
+
+
+@pytest.mark.gpu
+def test_a_write_by_pytorch_is_recorded_in_and_out_of_inference_mode(database, launches):
+    def step(x, cache, at):
+        return cache.index_add_(0, at, x.sin()).sum(0)
+
+    at = torch.tensor([3, 1]).cuda()
+    options = {"trials": 0, "library": False, "cuda_graphs": True, "database": database}
+    fast = tas.optimize(step, (torch.randn(2, 8).cuda(), torch.zeros(5, 8).cuda(), at), **options)
+    ordinary = torch.zeros(5, 8).cuda()
+    with torch.inference_mode():
+        made_inside = torch.zeros(5, 8).cuda()
+    calls = [(torch.inference_mode, made_inside), (torch.inference_mode, ordinary), (torch.no_grad, ordinary)]
+    for mode, cache in calls:
+        with mode():
+            for _ in range(4):
+                x, theirs = torch.randn(2, 8).cuda(), cache.clone()
+                launches.clear()
+                torch.testing.assert_close((fast(x, cache, at), cache), (step(x, theirs, at), theirs))
+            assert not launches

@@ -77,12 +77,7 @@ class Replayer:
         any_tensor = next((arg for arg in args if isinstance(arg, Tensor)), None)
         if any_tensor is None or is_under_a_mode() or torch.cuda.is_current_stream_capturing():
             return self._forward(sizes, frozen, args)
-        with (
-            self._lock,
-            torch.cuda.device_of(any_tensor),
-            torch.inference_mode(False),
-            torch.no_grad(),
-        ):
+        with self._lock, torch.cuda.device_of(any_tensor), torch.no_grad():
             stream = torch.cuda.current_stream()
             key = (
                 stream,
@@ -117,7 +112,8 @@ class Replayer:
         tensors: dict[int, Tensor],
     ) -> list[Any]:
         """Recording runs the graph once first. That run gives this call's results, so that a cache is written once."""
-        inputs = {n: _span(tensor).clone().as_strided(tensor.shape, tensor.stride()) for n, tensor in tensors.items()}
+        with torch.inference_mode(False), torch.no_grad():  # a call outside that mode may have to fill them
+            inputs = {n: _span(x).clone().as_strided(x.shape, x.stride()) for n, x in tensors.items()}
         # Results are copied out at once, so the recordings for one stream can share their intermediates' memory.
         pool = self._pools.setdefault(torch.cuda.current_stream(), torch.cuda.graph_pool_handle())
         first_results: list[Sequence[Any]] = []
