@@ -328,6 +328,17 @@ def bounds_in(expr: Expr) -> list[Guard]:
     return list(dict.fromkeys(guard for access in accesses for guard in access.bounds))
 
 
+def bounds_of_position(position: Expr) -> list[Guard]:
+    """Where one of these fails it is no real position, whichever way its choices go, and so is not checked."""
+    match position:
+        case Op("where", (test, chosen, otherwise)):
+            of_the_other = bounds_of_position(otherwise)
+            return bounds_of_position(test) + [guard for guard in bounds_of_position(chosen) if guard in of_the_other]
+        case Op():
+            return [guard for operand in position.args for guard in bounds_of_position(operand)]
+    return bounds_in(position)
+
+
 def free_vars(expr: Expr) -> frozenset[Var]:
     used = [node.index for node in nodes(expr) if isinstance(node, IndexValue)]
     accesses = [*loads(expr), *(gather.table for gather in gathers(expr))]

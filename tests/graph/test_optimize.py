@@ -277,6 +277,19 @@ def test_pytorchs_own_transformer_layer(untuned, norm_first):
         assert any("attention" in task["ops"] for task in fast.report.to_dict()["tasks"])
 
 
+@pytest.mark.parametrize("target", ["cpu", "interpreter"])
+@pytest.mark.parametrize("join", [lambda a, b: torch.cat([a, b]), lambda a, b: torch.nn.functional.pad(b, (2, 1))])
+def test_positions_that_are_put_together_are_checked_too(untuned, join, target, launches):
+    def function(table, a, b):
+        return torch.nn.functional.pad(torch.embedding(table, join(a, b)), (0, 0, 3, 3))
+
+    table, a, b = torch.randn(5, 4), torch.tensor([0, 1, 2]), torch.tensor([0, 1, 4])
+    fast = untuned(function, table, a, b, target=target)
+    assert torch.equal(fast(table, a, b), function(table, a, b)) and len(launches) == 1
+    with pytest.raises(IndexError):
+        fast(table, a, b + 1)
+
+
 @pytest.mark.parametrize("bad", [10, -1])
 def test_an_index_out_of_range_raises_as_in_eager(untuned, bad):
     table, ids = torch.randn(10, 4), torch.tensor([1, 2])

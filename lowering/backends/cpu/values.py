@@ -25,7 +25,7 @@ from torch_autosched.lowering.ir.expr import (
     Load,
     Op,
     accessed,
-    bounds_in,
+    bounds_of_position,
     free_vars,
     nodes,
     operands,
@@ -142,7 +142,7 @@ class VectorWriter:
             at = f"{vector}[{lane}]"
             shift += f" + inside({at}, {size}) * {step}"
             legal.append(f"{at} >= {f'-{size}' if node.wraps else 0} && {at} < {size}")
-            guards = [guard for guard in (*self.active, *bounds_in(position)) if guard not in self._known]
+            guards = [guard for guard in (*self.active, *bounds_of_position(position)) if guard not in self._known]
             guards = guards if varies else list(substitute_guards(guards, {self._lane: ZERO}))
             is_faulty = " && ".join(filter(None, [format_guards(self._out, guards), f"!({legal[-1]})"]))
             loop = f"for (long {lane} = 0; {lane} < {self._lane.extent}; {lane}++) " if varies else ""

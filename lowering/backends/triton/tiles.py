@@ -21,7 +21,7 @@ from torch_autosched.lowering.ir.expr import (
     Load,
     Op,
     accessed,
-    bounds_in,
+    bounds_of_position,
     nodes,
     operands,
 )
@@ -235,7 +235,9 @@ class TileWriter:
             if gather.wraps:
                 position = self.assign("position", f"tl.where({position} < 0, {position} + {size}, {position})")
             tests.append(self.assign("is_legal", f"({position} >= 0) & ({position} < {size})"))
-            self._assert(Tile(tests[-1], tuple(frame) if self.dims(at) else ()), [*self._active, *bounds_in(at)])
+            self._assert(
+                Tile(tests[-1], tuple(frame) if self.dims(at) else ()), [*self._active, *bounds_of_position(at)]
+            )
             shift += f" + tl.minimum(tl.maximum({position}, 0), {last}) * {step}"
         return shift, tests
 

@@ -1,6 +1,6 @@
 """What one launch asks of a GPU, and how long that should take, from rooflines, waves and occupancy.
 
-The constants were fitted to published times of Triton kernels on an A100 and an H100; `docs/search.md` lists them.
+The constants were fitted to published times of Triton kernels on an A100 and an H100; see `docs/benchmarks.md`.
 """
 
 from __future__ import annotations
