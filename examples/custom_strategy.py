@@ -13,7 +13,7 @@ def space(sch):
     """Any function that calls sampling primitives is a design space."""
     i, j, k = sch.get_loops(sch.get_block("mm"))
     i_outer, rows = sch.split(i, [None, sch.sample_categorical([2, 4, 6])])
-    j_outer, lanes = sch.split(j, [None, sch.sample_categorical([16, 32])])
+    j_outer, lanes = sch.split(j, [None, sch.sample_categorical([8, 16])])
     sch.reorder(i_outer, j_outer, k, rows, lanes)
     sch.parallel(i_outer)
     sch.unroll(rows)
