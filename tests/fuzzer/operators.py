@@ -34,10 +34,12 @@ def unary(b):
         ({x}.abs() + 1).log(); {x}.abs().log2(); {x}.abs().log10(); {x}.abs().log2().floor(); {x}.abs().log10().ceil()
         ({x}.abs() + 1).rsqrt(); {x}.reciprocal(); {x}.floor(); {x}.ceil(); {x}.square(); {x} ** 3; {x}.abs() ** 1.5
         F.gelu({x}); F.gelu({x}, approximate="tanh"); F.silu({x}); F.mish({x}); F.elu({x}); F.softplus({x})
-        F.leaky_relu({x}, 0.2); F.hardswish({x}); F.hardsigmoid({x}); F.hardtanh({x}); F.relu6({x}); F.celu({x})
+        F.leaky_relu({x}, 0.2); F.hardswish({number}); F.hardsigmoid({x}); F.hardtanh({x}); F.relu6({x}); F.celu({x})
         F.threshold({x}, 0.5, 2); {x}.isnan(); ~{x}; {x}.logical_not(); {x}.clone(); {x}.contiguous(); {x}.detach()
     """
-    _one_of(b, options, x=b.pick())
+    x = b.pick()
+    # At NaN, the gradient of PyTorch's hardswish depends on whether a vector or a scalar loop comes to that element.
+    _one_of(b, options, x=x, number=f"{x}.nan_to_num(0, 9, -9)" if b.modes.autograd == "backward" else x)
 
 
 @operator(7)
