@@ -175,7 +175,7 @@ def test_a_model_on_the_second_of_three_cards_of_which_the_first_is_busy(tmp_pat
         "names a card": False,
         "library": True,
         "races": 1,
-        "locked": [[1]],
+        "locked": [[1], [1]],  # once for the race, and once to try CUDA graphs
         "waited for": [False, True, False],
         "contexts": [0, 1, 0],
         "held by others": [False, False],

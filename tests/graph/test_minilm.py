@@ -27,6 +27,6 @@ def test_minilm_matches_eager_on_generated_kernels(target, tokens, database, lau
 
     report = fast.report.to_dict()
     linears = sum(isinstance(module, torch.nn.Linear) for module in model.modules())
-    assert sum(task["count"] for task in report["tasks"] if "addmm" in task["ops"]) == linears == 37
+    assert sum(task["count"] * task["ops"].count("addmm") for task in report["tasks"]) == linears == 37
     assert all(task["source"] == "default" for task in report["tasks"]) and launches
     assert report["generated_flop_share"] > 0.999

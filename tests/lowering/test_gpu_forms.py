@@ -47,7 +47,7 @@ def linear_gelu(x, weight, bias):
 
 @pytest.mark.parametrize("tma", [False, True])
 def test_grouped_and_persistent_matmuls_keep_their_epilogue(tma):
-    plain, persistent = spaces(linear_gelu, *halves((2, 256, 136), (520, 136), (520,)), multiprocessors=5)
+    plain, persistent, *_ = spaces(linear_gelu, *halves((2, 256, 136), (520, 136), (520,)), multiprocessors=5)
     plain, persistent = (checked(with_tma(space) if tma else space) for space in (plain, persistent))
     assert [launch.grid for lowered in (plain, persistent) for launch in lowered.launches] == [(12, 1, 1), (5, 1, 1)]
     assert "flatten=True" in persistent.source

@@ -14,6 +14,7 @@ from torch._subclasses import FakeTensorMode
 
 import torch_autosched as tas
 from torch_autosched.lowering.backends.cpu import peaks
+from torch_autosched.lowering.backends.cpu.hardware import Cpu
 from torch_autosched.search.measure import bench
 from torch_autosched.search.measure.timing import Timing
 from torch_autosched.search.measure.workers.pool import call
@@ -176,8 +177,13 @@ def test_the_model_carries_over_through_the_database(tune, task, database):
         off, on = model.predict(unseen, [context.replay(trace.with_decision(switch, n)) for n in (0, 2)])
         return off - on
 
-    unseen, stored = matmul_task(160, 320, 256), tas.SqliteDatabase(database)
-    tune([matmul_task(128, 256, 256), matmul_task(192, 384, 320)], DislikesUnrolling(), trials=64, early_stop=False)
+    def matmul(*sizes):
+        """For one fixed processor, so that every machine draws the same schedules."""
+        task = matmul_task(*sizes)
+        return replace(task, target=replace(task.target, limits=Cpu(64, 32, 2)))
+
+    unseen, stored = matmul(160, 320, 256), tas.SqliteDatabase(database)
+    tune([matmul(128, 256, 256), matmul(192, 384, 320)], DislikesUnrolling(), trials=64, early_stop=False)
     model = scheduler._warm_model([tas.TuneContext(unseen)], stored)
     assert in_favour(model) > in_favour(tas.LightGbmModel()) + 0.5
 
