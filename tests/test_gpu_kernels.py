@@ -43,6 +43,21 @@ def test_a_matmul_fits_every_preset(arch):
     assert used.tensor_cores and 0 < used.shared_bytes <= task.target.gpu.shared_bytes
 
 
+def test_specialised_warps_leave_shared_memory_for_an_epilogue_that_loads_tiles():
+    def gradient(x, w, a, b, c, d):
+        product = F.linear(x, w)
+        inner = product * a * (1 - b * b) * 0.8
+        return inner + inner * 0.04 * (c * c * 3) + product * d * 0.5
+
+    with FakeTensorMode():
+        shapes = [(8192, 768), (3072, 768), *[(8192, 3072)] * 4]
+        args = tuple(torch.empty(shape, dtype=torch.bfloat16) for shape in shapes)
+    (task,) = tas.extract_tasks(gradient, args, target="interpreter")
+    task = on("sm_100", task)
+    (used,) = tas.build(default_schedule(task)).resources
+    assert used.tensor_cores and used.shared_bytes <= task.target.gpu.shared_bytes
+
+
 def test_a_kernel_that_spills_is_not_timed():
     sch = tas.Schedule(on("sm_90", tasks_of("softmax")[0]))
     trace = default_schedule(sch.task).trace

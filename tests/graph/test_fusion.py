@@ -30,6 +30,17 @@ def test_a_prologue_is_computed_as_its_operand_is_loaded(target):
     assert_matches(tas.build(sch)(*args), dequantised, *args)
 
 
+def test_a_gate_is_applied_in_the_pass_that_its_activation_needs():
+    def gated(gate, up, w):
+        return (F.gelu(gate) * up) @ w
+
+    args = R(64, 96), R(64, 96), R(96, 48)
+    task = only_task(gated, *args, target="interpreter")
+    for space in tas.RuleSpace().generate(task):
+        assert {len(block.compute.reads) for block in space.state.blocks if len(block.compute.all_axes) == 3} == {2}
+    assert_matches(tas.build(default_schedule(task))(*args), gated, *args)
+
+
 def test_a_prologue_and_an_epilogue_survive_the_librarys_product(database, launches):
     def function(x, w):
         return F.conv1d(x.sin() * 2, w).tanh() + 1

@@ -35,6 +35,7 @@ _BANK_CONFLICTS = 3  # a float32 dot without tensor cores is so much slower if i
 # Registers for each word of the accumulators, as ptxas assigns them. Operands and addresses take the rest.
 _WORDS_IN_A_CHAIN, _WORDS_IN_A_GROUPS_CHAIN, _WORDS_WITHOUT_TENSOR_CORES = 1.6, 1.15, 2.1
 _MOST_FOR_OPERANDS = 96
+_RELAYOUT_BYTES = 8192  # through which a loaded tile gets the accumulators' layout, while the next tile's loads go on
 
 
 def estimate_us(nest: Nest) -> float:
@@ -87,7 +88,13 @@ class _Kernel:
         total.waiting_cycles += LATENCY * bool(self._options.get("tma_loads"))  # a descriptor must be fetched first
         passing = [self._add(block, total) for block in self._blocks if block.role != "init"]
         total.registers += max(passing)
+        if self._options.get("warp_specialize") and self._epilogue_loads_tiles():
+            total.shared_bytes += _RELAYOUT_BYTES
         return total
+
+    def _epilogue_loads_tiles(self) -> bool:
+        epilogue = (block.compute for block in self._blocks if block not in self._dots and block.role != "init")
+        return any(b not in self._written and prod(b.shape) >= step.points for step in epilogue for b in step.reads)
 
     def _add(self, block: Block, total: Footprint) -> float:
         """Returns the registers that the block needs only while it runs."""

@@ -23,7 +23,19 @@ class InlineIntoLoads(InlineElementwise):
 
     def for_prologue(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
         """Inlined, it saves a pass over memory, but may keep the loads from running ahead of the dot."""
-        return [inlined(sch.copy(), block), sch] if is_cheap_to_repeat(sch.get(block).compute) else [sch]
+        node = sch.get(block)
+        saves_a_pass = is_cheap_to_repeat(node.compute) and not _finishes_a_costly_step(sch.state, node)
+        return [inlined(sch.copy(), block), sch] if saves_a_pass else [sch]
+
+
+def _finishes_a_costly_step(nest: Nest, block: Block) -> bool:
+    """Such as a gate's product with its activation. The activation needs a pass anyway, which can do both."""
+    return any(
+        not (other.compute.reducer or is_cheap_to_repeat(other.compute) or other.output in nest.program.outputs)
+        and other.compute.points == block.compute.points
+        and len(nest.consumers(other)) == 1
+        for other in nest.producers(block)
+    )
 
 
 def _follows_a_reduction(nest: Nest, block: Block) -> bool:
