@@ -172,6 +172,21 @@ def test_a_channels_last_input_gives_eagers_strides(compiled, function, target, 
     assert launches
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_convolutions_inner_layout_does_not_leak_through_pytorchs_operators(options, device, launches, dynamic):
+    def function(x, w, divisor):
+        return F.conv2d(x, w, padding=1) // divisor  # of floats, which is left to PyTorch
+
+    def integers(*shape):
+        return torch.randint(1, 5, shape, device=device).float()
+
+    calls = [(integers(5, 13, 2, width), integers(2, 13, 1, 1), integers(5, 2, 4, 1)) for width in (3, 6)]
+    fast = tas.optimize(function, calls[0], dynamic=dynamic, **options)
+    for args in calls[: 1 + dynamic]:
+        torch.testing.assert_close(fast(*args), function(*args), check_stride=True)
+    assert launches
+
+
 def test_an_axis_of_size_one_has_a_real_stride(compiled, options, device, launches):
     def function(x):
         return x.amax(1, keepdim=True).view(torch.uint8)

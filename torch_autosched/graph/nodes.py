@@ -18,6 +18,8 @@ from torch_autosched.torch_internals import OpOverload, schema_of, storage_id, t
 aten = torch.ops.aten
 _UNMARKED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor)
 
+IS_RETRACED = "autosched_retraced"  # a key of `meta`: the node's value comes from a pass, not from PyTorch's trace
+
 
 def value_of(node: Node) -> Any:
     """The fake tensor, or tuple of them, that tracing recorded."""

@@ -9,7 +9,15 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from torch_autosched.graph.nodes import first_argument, is_item, operator_name, shares_memory, tensors_of, value_of
+from torch_autosched.graph.nodes import (
+    IS_RETRACED,
+    first_argument,
+    is_item,
+    operator_name,
+    shares_memory,
+    tensors_of,
+    value_of,
+)
 from torch_autosched.graph.sizes import expression, hint
 from torch_autosched.ops.definition import DEFINITIONS
 from torch_autosched.torch_internals import FakeTensor, FakeTensorMode, without_autocast
@@ -44,7 +52,7 @@ class Editor:
         """Add an operator, on nodes of the new graph."""
         value = traced_value(self._fake_mode, target, args, kwargs)
         node = self._graph.call_function(target, args, kwargs)
-        node.meta["val"] = value
+        node.meta |= {"val": value, IS_RETRACED: True}
         return node
 
     def copy(self, node: Node) -> Node:

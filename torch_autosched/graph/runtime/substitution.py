@@ -15,6 +15,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch_autosched.graph.nodes import first_argument, is_item, is_mutation, storages
 from torch_autosched.graph.partition.extraction import Extraction, Site
 from torch_autosched.graph.runtime.frozen_values import FrozenValues, Recipe, Weight
+from torch_autosched.graph.runtime.promised_layouts import laid_out_like, promised_strides
 from torch_autosched.graph.sizes import Symbols, evaluator
 from torch_autosched.graph.writes import is_write
 from torch_autosched.lowering.ir.expr import Buffer
@@ -128,6 +129,8 @@ class _GraphBuilder:
             self._copies[node] = self._once(self._recipe(node))
         elif node not in self._copies:
             self._copies[node] = self.graph.node_copy(node, self._copy)
+            if strides := promised_strides(node):
+                self._copies[node] = self.graph.call_function(laid_out_like, (self._copies[node], strides))
         return self._copies[node]
 
     def _evaluate(self, node: Node) -> Any:
