@@ -36,6 +36,15 @@ def test_the_default_is_sound_on_sm_90(workload, marks):
     assert [mark for mark in marks if mark not in kernel.stage("ptx")] == []
 
 
+@pytest.mark.parametrize(("reduce", "height"), [(torch.sum, 8192), (torch.amax, 1024), (torch.softmax, 4096)])
+def test_columns_are_reduced_side_by_side(reduce, height):
+    with FakeTensorMode():
+        matrix = torch.empty(height, 768, dtype=torch.bfloat16)
+    (task,) = tas.extract_tasks(lambda x: reduce(x, 0), (matrix,), target="interpreter")
+    task = on("sm_90", task)
+    assert shortcomings(task, tas.build(default_schedule(task))) == []
+
+
 @pytest.mark.parametrize("arch", [arch for arch in ARCHS if arch != "sm_90"])
 def test_a_matmul_fits_every_preset(arch):
     task = on(arch, tasks_of("linear_gelu")[0])

@@ -38,6 +38,10 @@ class Member(NamedTuple):
         return loops if any(extent(sch, loop) > 1 for loop in loops) else []
 
 
+def row_count(compute: Compute) -> int:
+    return compute.points // row_length(compute)
+
+
 def runs_along_memory(compute: Compute) -> bool:
     """Whether the elements of a row are closer together than the rows are."""
     source = largest_load(compute)
@@ -50,7 +54,7 @@ def with_rows_split(
     """Unless there are enough rows to fill the machine: reduce parts of each in parallel, then combine them."""
     compute = sch.get(block).compute
     length = row_length(compute)
-    if length < shortest or compute.points // length >= enough_rows or as_contraction(compute):
+    if length < shortest or row_count(compute) >= enough_rows or as_contraction(compute):
         return [sch]
     split = sch.copy()
     loop_of = loops_by_axis(split, block)

@@ -21,6 +21,7 @@ from torch_autosched.search.rules.rows import (
     LONG_ROW,
     SMALLEST_PART,
     inline_row_sized_blocks,
+    row_count,
     row_length,
     rows_outermost,
     runs_along_memory,
@@ -47,7 +48,7 @@ class SplitLongRows:
         with suppress(ScheduleError):
             if (layout := _channels_last(compute)) and (layout.run or _deviations(sch.state, compute)):
                 in_one_pass += _over_pixels(sch.copy(), block, layout)
-            elif runs_along_memory(compute) and row_length(compute) >= LONG_ROW and _rows(compute) < units:
+            elif runs_along_memory(compute) and row_length(compute) >= LONG_ROW and row_count(compute) < units:
                 in_one_pass += _along_rows(sch.copy(), block)
         if in_one_pass:
             return [*in_one_pass, sch] if runs_along_memory(compute) and not layout else in_one_pass
@@ -64,10 +65,6 @@ class _Layout(NamedTuple):
     pixels: list[Var]
     channels: Var
     run: Var | None
-
-
-def _rows(compute: Compute) -> int:
-    return compute.points // row_length(compute)
 
 
 def _channels_last(compute: Compute) -> _Layout | None:
@@ -143,7 +140,7 @@ def _along_rows(sch: Schedule, block: BlockRV) -> list[Schedule]:
         return []
     rows, reducing = rows_outermost(sch, block)
     size = next_power_of_two(max(SMALLEST_PART // 2, compute.points // (4 * gpu_of(nest.target).multiprocessors)))
-    size //= 1 + (_rows(compute) * row_length(compute) < size * gpu_of(nest.target).multiprocessors)
+    size //= 1 + (row_count(compute) * row_length(compute) < size * gpu_of(nest.target).multiprocessors)
     width = choose(sch, powers_of_two(256, _TILE), min(size, _TILE))
     part, step, lane = sch.split(sch.fuse(*reducing), [None, choose(sch, powers_of_two(1, 16), size // _TILE), width])
     partial = sch.rfactor(part, -1)

@@ -18,6 +18,7 @@ from torch_autosched.search.rules.rows import (
     Member,
     attach_row_by_row,
     inline_row_sized_blocks,
+    row_count,
     row_length,
     rows_outermost,
     runs_along_memory,
@@ -42,6 +43,7 @@ _SHORTEST_LOOPED_ROW = 256  # a shorter one is always held whole
 _TILE = 2048  # elements
 _ELEMENTS_PER_WARP = 512
 ACROSS = 64  # rows of a tile, where rows are closer together than their elements
+_FEWEST_ACROSS = 8  # with fewer, most of each piece of memory that the tile fetches belongs to other programs
 
 
 class _Form(Enum):
@@ -55,7 +57,7 @@ class FuseRows:
         compute = sch.get(block).compute
         if not compute.reducer:
             return [sch]
-        fits = prod(next_power_of_two(axis.extent) for axis in compute.reduce_axes) <= _LONGEST_WHOLE_ROW
+        fits = _fits_whole(sch.state, sch.get(block))
         forms = [_Form.WHOLE] if fits else []
         if row_length(compute) > _SHORTEST_LOOPED_ROW or not fits:
             forms.append(_Form.LOOPED)
@@ -68,6 +70,22 @@ class FuseRows:
         return spaces
 
 
+def _fits_whole(nest: Nest, block: Block) -> bool:
+    length = prod(next_power_of_two(axis.extent) for axis in block.compute.reduce_axes)
+    if (rows := _fewest_rows(nest, block)) > 1:
+        length = rows * max(length, _most_work_for_a_row(nest, block))
+    return length <= _LONGEST_WHOLE_ROW
+
+
+def _fewest_rows(nest: Nest, block: Block) -> int:
+    """Of a tile. Rows that lie across memory are read well only side by side, unless each has a run of its own."""
+    if runs_along_memory(block.compute):
+        return 1
+    rows, heaviest = row_count(block.compute), _heaviest_reduction(nest, block)
+    run = prod(axis.extent for axis in by_stride(heaviest.axes, largest_load(heaviest))[-1:])
+    return 1 if row_count(heaviest) == rows * run else min(_FEWEST_ACROSS, next_power_of_two(rows))
+
+
 def _led_or_not(sch: Schedule, block: BlockRV, form: _Form) -> Schedule:
     with suppress(ScheduleError):
         return _build(sch.copy(), block, form, may_follow=True)
@@ -78,12 +96,12 @@ def _build(sch: Schedule, block: BlockRV, form: _Form, may_follow: bool = False)
     compute, is_looped = sch.get(block).compute, form is not _Form.WHOLE
     leader, spatial, reducing = (may_follow and _stored_source(sch, block)) or (block, *rows_outermost(sch, block))
     members, length, height, width = [Member(leader, reducing)], row_length(compute), 1, None
-    heaviest = _most_work_for_a_row(sch.state, sch.get(block))
+    heaviest, fewest = _most_work_for_a_row(sch.state, sch.get(block)), _fewest_rows(sch.state, sch.get(block))
     if spatial:
         if is_looped:
             inline_row_sized_blocks(sch, compute)
         outer, rows = merge_trailing(sch, leader, spatial)
-        heights, height = _tile_heights(compute, extent(sch, rows), is_looped)
+        heights, height = _tile_heights(compute, extent(sch, rows), fewest, is_looped)
         if heaviest > length:
             height = min(height, max(1, _TILE // heaviest))
         rows, row_tile = sch.split(rows, [None, choose(sch, heights, height)])
@@ -152,24 +170,25 @@ def _attach_scalars(sch: Schedule, home: LoopRV) -> list[Member]:
 
 
 def _most_work_for_a_row(nest: Nest, block: Block) -> int:
-    """Of the reductions that follow it. Where attention's parts are combined, each weight serves a whole head."""
-    rows = block.compute.points // row_length(block.compute)
+    return _heaviest_reduction(nest, block).points // row_count(block.compute)
+
+
+def _heaviest_reduction(nest: Nest, block: Block) -> Compute:
+    """It, or one that follows it. Where attention's parts are combined, each weight serves a whole head."""
     followers = (
         b.compute for b in nest.blocks if b.compute.reducer and is_untouched(b) and block in ancestors(nest, b)
     )
-    return max(
-        compute.points // rows
-        for compute in (block.compute, *followers)
-        if compute is block.compute or not as_contraction(compute)
-    )
+    others = (compute for compute in followers if not as_contraction(compute))
+    return max([block.compute, *others], key=lambda compute: compute.points)
 
 
-def _tile_heights(compute: Compute, rows: int, is_looped: bool) -> TileSizes:
+def _tile_heights(compute: Compute, rows: int, fewest: int, is_looped: bool) -> TileSizes:
     length = row_length(compute)
     if runs_along_memory(compute):
         heights, guess = powers_of_two(1, 256, rows), max(1, _ELEMENTS_PER_WARP // next_power_of_two(length))
     else:
-        heights, guess = powers_of_two(1, _TILE, rows), max(ACROSS, _TILE // next_power_of_two(length))
+        heights = powers_of_two(min(fewest, next_power_of_two(rows)), _TILE, rows)
+        guess = max(ACROSS, _TILE // next_power_of_two(length))
     if not is_looped:
         guess = min(guess, max(1, _LONGEST_WHOLE_ROW // length))
     return TileSizes(heights, min(heights[-1], guess))
