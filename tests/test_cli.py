@@ -122,6 +122,7 @@ def test_an_exported_program(cli):
     assert cli("verify tuned.json model.py:build --json")["ok"]
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model(cli):
     from transformers import BertConfig, BertModel
 

@@ -21,6 +21,7 @@ from torch_autosched.search.model import prior
 from torch_autosched.search.space.default import default_schedule
 
 
+@pytest.mark.slow
 def test_the_gpu_check_goes_on_past_a_failure_and_saves_each_result(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu_check, "SEARCH_S", {"no such workload": 1} | gpu_check.SEARCH_S)
     monkeypatch.setattr(gpu_check, "SLACK_S", 600)

@@ -38,7 +38,7 @@ def rotated(x, cos, sin):
     return heads * cos + torch.cat([-heads[..., 16:], heads[..., :16]], -1) * sin
 
 
-@pytest.mark.parametrize(("rows", "count"), [(1, 1), (4, 1), (40, 2)])
+@pytest.mark.parametrize(("rows", "count"), [pytest.param(1, 1, marks=pytest.mark.slow), (4, 1), (40, 2)])
 def test_a_decoders_projections(rows, count, launched):
     """With few rows the norm joins in."""
 

@@ -68,7 +68,7 @@ def test_a_tuned_model_runs_in_a_cuda_graph(by_user, database, launches):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("replayed_us", [90, 110])
+@pytest.mark.parametrize("replayed_us", [90, pytest.param(110, marks=pytest.mark.slow)])
 @torch.no_grad()
 def test_by_default_one_is_used_if_it_measured_faster(replayed_us, database, launches, monkeypatch, tmp_path):
     def step(x, cache, at):

@@ -45,7 +45,7 @@ def linear_gelu(x, weight, bias):
     return F.gelu(F.linear(x, weight, bias))
 
 
-@pytest.mark.parametrize("tma", [False, True])
+@pytest.mark.parametrize("tma", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_grouped_and_persistent_matmuls_keep_their_epilogue(tma):
     plain, persistent, *_ = spaces(linear_gelu, *halves((2, 256, 136), (520, 136), (520,)), multiprocessors=5)
     plain, persistent = (checked(with_tma(space) if tma else space) for space in (plain, persistent))

@@ -247,7 +247,9 @@ def test_pack_layout(mm):
     assert mm.workspaces()["mat2_global"].shape[-1] == 4
 
 
-@pytest.mark.parametrize(("shape", "groups"), [((2, 4, 3, 6), 1), ((1, 4, 4, 5), 2)])
+@pytest.mark.parametrize(
+    ("shape", "groups"), [((2, 4, 3, 6), 1), pytest.param((1, 4, 4, 5), 2, marks=pytest.mark.slow)]
+)
 def test_winograd(target, shape, groups):
     case = Case(target, partial(torch.conv2d, padding=1, groups=groups), shape, (2, 4 // groups, 3, 3))
     padded, block = map(case.sch.get_block, ("convolution_padded", "convolution"))

@@ -28,7 +28,7 @@ def fake_cuda_task(function, *shapes, dtype=torch.float32, arch=None):
     return task
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float16, marks=pytest.mark.slow), torch.bfloat16])
 def test_the_default_half_matmul_is_a_wgmma_pipeline(dtype):
     kernel = default_kernel(matmul_task(1024, 1024, 1024, "interpreter", dtype))
     ptx = kernel.stage("ptx")
