@@ -132,3 +132,20 @@ def test_a_write_counts_as_a_change_of_the_tensor(untuned, target, launches):
     fast, version = untuned(function, (x, cache)), cache._version
     fast(x, cache)
     assert cache._version > version and launches
+
+
+@pytest.mark.parametrize(
+    "write", [lambda cache, x: cache.narrow(1, 2, x.shape[1]).copy_(x * 2), lambda cache, x: cache.copy_(cache.sin())]
+)
+@pytest.mark.parametrize(
+    "read", [lambda cache, x: cache[:, 1 : x.shape[1]], lambda cache, x: cache.as_strided((2, 3), cache.stride()) * 2]
+)
+def test_a_view_of_a_written_input_with_gaps_shows_its_own_elements(write, read, untuned, target, launches):
+    def function(cache, x):
+        write(cache, x)
+        return read(cache, x), x + 1
+
+    memory, x = on_target(target, (R(3, 29), R(3, 5)))
+    args = memory[:, 1:25:2], x
+    assert_acts_like(untuned(function, args, dynamic=True), function, args)
+    assert launches

@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch_autosched.graph.nodes import (
     IS_RETRACED,
     first_argument,
+    geometry,
     is_item,
     operator_name,
     shares_memory,
@@ -95,6 +96,9 @@ class Editor:
         copy, traced = self.copy(node), value_of(node)
         if _layout(copy) == _layout(node):
             return copy
+        # A written input stands for its later versions. A view of one may count on its gaps, which no clone has.
+        if geometry(value_of(copy)) == geometry(traced) and not _is_dense(traced):
+            return copy
         order = sorted(range(traced.dim()), key=lambda dim: -hint(traced.stride(dim)))
         if order == sorted(order):
             return self.call(aten.clone.default, copy, memory_format=torch.contiguous_format)
@@ -118,6 +122,11 @@ def _is_alias(node: Node) -> bool:
     if is_item(node):
         return _is_alias(first_argument(node))
     return any(shares_memory(node, source) for source in node.all_input_nodes)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    last = sum((hint(size) - 1) * hint(stride) for size, stride in zip(tensor.shape, tensor.stride()))
+    return last + 1 == hint(tensor.numel())
 
 
 def _layout(node: Node) -> list[Any]:
