@@ -49,9 +49,9 @@ WORKLOADS = [
     (lambda c, a, b: torch.addmm(c, a, b).relu(), "n mk kn"),
     (lambda a, b, w: (a[:, :, None] * b * w[:, None]).sum(1), "mk kn k"),
     (lambda a, b, w: (a[:, :, None] * b * w[:, None] ** 2).sum(1), "mk kn k"),
-    *[(lambda a, b, c: (a[:, :, None] * b * c[:, None] * 0.5).sum(1), "mk kn mn")] * 6,
+    *[(lambda a, b, c: (a[:, :, None] * b * c[:, None] * 0.5).sum(1), "mk kn mn")] * 8,
     (lambda a, b: (a * 9).to(torch.int8).int() @ (b * 9).to(torch.int8).int(), "mk kn"),
-    *[(_product_of_halves, "mk nk")] * 9,
+    *[(_product_of_halves, "mk nk")] * 12,
     (lambda a, b: (a @ b).t().contiguous() * 2, "mk kn"),
     (lambda a, b: (a + b).tanh() * 3 - 1, "bmn n"),
     (lambda a: (a.cos().permute(2, 0, 1).reshape(-1) + 1).abs(), "bmn"),
@@ -73,13 +73,13 @@ WORKLOADS = [
     (F.scaled_dot_product_attention, "1bmk 1bnk 1bnk"),
     (lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True), "1bmk 1bmk 1bmk"),
     (_grouped_heads, "14bk 12nk 12nk"),
-    *[(lambda a, v, w: (a @ v).relu() * (a @ w), "mk kn kn")] * 2,
+    *[(lambda a, v, w: (a @ v).relu() * (a @ w), "mk kn kn")] * 3,
     *[(lambda a, v, w: (a @ v, (a @ w).tanh()), "mk kn kt")] * 2,
     *[(_siblings_after_a_norm, "bk kn kt")] * 2,
     *[(_rotated, "mk kh mh")] * 2,
     (lambda a: (a.sin(), a[:1].cos()), "mn"),
     (lambda a: (b := a.sin()).sum(1, keepdim=True) + b.amax(1, keepdim=True) * b, "mk"),
-    *[(lambda a: a.var(1, correction=0), "mk")] * 4,
+    *[(lambda a: a.var(1, correction=0), "mk")] * 5,
     (lambda a: a.var((0, 2), correction=0), "bmk"),
     (lambda a: a.softmax(1), "bL"),
     (lambda a: F.group_norm(a, 2, eps=0.1), "~b4PP"),
@@ -158,6 +158,11 @@ def random_schedule(rng, task):
             space.with_decisions(dict.fromkeys(space.decisions)).simplified().apply(sch)
     elif windowed := [block for block in sch.state.blocks if sliding_windows(block.compute) and rng.random() < 0.8]:
         sch.winograd(sch.get_block(windowed[0].name))
+    elif task.target.is_triton and rng.random() < 0.2:
+        with suppress(tas.ScheduleError):
+            sums = [block for block in sch.state.blocks if block.compute.reducer == "add"]
+            _stream(rng, trial := sch.copy(), trial.get_block(rng.choice(sums or sch.state.blocks).name))
+            sch = trial
     elif rng.random() < 0.7:
         sch = _as_a_product(rng, sch.copy()) or sch
     for _ in range(rng.randint(6, 40)):
@@ -199,6 +204,21 @@ def _as_a_product(rng, sch):
             tiled.tensorize(tile[0], instruction.name)
             return tiled
     return sch
+
+
+def _stream(rng, sch, block):
+    """Random steps seldom leave a sum's loops as stream-K needs them."""
+    node, loops = sch.get(block), sch.get_loops(block)
+    spatial = [loop for loop in loops if sch.get(loop).var in node.spatial_vars]
+    reducing = [loop for loop in loops if sch.get(loop).var in node.reduce_vars]
+    if spatial and reducing:
+        grid, lanes = zip(*(sch.split(loop, [None, rng.choice([2, 4, 16])]) for loop in spatial))
+        steps, terms = sch.split(reducing[-1], [None, rng.choice([1, 2, 16])])
+        sch.reorder(*grid, *reducing[:-1], steps, *lanes, terms)
+        sch.fuse(*grid)
+        for loop in (*lanes, terms):
+            sch.vectorize(loop)
+    sch.stream_k(block, rng.randint(2, 7))
 
 
 def can_run(sch):
@@ -291,20 +311,22 @@ def _random_step(rng, sch):
         lambda: sch.storage_align(block, 0, rng.randrange(2), rng.choice([2, 8]), rng.randrange(2)),
         *[lambda: place(sch.compute_at, sch.get_consumers)] * 4,
         *[lambda: place(sch.reverse_compute_at, sch.get_producers)] * 4,
-        *[compute_with] * 3,
+        *[compute_with] * 6,
         *[recompute] * 4,
         *[lambda: sch.join_launch(block, any_block())] * 3,
         lambda: sch.add_unit_loop(block),
-        *[factor_deviations] * 3,
+        *[factor_deviations] * 5,
         lambda: sch.compute_inline(block),
         *[lambda: sch.reverse_compute_inline(block)] * 3,
         *[lambda: sch.decompose_reduction(block, loop)] * 2,
         *[lambda: sch.rfactor(rng.choice(loops[-2:]), rng.choice([0, -1]))] * 3,
+        lambda: sch.stream_k(block, rng.randint(2, 7)),
+        lambda: _stream(rng, sch, block),
         *[roll] * 6,
         lambda: sch.regroup(block),
         lambda: sch.tensorize(loop, rng.choice(sch.task.target.intrinsics)),
         *[annotate] * 2,
-        *[unannotate] * 2,
+        *[unannotate] * 3,
         lambda: rng.choice([sch.enter_postproc, lambda: sch.get_child_blocks(loop)])(),
     ]
     rng.choice(steps)()

@@ -91,7 +91,7 @@ def invert(load: Load, element: tuple[Index, ...]) -> Mapping[Var, Index] | None
         terms = [term for term in reversed(index.terms) if term[0].hi]
         expected = 1
         for atom, coefficient in terms:
-            digit = _as_digit(atom)
+            digit = as_digit(atom)
             if digit is None or coefficient != expected:
                 return None
             var, weight, radix = digit
@@ -112,14 +112,14 @@ def invert(load: Load, element: tuple[Index, ...]) -> Mapping[Var, Index] | None
     return values
 
 
-def _as_digit(atom: Atom) -> tuple[Var, int, int] | None:
+def as_digit(atom: Atom) -> tuple[Var, int, int] | None:
     """`(v, weight, radix)` if the atom is `v // weight % radix`."""
     match atom:
         case Var():
             return atom, 1, atom.extent
         case Div(Index(((Var() as var, 1),), 0), weight) if var.extent % weight == 0:
             return var, weight, var.extent // weight
-        case Mod(Index(((inner, 1),), 0), radix) if (digit := _as_digit(inner)) and digit[2] % radix == 0:
+        case Mod(Index(((inner, 1),), 0), radix) if (digit := as_digit(inner)) and digit[2] % radix == 0:
             return digit[0], digit[1], radix
     return None
 

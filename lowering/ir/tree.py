@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from torch_autosched.lowering.ir.expr import Buffer, Load
 from torch_autosched.lowering.ir.index import Guard, Index, Var, substitute_guards, variables
@@ -37,6 +37,13 @@ class Loop:
         return f"loop {self.name}"
 
 
+class Busy(NamedTuple):
+    """So many programs have work for a block, and each takes at most so many steps. Only estimates rely on it."""
+
+    programs: int
+    steps: int
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Block:
     """A computation placed in the nest: each axis is bound to an index over the enclosing loops.
@@ -57,6 +64,7 @@ class Block:
     parent: Loop | None = None
     intrinsic: str | None = None  # the name of the instruction that it was tensorized with
     launched_with: str | None = None  # the name of a block, whose kernel has one launch with this one's
+    busy: Busy | None = None  # where its domain leaves much of its loops idle
 
     @property
     def name(self) -> str:

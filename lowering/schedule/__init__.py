@@ -13,6 +13,7 @@ from torch_autosched.lowering.schedule import (  # noqa: F401
     reductions,
     rolling,
     sampling,
+    streaming,
     tensorizing,
     winograd,
 )

@@ -190,10 +190,20 @@ def test_a_convolutions_taps_may_have_a_loop_of_their_own():
     assert len(counters) == 3 and not any(re.search(rf"\b{name} (//|%)", source) for name in counters)
 
 
-def test_parts_of_the_depth_are_shared_out_where_the_last_wave_would_be_half_empty():
-    *_, streamed = spaces(F.linear, *halves((128, 4096), (768, 4096)), multiprocessors=2)
-    partial, _ = checked(streamed).launches
-    assert partial.grid == (2, 1, 1) and partial.source.count("    for ") >= 2
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x, w, bias: F.linear(x, w, bias).relu(), [(120, 4104), (800, 4104), (800,)]),
+        (lambda x, w: F.conv2d(x, w, padding=1), [(2, 512, 7, 8), (800, 512, 3, 3)]),
+    ],
+)
+def test_stream_k_shares_out_the_steps_of_a_last_wave_that_would_be_half_empty(function, shapes):
+    args = [arg.contiguous(memory_format=torch.channels_last) if arg.dim() == 4 else arg for arg in halves(*shapes)]
+    *_, streamed = spaces(function, *args, multiprocessors=5)
+    pieces, tiles = checked(streamed).launches
+    assert (pieces.grid, tiles.grid) == ((5, 1, 1), (7, 1, 1))
+    for launch in (pieces, tiles):  # steps that are another program's are skipped, and not masked
+        assert re.search(r"for \w+ in range\(\w+_start, ", launch.source) and "atomic" not in launch.source
 
 
 def test_warps_are_specialised_where_triton_can():

@@ -339,6 +339,28 @@ def test_a_decomposed_maximum_of_bools(target):
     assert tas.build(sch)(a).tolist() == [False, True]
 
 
+@pytest.mark.parametrize("programs", [2, 4, 11, 64])
+def test_stream_k(mm, programs):
+    sch, product, relu = mm.sch, mm.sch.get_block("mm"), mm.sch.get_block("relu")
+    i, j, _ = mm.loops("mm")
+    with mm.refuses("first fuse the tiles" if mm.is_triton else "no waves"):
+        sch.stream_k(product, programs)
+    if not mm.is_triton:
+        return
+    tiles = sch.fuse(i, j)
+    with mm.refuses("does not divide the 35 tiles"):
+        sch.stream_k(product, 7)
+    with mm.refuses("is no sum"):
+        sch.stream_k(relu, programs)
+    pieces, _ = sch.stream_k(product, programs)
+    sch.parallel(tiles)
+    sch.reverse_compute_at(relu, tiles)
+    with mm.refuses("first fuse the tiles"):
+        sch.stream_k(pieces, programs)
+    (workspace,) = mm.workspaces().values()
+    assert workspace.name == "mm_pieces" and workspace.shape[0] <= programs
+
+
 def test_rfactor(mm):
     i, j, k = mm.loops("mm")
     with mm.refuses("reduces exactly one block"):

@@ -42,7 +42,7 @@ def test_random_sequences_agree_with_eager(target, request):
 
 
 def applicable(target):
-    return BUILT_IN - {"bind", "join_launch"} if target == "cpu" else BUILT_IN
+    return BUILT_IN - {"bind", "join_launch", "stream_k"} if target == "cpu" else BUILT_IN
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from torch_autosched.lowering.backends.triton.limits import (
     pad_tiles,
     split_grid,
 )
-from torch_autosched.lowering.backends.triton.masks import assuming, needed_guards, passing_guards
+from torch_autosched.lowering.backends.triton.masks import assuming, needed_guards, opening_guards, passing_guards
 from torch_autosched.lowering.backends.triton.reductions import (
     blocks_of_sum,
     dot_of,
@@ -50,7 +50,7 @@ from torch_autosched.lowering.ir.expr import (
     loads,
     nodes,
 )
-from torch_autosched.lowering.ir.index import Guard, Index, Var
+from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var
 from torch_autosched.lowering.ir.tree import stem
 
 _MASKED_FIRST = 2  # as the value of `peel`
@@ -207,14 +207,17 @@ class KernelEmitter:
         limits = [guard for guard in needed_guards(self._kernel, loop) if ends(guard, loop.var)]
         limits += unmasked_guards(self._kernel, loop)
         end = self._end(loop.var, limits, loop.var.extent, "end")
+        opening = [guard for guard in opening_guards(self._kernel, loop) if guard not in self._scope.known]
+        first = self._start(loop.var, opening)
+        limits += opening
         passing = passing_guards(loop) if loop.annotations.get("peel") else {}
         passing = {guard: marks for guard, marks in passing.items() if guard not in (*limits, *self._scope.known)}
         middle = self._end(loop.var, [mark for marks in passing.values() for mark in marks], end, "unmasked")
         stretches: list[tuple[tuple[int | str, ...], list[Guard]]] = []
         if middle != 0:
-            stretches.append(((middle,), [*limits, *passing]))
+            stretches.append(((first, middle) if first else (middle,), [*limits, *passing]))
         if middle != end or middle == 0:
-            start = middle if isinstance(middle, int) else f"tl.maximum({middle}, 0)"
+            start = middle if isinstance(middle, int) and not first else f"tl.maximum({middle}, {first})"
             stretches.append(((start, end), limits))
         if loop.annotations.get("peel") == _MASKED_FIRST:
             stretches.reverse()
@@ -243,6 +246,18 @@ class KernelEmitter:
         lost = tiles.assign("lost", f"{block} - ({grown} - {total})")
         self._out.line(f"{block} = tl.where({lost} - {lost} == 0, {lost}, 0)")
         self._out.line(f"{total} = {grown}")
+
+    def _start(self, var: Var, guards: Sequence[Guard]) -> int | str:
+        """The first value of `var` that passes all the guards. It is past the end if none does."""
+        bounds = []
+        for guard in guards:
+            if step := -(guard.index.stride(var) or 0):
+                room = guard.index.substitute({var: ZERO}) - guard.bound + step
+                bounds.append(f"tl.maximum({self._scalar(room)}, 0)" + (f" // {step}" if step > 1 else ""))
+            else:
+                bounds.append(f"tl.where({self._scalar(guard.index)} < {guard.bound}, 0, {var.extent})")
+        latest = reduce("tl.maximum({}, {})".format, bounds) if bounds else None
+        return TileWriter(self._scope, ()).assign(f"{var.name}_start", latest) if latest else 0
 
     def _end(self, var: Var, guards: Sequence[Guard], end: int | str, suffix: str) -> int | str:
         """The first value of `var` that fails one of the guards, if that comes before `end`. It may be negative."""

@@ -23,6 +23,13 @@ def needed_guards(kernel: KernelPlan, loop: For) -> list[Guard]:
     return common_guards(loop, statements, guards_of)
 
 
+def opening_guards(kernel: KernelPlan, loop: For) -> list[Guard]:
+    """Those of the needed guards that decide for a whole tile of terms, and never fail again once they hold."""
+    of_terms = {guard for statement in statements_in(loop.body) for guard in statement.term_guards}
+    strides = {guard: guard.index.stride(loop.var) for guard in needed_guards(kernel, loop) if guard in of_terms}
+    return [guard for guard, stride in strides.items() if stride is not None and stride <= 0]
+
+
 def passing_guards(loop: For) -> dict[Guard, tuple[Guard, ...]]:
     """Each guard under `loop` that holds throughout its first iterations, with the guards that mark those."""
     found = {}

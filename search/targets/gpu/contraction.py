@@ -2,9 +2,11 @@
 
 There is a program for each tile; or a persistent one for each multiprocessor, which works through many tiles;
 or, where tiles are few and K is long, several for each tile, whose parts a second kernel adds up.
+Where only the last wave is short of tiles, stream-K shares out the steps of those.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from enum import Enum, auto
 from math import prod
 from typing import NamedTuple
@@ -13,6 +15,7 @@ from torch_autosched.lowering.backends.triton.descriptors import has_aligned_row
 from torch_autosched.lowering.backends.triton.gpus import gpu_of
 from torch_autosched.lowering.backends.triton.intrinsics import LEAST_DOT_DEPTH
 from torch_autosched.lowering.backends.triton.specialising import specialisation
+from torch_autosched.lowering.errors import ScheduleError
 from torch_autosched.lowering.ir.contraction import as_contraction, flat_factors, narrowest
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Load
@@ -64,7 +67,7 @@ class _Form(Enum):
     SPECIALISED = auto()  # persistent, with warps that only load and warps that only multiply
     SPLIT = auto()
     NESTED = auto()  # a loop for a window's taps, around that over channels, which then has no division in it
-    STREAMED = auto()  # persistent programs share out the parts of all tiles, so that no last wave is half empty
+    STREAMED = auto()  # a kernel before this one shares out the steps of the tiles that would half fill a wave
 
 
 class _Member(NamedTuple):
@@ -107,11 +110,16 @@ def _spaces(sch: Schedule, block: BlockRV) -> list[Schedule]:
     if may_split and _tile_count(sch, members, coarse) < units:
         is_likelier = depth >= _LONG_DEPTH and _tile_count(sch, members, coarse) < units // 2
         forms.insert(0 if is_likelier else len(forms), (_Form.SPLIT, coarse))
-    if may_split and depth >= _LONG_DEPTH and units < tiles < _FULL_SHARE * units * ceil_div(tiles, units):
-        forms.append((_Form.STREAMED, tile))
     if loops.outer_depth and extent(sch, loops.k) >= _FEWEST_STEPS * tile.step:
         forms.append((_Form.NESTED, tile))
-    return [_build(sch.copy(), members, form, guess) for form, guess in forms]
+    spaces = [_build(sch.copy(), members, form, guess) for form, guess in forms]
+    square = tile._replace(width=min(tile.width, 128))  # its programs hold two tiles of accumulators
+    tiles, has_fixed_sizes = _tile_count(sch, members, square), not sch.state.program.sizes
+    is_ragged = units < tiles < _FULL_SHARE * units * ceil_div(tiles, units)
+    if may_split and depth >= _LONG_DEPTH and is_ragged and has_fixed_sizes:
+        with suppress(ScheduleError):
+            spaces.append(_build(sch.copy(), members, _Form.STREAMED, square))
+    return spaces
 
 
 def _loads_plain_matrices(product: Compute) -> bool:
@@ -178,8 +186,10 @@ def _build(sch: Schedule, members: Sequence[_Member], form: _Form, guess: _Tile)
     accumulators = guess.height * guess.width * (2 if members[0].twins.second else 1)
     warps = 8 if accumulators >= (128 * 128 if builder.gpu.has_warp_groups else 128 * 256) else 4
     counts = builder.specialisation.warps if builder.specialisation else warp_counts(sch, 2, 8)
-    sch.annotate(blocks[0], "num_warps", choose(sch, counts, warps))
-    sch.annotate(blocks[0], "num_stages", choose(sch, [1, 2, 3, 4, 5, 6], 2 if builder.gpu.is_amd else 3))
+    warps, stages = choose(sch, counts, warps), choose(sch, [1, 2, 3, 4, 5, 6], 2 if builder.gpu.is_amd else 3)
+    for block in (blocks[0], *builder.earlier_launches):
+        sch.annotate(block, "num_warps", warps)
+        sch.annotate(block, "num_stages", stages)
     finish_kernel(sch, blocks[0])
     return sch
 
@@ -193,6 +203,7 @@ class _Builder:
         self._distance = max(member.twins.distance or 0 for member in members)
         self.gpu = gpu_of(sch.state.target)
         self.specialisation = specialisation(sch.state.target) if form is _Form.SPECIALISED else None
+        self.earlier_launches: list[BlockRV] = []
 
     def kernel(self, member: _Member) -> BlockRV:
         """Returns the block that multiplies."""
@@ -206,11 +217,13 @@ class _Builder:
             k = sch.fuse(*loops.outer_depth, k)
         make_tile(sch, block, [m_tile, n_tile, k_tile])
         grid = [*loops.batch, *self._grouped(m, n)]
-        if self._form in (_Form.SPLIT, _Form.STREAMED):
+        if self._form is _Form.STREAMED:
+            return self._streamed(block, sch.fuse(*grid), is_large)
+        if self._form is _Form.SPLIT:
             part, k = sch.split(k, [self._parts(extent(sch, k)), None])
             block = sch.rfactor(part, 0)
             grid.append(part)
-        home, is_persistent = grid[-1], self._form in (_Form.PERSISTENT, _Form.SPECIALISED, _Form.STREAMED)
+        home, is_persistent = grid[-1], self._form in (_Form.PERSISTENT, _Form.SPECIALISED)
         if is_persistent:
             units = self.gpu.multiprocessors
             home, program = sch.split(sch.fuse(*grid), [None, choose(sch, [units, 2 * units, 4 * units], units)])
@@ -231,11 +244,21 @@ class _Builder:
         if self._form in (_Form.PLAIN, _Form.PERSISTENT) and can_store_by_tma(sch, writers[-1]):
             sch.annotate(writers[-1], "tma_store", self._choose("tma_store", [0, 1], int(is_large)))
         if is_persistent:
-            # Flattened, a tile of float32 parts would need shared memory beside that of the next tile's loads.
-            sch.annotate(home, "flatten", choose(sch, [0, 1], int(self._form is _Form.PERSISTENT)))
+            sch.annotate(home, "flatten", choose(sch, [0, 1], 1))
         else:
             sch.annotate(k, "peel", 1)
         return block
+
+    def _streamed(self, block: BlockRV, tiles: LoopRV, is_large: bool) -> BlockRV:
+        sch, units = self._sch, self.gpu.multiprocessors
+        pieces, whole = sch.stream_k(block, choose(sch, [units, 2 * units], units))
+        sch.parallel(tiles)
+        attach_epilogue(sch, block, tiles)
+        for product, steps in ((pieces, sch.get_loops(pieces)[2]), (whole, sch.get_loops(whole)[1])):
+            offer_tma_loads(sch, product, is_large, self._choose)
+            sch.annotate(steps, "peel", 1)
+        self.earlier_launches.append(pieces)
+        return whole
 
     def _specialise(self, product: BlockRV, writer: BlockRV, turn: LoopRV) -> None:
         sch, needed = self._sch, self.specialisation
@@ -257,11 +280,7 @@ class _Builder:
 
     def _parts(self, steps: int) -> object:
         units, counts = self.gpu.multiprocessors, [2, 3, 4, 6, 8, 12, 16, 24, 32, 64]
-        if self._form is _Form.STREAMED:  # the fewest that leave the last turn nearly full
-            wanted = min(counts[:4], key=lambda count: (ceil_div(self._tiles * count, units) + 0.25 * count) / count)
-        else:
-            wanted = min(ceil_div(units, self._tiles), steps // _FEWEST_STEPS)
-        return choose(self._sch, counts, wanted)
+        return choose(self._sch, counts, min(ceil_div(units, self._tiles), steps // _FEWEST_STEPS))
 
     def _grouped(self, m: LoopRV, n: LoopRV) -> list[LoopRV]:
         """Programs that run together take a few rows of tiles column by column, and so share more in the L2 cache."""

@@ -15,7 +15,7 @@ from torch_autosched.lowering.backends.triton.intrinsics import DOTS
 from torch_autosched.lowering.codegen.plan import padded_output
 from torch_autosched.lowering.ir.contraction import flat_factors, narrowest
 from torch_autosched.lowering.ir.expr import Buffer, Load, gathers
-from torch_autosched.lowering.ir.index import ZERO, Mod, Scaled, Var, next_power_of_two
+from torch_autosched.lowering.ir.index import ZERO, Mod, Scaled, Var, ceil_div, next_power_of_two
 from torch_autosched.lowering.ir.intrinsic import SummedTile, instruction_for
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.tree import Block, Loop, Node, blocks_under, loops_around, walk
@@ -83,6 +83,7 @@ class _Kernel:
 
     def footprint(self) -> Footprint:
         programs = prod(loop.extent for loop in self._loops if loop.kind == "parallel")
+        programs = max((block.busy.programs for block in self._blocks if block.busy), default=programs)
         total = Footprint(programs, self._gpu.warp_size * self._options.get("num_warps", 4))
         total.distinct_bytes = sum(min(prod(b.shape), b.span) * b.dtype.bytes for b in self._touched)
         total.waiting_cycles += LATENCY * bool(self._options.get("tma_loads"))  # a descriptor must be fetched first
@@ -104,6 +105,8 @@ class _Kernel:
             prod(loop.extent for loop in serial),
             prod(loop.extent for loop in serial if loop.var not in block.reduce_vars),
         )
+        if block.busy:
+            trips = ceil_div(block.busy.steps * block.busy.programs, total.programs)
         accesses = [*compute.loads, *(gather.table for gather in gathers(compute.body))]
         loads = [load.substitute(block.bindings) for load in accesses if load.buffer not in self._written]
         loads = [Load(self._padded.get(load.buffer, load.buffer), load.indices) for load in loads]
@@ -224,7 +227,7 @@ class _Kernel:
         total.waiting_cycles += trips * (max(0, LATENCY / ahead - pace) if ahead else LATENCY) / together * bool(loads)
         serial = [loop for loop in loops_around(block) if loop.kind == "serial" and loop.extent > 1]
         if len(serial) > 1 and not self._options.get("flatten"):  # only the innermost loop is pipelined
-            total.waiting_cycles += LATENCY * trips / serial[-1].extent / together
+            total.waiting_cycles += LATENCY * max(1, trips / serial[-1].extent) / together
         (m, n, k), size = self._dots[block], min(buffer.dtype.bytes for buffer in block.compute.reads)
         is_fed_by_a_dot = any(a in self._dots for a in ancestors(self._nest, block))
         held = 0 if is_fed_by_a_dot and m >= n else max(0, (m + n) * k * size - staged)

@@ -59,7 +59,9 @@ class TritonTuner(TargetTuner):
     def overflow_penalty(self, sch: Schedule) -> float:
         """It grows with the overflow, so that a descent finds its way to what fits."""
         factor = overflow(sch.state)
-        return idleness(sch.state) if factor == 1 else 100 * factor**4
+        # Stream-K costs a launch and a workspace, for a gain that only a measurement can show.
+        is_streamed = any(block.busy for block in sch.state.blocks)
+        return idleness(sch.state) if factor == 1 and not is_streamed else 100 * factor**4
 
     def require_fit(self, sch: Schedule, lowered: Lowered) -> None:
         """Only the compiler knows, even for the interpreter."""
