@@ -69,7 +69,7 @@ CASES = {
         (lambda x, w, v: (x.exp(), w.sin()), ["exp", "sin"]),
     ],
 }
-FOR_LAUNCHES = {"halves", "twin_products", "small_vector", *(join.__name__ for join in grouping.JOINS)}
+FOR_LAUNCHES = {"halves", "small_vector", *(join.__name__ for join in grouping.JOINS)}
 
 
 def groups(function, saves_launches):

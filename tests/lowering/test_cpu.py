@@ -8,8 +8,39 @@ from helpers import assert_matches, matmul_task, only_task, run_python
 import torch_autosched as tas
 from torch_autosched.lowering.backends.cpu.hardware import Cpu
 from torch_autosched.lowering.backends.host import processor
-from torch_autosched.lowering.build import compile_to_cache, lower
+from torch_autosched.lowering.build import compile_to_cache, load, lower
+from torch_autosched.search.measure.checking.accuracy import check, make_cases
 from torch_autosched.search.space.default import default_schedule
+
+
+def gated(x, gate, up):
+    return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "frozen"),
+    [
+        (1, torch.float32, ()),
+        (37, torch.float32, ()),
+        pytest.param(37, torch.float32, (1, 2), marks=pytest.mark.slow),
+        pytest.param(37, torch.bfloat16, (), marks=pytest.mark.slow),
+    ],
+)
+def test_gate_and_up_store_only_their_product_in_every_form(rows, dtype, frozen):
+    task = only_task(gated, *(torch.randn(shape, dtype=dtype) for shape in [(rows, 70), (150, 70), (150, 70)]))
+    program = replace(task.program, frozen=frozenset(task.program.inputs[position].name for position in frozen))
+    for space in tas.RuleSpace().generate(replace(task, program=program)):
+        lowered = lower(space.mod)
+        assert not lowered.workspaces
+        assert all(check(lowered, load(lowered), case) is None for case in make_cases(program, "cpu"))
+
+
+def test_gate_and_up_stay_apart_where_both_must_be_stored():
+    def keeping_both(x, gate, up):
+        return (opened := F.silu(x @ gate)) * (lifted := x @ up), opened, lifted
+
+    tasks = tas.extract_tasks(keeping_both, (torch.randn(8, 16), torch.randn(16, 24), torch.randn(16, 24)))
+    assert [task.ops.count("mm") for task in tasks] == [1, 1]
 
 
 def test_the_default_matmul_is_threaded_packed_and_tiled_in_registers():

@@ -8,23 +8,33 @@ much smaller input and output.
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torch_autosched.lowering.backends.cpu.hardware import cpu_of
 from torch_autosched.lowering.backends.cpu.pairs import BFLOAT16_PAIRS
-from torch_autosched.lowering.ir.contraction import narrowest, operands_of_product
+from torch_autosched.lowering.ir.contraction import as_contraction, narrowest, operands_of_product
 from torch_autosched.lowering.ir.expr import Load
 from torch_autosched.lowering.ir.index import ceil_div
 from torch_autosched.lowering.ir.tree import Block
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.contraction import Depth, MatmulLoops, fastest_instruction, matmul_loops
-from torch_autosched.search.rules.steps import attach_epilogue, choose, extent, loops_below, merge_trailing, parallelize
+from torch_autosched.search.rules.steps import (
+    SharedChoices,
+    attach_epilogue,
+    choose,
+    extent,
+    loops_below,
+    merge_trailing,
+    parallelize,
+)
 from torch_autosched.search.rules.traits import by_stride, is_frozen, is_untouched, largest_load
 from torch_autosched.search.targets.cpu.register_tiles import BLOCK_ELEMENTS, register_tile, split_in_three
 from torch_autosched.search.targets.cpu.threads import THREADED_WORK
+from torch_autosched.search.targets.cpu.twins import with_twin
 
 _SHORTEST_DEPTH = 128  # fewer steps do not pay for storing a register tile
 _USUAL_DEPTH = (
@@ -46,10 +56,24 @@ class _Form:
     epilogue_per_tile: bool  # needs the whole of K in one pass
 
 
+class _Tiling(NamedTuple):
+    """The loops of a tiled product that remain to be given their kinds and settings."""
+
+    block: BlockRV
+    tiles: LoopRV  # the outer one over a block's register tiles
+    pack_at: LoopRV
+    depth: LoopRV  # the innermost that reduces
+    rows: LoopRV
+    lanes: LoopRV
+
+
 class TileContraction:
     def apply(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
-        loops = matmul_loops(sch, block, _choose_depth)
-        return [_build(sch.copy(), loops, form) for form in _forms(sch, loops)] if loops else [sch]
+        if not as_contraction(sch.get(block).compute):
+            return [sch]
+        blocks = filter(None, with_twin(sch, block))
+        products = [loops for product in blocks if (loops := matmul_loops(sch, product, _choose_depth))]
+        return [_build(sch.copy(), products, form) for form in _forms(sch, products[0])]
 
 
 def _choose_depth(sch: Schedule, loops: list[LoopRV]) -> Depth:
@@ -141,7 +165,9 @@ def _packing_cost(step: int | None) -> int:
     return 0 if step in (0, 1) else 1
 
 
-def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
+def _build(sch: Schedule, products: list[MatmulLoops], form: _Form) -> Schedule:
+    """The first product is tiled. A second is its twin, and gets copies of its loops inside a block or a tile."""
+    loops, *twins = products
     block, cpu = loops.block, cpu_of(sch.state.target)
     compute = sch.get(block).compute
     length, height, depth = (extent(sch, loop) for loop in (form.lanes, form.rows, loops.k))
@@ -167,8 +193,9 @@ def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
 
     lane_count = choose(sch, widths, width)
     if form.packing == "once":
-        for position in along_lanes:
-            _pack_once(sch, loops, position, form.lanes, lane_count, is_paired)
+        for product, position in itertools.product(products, along_lanes):
+            its_lanes = product.n if form.lanes is loops.n else product.m
+            _pack_once(sch, product, position, its_lanes, lane_count, is_paired)
     k, *pair = sch.split(loops.k, [None, 2]) if is_paired else [loops.k]
     lane_block, lane_tiles, lanes = split_in_three(sch, form.lanes, lane_count, width, lane_parts)
     row_block, row_tiles, unrolled = split_in_three(sch, form.rows, choose(sch, heights, rows), rows, row_parts)
@@ -188,29 +215,38 @@ def _build(sch: Schedule, loops: MatmulLoops, form: _Form) -> Schedule:
 
     if compute.output in sch.state.program.outputs and (not direct or compute.output.dtype is not compute.body.dtype):
         sch.cache_write(block, 0, "local")
+    tilings = [_Tiling(block, tiles[0], pack_at, [k, *loops.inner_depth][-1], unrolled, lanes)]
+    tilings += [_beside(sch, tilings[0], twin.block, epilogue_at) for twin in twins]
     for epilogue in attach_epilogue(sch, block, epilogue_at):
         _vectorize_epilogue(sch, loops_below(sch, epilogue, epilogue_at), form, direct)
-    packed_in_panels = along_lanes if form.packing == "panel" else []
-    for position in packed_in_panels:
-        panel = _panel(sch, block, position, pack_at, with_prologue=not is_paired)
-        outer = loops_below(sch, panel, pack_at)
-        for _ in (lanes, *pair):
-            sch.vectorize(outer.pop())
-        if scattered[position] and outer:
-            sch.vectorize(merge_trailing(sch, panel, outer[-1 - len(loops.inner_depth) :])[1])
-
-    if is_paired:
-        sch.tensorize(lanes, BFLOAT16_PAIRS.name)
-    else:
-        sch.vectorize(lanes)
-    sch.unroll(unrolled)
-    sch.annotate([k, *loops.inner_depth][-1], "unroll_factor", choose(sch, [1, 2, 4], 4 if taps > 1 else 2))
-    sch.annotate(tiles[0], "prefetch", choose(sch, [0, 1], 1))
+    shared = SharedChoices(sch)
+    for tiling in tilings:
+        for position in along_lanes if form.packing == "panel" else []:
+            panel = _panel(sch, tiling.block, position, tiling.pack_at, with_prologue=not is_paired)
+            outer = loops_below(sch, panel, tiling.pack_at)
+            for _ in (lanes, *pair):
+                sch.vectorize(outer.pop())
+            if scattered[position] and outer:
+                sch.vectorize(merge_trailing(sch, panel, outer[-1 - len(loops.inner_depth) :])[1])
+        if is_paired:
+            sch.tensorize(tiling.lanes, BFLOAT16_PAIRS.name)
+        else:
+            sch.vectorize(tiling.lanes)
+        sch.unroll(tiling.rows)
+        sch.annotate(tiling.depth, "unroll_factor", shared("unroll_factor", [1, 2, 4], 4 if taps > 1 else 2))
+        sch.annotate(tiling.tiles, "prefetch", shared("prefetch", [0, 1], 1))
     if is_threaded:
         parallelize(sch, grid)
         for loop in (lane_block, row_block):
             sch.annotate(loop, "thread_schedule", "dynamic")
     return sch
+
+
+def _beside(sch: Schedule, tiling: _Tiling, twin: BlockRV, home: LoopRV) -> _Tiling:
+    sch.compute_with(twin, home)
+    originals = map(sch.get, loops_below(sch, tiling.block, home))
+    copies = dict(zip(originals, loops_below(sch, twin, home)))
+    return _Tiling(twin, *(copies.get(sch.get(loop), loop) for loop in tiling[1:]))
 
 
 def _pack_once(sch: Schedule, loops: MatmulLoops, position: int, lanes: LoopRV, width: object, is_paired: bool) -> None:

@@ -18,8 +18,17 @@ from torch_autosched.search.rules.rows import (
     runs_along_memory,
     with_rows_split,
 )
-from torch_autosched.search.rules.steps import TileSizes, choose, extent, merge_trailing, parallelize, powers_of_two
+from torch_autosched.search.rules.steps import (
+    TileSizes,
+    choose,
+    extent,
+    loops_below,
+    merge_trailing,
+    parallelize,
+    powers_of_two,
+)
 from torch_autosched.search.targets.cpu.threads import threading_choices
+from torch_autosched.search.targets.cpu.twins import with_twin
 
 _KEPT_ELEMENTS = 1 << 16  # the most that is kept for later blocks, and not computed again
 _USUAL_ACROSS = 64  # rows of a tile, where rows are closer together than their elements
@@ -37,7 +46,8 @@ class FuseRows:
         if not sch.get(block).compute.reducer:
             return [sch]
         work = _most_points_from(sch.state, sch.get(block))
-        return [_build(sch.copy(), block, is_threaded) for is_threaded in threading_choices(work)]
+        block, twin = with_twin(sch, block)
+        return [_build(sch.copy(), block, twin, is_threaded) for is_threaded in threading_choices(work)]
 
 
 def _most_points_from(nest: Nest, block: Block) -> int:
@@ -48,7 +58,7 @@ def _most_points_from(nest: Nest, block: Block) -> int:
     return max(other.compute.points for other in reached)
 
 
-def _build(sch: Schedule, block: BlockRV, is_threaded: bool) -> Schedule:
+def _build(sch: Schedule, block: BlockRV, twin: BlockRV | None, is_threaded: bool) -> Schedule:
     """The lanes run along a row if its elements are contiguous, and otherwise across the rows."""
     compute, lanes = sch.get(block).compute, cpu_of(sch.state.target).lanes
     is_along, length = runs_along_memory(compute), row_length(compute)
@@ -63,7 +73,11 @@ def _build(sch: Schedule, block: BlockRV, is_threaded: bool) -> Schedule:
             sch.vectorize(row_tile)
         if is_threaded:
             parallelize(sch, [*outer, rows])
-        members += attach_row_by_row(sch, row_tile if is_along else rows)
+        home = row_tile if is_along else rows
+        if twin:
+            sch.compute_with(twin, home)
+            members.append(Member(twin, loops_below(sch, twin, home)))
+        members += attach_row_by_row(sch, home)
 
     if is_along:
         widths = [lanes * count for count in (1, 2, _VECTORS) if count == 1 or lanes * count <= length]

@@ -6,13 +6,13 @@ A program keeps a few results, and steps along their rows of the weights. A lone
 from torch_autosched.lowering.schedule.instruction import BlockRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.rows import runs_along_memory
+from torch_autosched.search.rules.siblings import is_linear_layer
 from torch_autosched.search.rules.steps import SharedChoices, attach_epilogue, choose, extent, powers_of_two
 from torch_autosched.search.targets.gpu.siblings import (
     Twins,
     column_tiles,
     family_of,
     inline_the_norm,
-    is_linear_layer,
     statistics_before,
     take_own_statistics,
 )

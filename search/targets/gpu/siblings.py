@@ -1,17 +1,18 @@
-"""Products of one operand. *Twins* feed one epilogue, and share their programs. Other siblings share a launch."""
+"""Products of one operand on a GPU. Twins share their programs, and other siblings a launch."""
 
 from contextlib import suppress
 from math import prod
 from typing import NamedTuple
 
 from torch_autosched.lowering.errors import ScheduleError
-from torch_autosched.lowering.ir.contraction import flat_factors, is_product
+from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.ir.index import Var
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.region import half_read, invert
 from torch_autosched.lowering.ir.tree import Block
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.search.rules.siblings import are_siblings, are_twins, is_linear_layer
 from torch_autosched.search.rules.traits import ancestors, is_untouched
 
 _LONGEST_ROW = 256  # whose halves one tile holds
@@ -31,34 +32,15 @@ class Twins(NamedTuple):
 def family_of(sch: Schedule, block: BlockRV) -> list[Twins]:
     """The block, and the untouched products that share an operand with it and need no other product's result."""
     nest, node = sch.state, sch.get(block)
-    waiting = [node, *(other for other in nest.blocks if _are_siblings(nest, node, other))]
+    waiting = [node, *(other for other in nest.blocks if are_siblings(nest, node, other))]
     family = []
     while waiting:
         first = waiting.pop(0)
-        second = next((other for other in waiting if _are_twins(nest, first, other)), None)
+        second = next((other for other in waiting if are_twins(nest, first, other)), None)
         waiting = [other for other in waiting if other is not second]
         handle = block if first is node else sch.get_block(first.name)
         family.append(Twins(handle, sch.get_block(second.name) if second else None, _mixing_distance(nest, first)))
     return family
-
-
-def _are_siblings(nest: Nest, a: Block, b: Block) -> bool:
-    if a is b or not (is_untouched(b) and is_linear_layer(a) and is_linear_layer(b)):
-        return False
-    is_independent = a not in ancestors(nest, b) and b not in ancestors(nest, a)
-    return is_independent and flat_factors(a.compute.body)[0] is flat_factors(b.compute.body)[0]
-
-
-def is_linear_layer(block: Block) -> bool:
-    compute = block.compute
-    return (
-        is_product(compute) and len(compute.axes) == 2 and len(compute.reduce_axes) == 1 and compute.axes[1].extent > 1
-    )
-
-
-def _are_twins(nest: Nest, a: Block, b: Block) -> bool:
-    is_read_with = any({a, b} <= ancestors(nest, other) for other in nest.blocks)
-    return is_read_with and a.output.shape == b.output.shape
 
 
 def _mixing_distance(nest: Nest, product: Block) -> int | None:

@@ -103,10 +103,14 @@ def halves(edge: Edge) -> bool:
 
 
 def twin_products(edge: Edge) -> bool:
-    """An epilogue combines two products of one operand, as gate and up are. A program keeps a tile of each."""
+    """An epilogue combines two products of one operand, as gate and up are. Only the combination is stored."""
     pair = edge.products_of(edge.producer) + edge.products_of(edge.consumer)
-    if not edge.parts.saves_launches or len(pair) != 2 or edge.node in pair or edge.is_broadcast:
+    if len(pair) != 2 or edge.node in pair or edge.is_broadcast:
         return False
+    members = [*edge.producer.nodes, *edge.consumer.nodes]
+    readers = (reader for node in members if node is not edge.node for reader, _ in edge.parts.readers(node))
+    if not edge.parts.saves_launches and not all(reader in members for reader in readers):
+        return False  # others need what would have gone unstored, as a backward pass does
     first, second = map(left_factor, pair)
     is_shared = first and second and edge.parts.hold_the_same(first, second)
     return bool(is_shared) and geometry(value_of(pair[0])) == geometry(value_of(pair[1])) and is_pointwise(edge.node)
