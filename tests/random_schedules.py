@@ -49,9 +49,9 @@ WORKLOADS = [
     (lambda c, a, b: torch.addmm(c, a, b).relu(), "n mk kn"),
     (lambda a, b, w: (a[:, :, None] * b * w[:, None]).sum(1), "mk kn k"),
     (lambda a, b, w: (a[:, :, None] * b * w[:, None] ** 2).sum(1), "mk kn k"),
-    *[(lambda a, b, c: (a[:, :, None] * b * c[:, None] * 0.5).sum(1), "mk kn mn")] * 8,
+    *[(lambda a, b, c: (a[:, :, None] * b * c[:, None] * 0.5).sum(1), "mk kn mn")] * 9,
     (lambda a, b: (a * 9).to(torch.int8).int() @ (b * 9).to(torch.int8).int(), "mk kn"),
-    *[(_product_of_halves, "mk nk")] * 12,
+    *[(_product_of_halves, "mk nk")] * 14,
     (lambda a, b: (a @ b).t().contiguous() * 2, "mk kn"),
     (lambda a, b: (a + b).tanh() * 3 - 1, "bmn n"),
     (lambda a: (a.cos().permute(2, 0, 1).reshape(-1) + 1).abs(), "bmn"),
@@ -59,7 +59,7 @@ WORKLOADS = [
     (lambda a: (a * a + 1).sum((0, 2)), "bmk"),
     (lambda a: (a - 1).amax(0).neg(), "km"),
     (lambda a: (a + 1).mean(), "mk"),
-    *[(lambda a: (a * 0.5).softmax(-1), "mk")] * 3,
+    *[(lambda a: (a * 0.5).softmax(-1), "mk")] * 5,
     *[(lambda a: a.log_softmax(1), "bkm")] * 3,
     (lambda a: (a * 3).softmax(0).sum(1), "km"),
     (lambda a, w: F.layer_norm(a + 1, a.shape[-1:], w, eps=0.1), "mk k"),
@@ -67,7 +67,7 @@ WORKLOADS = [
     (lambda a, w: F.conv1d(a, w, padding=w.shape[-1] // 2, stride=2).relu(), "1bm nbb"),
     # Winograd's algorithm applies to these alone.
     *[(lambda a, w: F.conv2d(a, w, padding=1) * 2, "1bmn bb33")] * 5,
-    *[(lambda a, w: F.conv2d(a, w, padding=1).relu(), "cbst cb33")] * 5,
+    *[(lambda a, w: F.conv2d(a, w, padding=1).relu(), "cbst cb33")] * 13,
     (lambda a: F.pad(a.sin() + 1, (2, 3, 1, 0), value=2.0) * 2, "mn"),
     (lambda a: torch.cat([a + 1, a.cos()], 1).argmax(1), "mn"),
     (F.scaled_dot_product_attention, "1bmk 1bnk 1bnk"),
@@ -79,7 +79,7 @@ WORKLOADS = [
     *[(_rotated, "mk kh mh")] * 2,
     (lambda a: (a.sin(), a[:1].cos()), "mn"),
     (lambda a: (b := a.sin()).sum(1, keepdim=True) + b.amax(1, keepdim=True) * b, "mk"),
-    *[(lambda a: a.var(1, correction=0), "mk")] * 5,
+    *[(lambda a: a.var(1, correction=0), "mk")] * 6,
     (lambda a: a.var((0, 2), correction=0), "bmk"),
     (lambda a: a.softmax(1), "bL"),
     (lambda a: F.group_norm(a, 2, eps=0.1), "~b4PP"),
@@ -158,7 +158,7 @@ def random_schedule(rng, task):
             space.with_decisions(dict.fromkeys(space.decisions)).simplified().apply(sch)
     elif windowed := [block for block in sch.state.blocks if sliding_windows(block.compute) and rng.random() < 0.8]:
         sch.winograd(sch.get_block(windowed[0].name))
-    elif task.target.is_triton and rng.random() < 0.2:
+    elif task.target.is_triton and rng.random() < 0.15:
         with suppress(tas.ScheduleError):
             sums = [block for block in sch.state.blocks if block.compute.reducer == "add"]
             _stream(rng, trial := sch.copy(), trial.get_block(rng.choice(sums or sch.state.blocks).name))
@@ -266,6 +266,10 @@ def _random_step(rng, sch):
     def any_block():
         return sch.get_block(rng.choice(sch.state.blocks).name)
 
+    def join_launch():
+        later, earlier = sorted((block, any_block()), key=lambda b: -sch.state.blocks.index(sch.get(b)))
+        sch.join_launch(later, earlier)
+
     def compute_with():
         node = sch.get(block)
         alike = [b for b in sch.state.blocks if b is not node and b.compute.points == node.compute.points]
@@ -305,7 +309,7 @@ def _random_step(rng, sch):
         unroll,
         *[lambda: sch.cache_read(block, rng.choice([0, 0, 1]), scope)] * 2,
         lambda: sch.cache_write(block, 0, scope),
-        lambda: sch.pack_layout(block, rng.randrange(2), rng.choice([1, 2, 4, 5])),
+        *[lambda: sch.pack_layout(block, rng.randrange(2), rng.choice([1, 2, 4, 5]))] * 2,
         lambda: sch.winograd(block),
         lambda: sch.set_scope(block, 0, scope),
         lambda: sch.storage_align(block, 0, rng.randrange(2), rng.choice([2, 8]), rng.randrange(2)),
@@ -313,16 +317,16 @@ def _random_step(rng, sch):
         *[lambda: place(sch.reverse_compute_at, sch.get_producers)] * 4,
         *[compute_with] * 6,
         *[recompute] * 4,
-        *[lambda: sch.join_launch(block, any_block())] * 3,
+        *[join_launch] * 5,
         lambda: sch.add_unit_loop(block),
-        *[factor_deviations] * 5,
+        *[factor_deviations] * 7,
         lambda: sch.compute_inline(block),
         *[lambda: sch.reverse_compute_inline(block)] * 3,
         *[lambda: sch.decompose_reduction(block, loop)] * 2,
         *[lambda: sch.rfactor(rng.choice(loops[-2:]), rng.choice([0, -1]))] * 3,
         lambda: sch.stream_k(block, rng.randint(2, 7)),
         lambda: _stream(rng, sch, block),
-        *[roll] * 6,
+        *[roll] * 9,
         lambda: sch.regroup(block),
         lambda: sch.tensorize(loop, rng.choice(sch.task.target.intrinsics)),
         *[annotate] * 2,

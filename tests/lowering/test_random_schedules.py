@@ -21,7 +21,11 @@ _SIZE_ONE = "an axis of size 1"
 def test_random_sequences_agree_with_eager(target, request):
     wanted, reached, accepted = request.config.getoption("--sequences"), 0, Counter()
     seed = 0
-    while reached < wanted:
+
+    def seldom_accepted():
+        return {name for name in applicable(target) if accepted[name] < 100 and wanted >= _LONG_RUN}
+
+    while reached < wanted or (seldom_accepted() and reached < 2 * wanted):
         rng = random.Random(f"{target} {(seed := seed + 1)}")
         task, function, args = random_workload(rng, target)
         for sch in filter(None, (random_schedule(rng, task) for _ in range(_SEQUENCES_PER_TASK))):
@@ -37,8 +41,7 @@ def test_random_sequences_agree_with_eager(target, request):
 
     print(f"\n{target}: {reached} sequences reached a kernel, with {dict(accepted.most_common())}")
     if wanted >= _LONG_RUN:
-        assert accepted[_SIZE_ONE] > wanted / 5
-        assert {name for name in applicable(target) if accepted[name] < 100} == set()
+        assert accepted[_SIZE_ONE] > reached / 5 and seldom_accepted() == set()
 
 
 def applicable(target):
