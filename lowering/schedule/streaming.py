@@ -129,7 +129,7 @@ def _add_pieces(nest: Nest, block: Block, stream: _Stream) -> Block:
 
     bindings = {axis: index.substitute(renamed) for axis, index in block.bindings.items()}
     domain = substitute_guards(block.compute.domain, bindings) + substitute_guards(block.reduce_guards, renamed)
-    guards = substitute_guards(block.spatial_guards + block.store.run_time_bounds, renamed)
+    guards = substitute_guards(block.spatial_guards, renamed)
     lanes = [copy.var for copy, loop in zip(copies, templates) if loop.var in block.spatial_vars]
     reducing = [copy.var for copy, loop in zip(copies, templates) if loop.var in block.reduce_vars]
     unused = dict.fromkeys((copy.var for copy in copies if copy.var not in (*lanes, *reducing)), ZERO)
