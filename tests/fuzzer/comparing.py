@@ -42,13 +42,17 @@ def failure_of(program, target, database):
 
 
 def is_pytorchs_too(program, target, failure):
-    """Whether PyTorch differs from itself in the same way: when it is traced, or with its plain attention."""
+    """Whether PyTorch differs from itself in the same way: when it is traced, or with its plain kernels."""
 
     def traced(function, _):
         return torch.compile(function, backend="aot_eager", dynamic=program.modes.dynamic)
 
-    def with_plain_attention(function, _):
-        return sdpa_kernel(SDPBackend.MATH)(function)
+    def with_plain_kernels(function, _):  # oneDNN's gelu of infinity is NaN
+        def call(*args):
+            with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(enabled=False):
+                return function(*args)
+
+        return call
 
     device = "cuda" if target == "cuda" else "cpu"
     if failure.detail.partition(": ")[2].startswith(_STRIDES) and _has_the_traced_strides(program, device, failure):
@@ -56,7 +60,7 @@ def is_pytorchs_too(program, target, failure):
     kind = "values" if "does not match eager" in failure.detail else failure.kind
     if (theirs := _first_failure(program, traced, device)) and (theirs.kind == kind or _TRACING in failure.detail):
         return True
-    theirs = kind == "values" and _first_failure(program, with_plain_attention, device)
+    theirs = kind == "values" and _first_failure(program, with_plain_kernels, device)
     return bool(theirs) and theirs.kind == kind
 
 

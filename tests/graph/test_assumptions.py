@@ -1,5 +1,7 @@
 """A compiled graph relies only on what Dynamo guards or we check, never on what happened to hold in the example."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
@@ -8,6 +10,7 @@ from helpers import on_target
 from torch import nn
 
 import torch_autosched as tas
+from torch_autosched.graph.passes import editor
 
 R = torch.randn
 
@@ -263,3 +266,16 @@ def test_hardsigmoids_float64_gradient_has_eagers_slope(database, launches):
     fast = tas.optimize(F.hardsigmoid, (x,), trials=0, library=False, database=database)
     ours, eagers = (torch.autograd.grad(function(x).sum(), x)[0] for function in (fast, F.hardsigmoid))
     assert torch.equal(ours, eagers) and len(launches) == 2
+
+
+@pytest.mark.parametrize("takes_sizes_from_the_example", [False, True])
+@torch.no_grad()
+def test_a_new_layout_keeps_sizes_dynamic(takes_sizes_from_the_example, monkeypatch, compiled, device, launches):
+    padded = nn.Sequential(nn.Conv2d(5, 2, 3, padding=1), nn.ReLU(), nn.ZeroPad1d((1, 2))).to(device)
+    if takes_sizes_from_the_example:  # as the padding's C++ version does
+        monkeypatch.setattr(editor, "enable_python_dispatcher", nullcontext)
+    fast = compiled(padded, dynamic=True)
+    for shape in [(7, 5, 6, 4), (4, 5, 9, 4)]:
+        x = R(shape, device=device)
+        torch.testing.assert_close(fast(x), padded(x))
+    assert launches

@@ -21,7 +21,7 @@ from torch_autosched.graph.nodes import (
 )
 from torch_autosched.graph.sizes import expression, hint
 from torch_autosched.ops.definition import DEFINITIONS
-from torch_autosched.torch_internals import FakeTensor, FakeTensorMode, without_autocast
+from torch_autosched.torch_internals import FakeTensor, FakeTensorMode, enable_python_dispatcher, without_autocast
 
 aten = torch.ops.aten
 # The views whose values do not depend on their argument's strides.
@@ -69,6 +69,8 @@ class Editor:
         if self._takes_any_layout(node):
             with suppress(RuntimeError, ValueError):  # a reshape that these strides do not allow
                 copy = self._redo(node, self.copy)
+                if _shapes(copy) != _shapes(node):
+                    raise ValueError("its fake version has taken a size from the example, which nothing guards")
                 if not _is_alias(node) and _layout(copy) == _layout(node) and not any(map(is_item, node.users)):
                     copy.meta["val"] = value_of(node)  # nothing after it needs to change
                 return copy
@@ -110,7 +112,8 @@ class Editor:
 def traced_value(fake_mode: FakeTensorMode, target: Any, args: Any, kwargs: Any) -> Any:
     """What a call on these nodes would give."""
     unguarded = fake_mode.shape_env.suppress_guards() if fake_mode.shape_env else nullcontext()
-    with fake_mode, unguarded, torch.no_grad(), without_autocast():
+    # Without the Python dispatcher, some operators would get their C++ versions, which fix every size.
+    with fake_mode, unguarded, enable_python_dispatcher(), torch.no_grad(), without_autocast():
         return target(*map_arg(args, value_of), **map_arg(kwargs, value_of))
 
 
@@ -127,6 +130,10 @@ def _is_alias(node: Node) -> bool:
 def _is_dense(tensor: torch.Tensor) -> bool:
     last = sum((hint(size) - 1) * hint(stride) for size, stride in zip(tensor.shape, tensor.stride()))
     return last + 1 == hint(tensor.numel())
+
+
+def _shapes(node: Node) -> list[Any]:
+    return [list(map(expression, tensor.shape)) for tensor in tensors_of(node)]
 
 
 def _layout(node: Node) -> list[Any]:
