@@ -33,6 +33,12 @@ def test_the_table_of_operators_is_the_registrys():
     assert table() in (ROOT / "docs" / "models.md").read_text()
 
 
+def test_the_code_on_seeing_and_steering_runs(launches):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "steering.md").read_text(), re.DOTALL))
+    exec(code.replace("logging.INFO", "logging.NOTSET"), found := {})
+    assert launches and "the option schedules gave its trace" in str(found["fast"].report)
+
+
 def test_the_readmes_code_runs(tmp_path, monkeypatch, launches):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL))
     monkeypatch.chdir(tmp_path)

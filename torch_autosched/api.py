@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torch_autosched.capture.wrapper import Wrapper
+from torch_autosched.capture.wrapper import Wrapper, wrapper_of
 from torch_autosched.choices import Choices
 from torch_autosched.comparing.example import Example
 from torch_autosched.exports.standalone import write_export
@@ -32,8 +32,10 @@ from torch_autosched.search.task import Task
 from torch_autosched.search.tuning.choice import TuneResult, choose
 from torch_autosched.search.tuning.scheduler import tune_tasks
 from torch_autosched.session.session import Session
+from torch_autosched.session.side_by_side import Comparison, compared
 
 _PARTS = [part.name for part in fields(TuneContext) if part.name not in ("task", "seed")]
+_ONLY_FOR_MODELS = ("dynamic", "exclude", "schedules")
 
 
 def optimize(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None, **options: Any) -> Any:
@@ -43,13 +45,28 @@ def optimize(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
     so the model, the inputs and the random state stay as they were.
     """
     model = _checked(model, args, kwargs)
-    session = Session(Options.parse(options))
+    session = Session(Options.parse(options), model=model)
     wrapper, example = Wrapper(model, session), Example(model, args, kwargs or {})
     wrapper.capture(example)
     if (device := session.extractor.foreign_device) and not session.router.pending_tasks():
         raise AutoschedError(f"target={session.options.target!r} cannot run tensors on {device}")
     wrapper.tune(example)
     return wrapper.wrap(model)
+
+
+def compare(fast: Any, /, *args: Any, **kwargs: Any) -> Comparison:
+    """Call what `optimize` returned, and give each kernel's error and time beside the operators that it replaced.
+
+    The call runs on copies, as tuning does.
+    """
+    if not hasattr(fast, "_autosched_wrapper"):
+        raise AutoschedError(f"compare takes what optimize returned, not {type(fast).__name__}")
+    wrapper, example = wrapper_of(fast), Example(_checked(fast, args, kwargs), args, kwargs)
+
+    def with_kernels(model: Any) -> Callable[..., Any]:  # even where the original was faster, and is kept
+        return lambda *args, **kwargs: wrapper.run(model, args, kwargs)
+
+    return compared(wrapper.session, partial(example.results, with_kernels))
 
 
 def extract_tasks(
@@ -99,7 +116,7 @@ def tune(tasks: Task | TuneContext | Iterable[Task | TuneContext], **options: An
     parts = {name: options.pop(name) for name in _PARTS if name in options}
     if not hasattr(parts.get("database"), "records"):
         options["database"] = parts.pop("database", None)
-    settings = Options.parse(options, without=["dynamic"], also=[name for name in _PARTS if name != "database"])
+    settings = Options.parse(options, without=_ONLY_FOR_MODELS, also=[name for name in _PARTS if name != "database"])
     contexts = []
     for number, item in enumerate([tasks] if isinstance(tasks, (Task, TuneContext)) else tasks):
         if not isinstance(item, (Task, TuneContext)):

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from torch_autosched.capture.dynamo import SESSIONS_BY_PLACE, Frame
 from torch_autosched.lowering.errors import AutoschedError
-from torch_autosched.options import Options
+from torch_autosched.options import MODES, Options
 from torch_autosched.search.tuning.scheduler import Budget
 from torch_autosched.session.flows import allowance_for_graph, keeps_original_graph
 from torch_autosched.session.session import Session
@@ -20,11 +20,12 @@ from torch_autosched.torch_internals import frame_being_traced
 def autosched(
     module: GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: Any = None
 ) -> Callable[..., Any]:
-    if mode is not None:
-        raise AutoschedError(f"this backend has no mode {mode!r}; pass options such as {{'budget_s': 120}}")
+    if mode not in (None, *MODES):
+        raise AutoschedError(f"this backend has no mode {mode!r}; use one of {', '.join(MODES)}, or pass options")
+    options = {**MODES[mode or "default"], **(options or {})}
     traced = frame_being_traced()
     if "_autosched" not in vars(traced.owner):
-        traced.owner._autosched = Session(Options.parse(options or {}, without=["dynamic"])), set()
+        traced.owner._autosched = Session(Options.parse(options, without=["dynamic"])), set()
     session, seen_code = traced.owner._autosched
     is_recompile = traced.code in seen_code
     seen_code.add(traced.code)

@@ -11,6 +11,7 @@ from functools import cached_property
 
 from torch_autosched.exports.entry import Entry
 from torch_autosched.exports.file import Export
+from torch_autosched.log import LOGGER
 from torch_autosched.search.store.records import Verdict
 from torch_autosched.search.tuning.choice import Trial, TuneResult
 
@@ -32,11 +33,14 @@ class Choice:
     tuned_on: str | None
     miss: str | None
     has_changed: bool
+    is_pinned: bool
 
     @staticmethod
-    def of(result: TuneResult, count: int, skipped_passes: Collection[str] = ()) -> Choice:
+    def of(
+        result: TuneResult, count: int, skipped_passes: Collection[str] = (), excluded: Collection[str] = ()
+    ) -> Choice:
         return Choice(
-            Entry.of_this_release(result, count, skipped_passes),
+            Entry.of_this_release(result, count, skipped_passes, excluded),
             hardware=result.task.target.hardware,
             measured_with=dict(result.versions),
             trials=result.trials,
@@ -45,6 +49,7 @@ class Choice:
             tuned_on=result.tuned_on,
             miss=result.miss,
             has_changed=result.has_changed,
+            is_pinned=result.is_pinned,
         )
 
     @cached_property
@@ -101,8 +106,10 @@ class Choices:
                 total.note(note)
         return total
 
-    def add(self, result: TuneResult, count: int, skipped_passes: Collection[str] = ()) -> None:
-        self.tasks[result.task.identity] = Choice.of(result, count, skipped_passes)
+    def add(
+        self, result: TuneResult, count: int, skipped_passes: Collection[str] = (), excluded: Collection[str] = ()
+    ) -> None:
+        self.tasks[result.task.identity] = Choice.of(result, count, skipped_passes, excluded)
 
     def count_of(self, identity: Identity) -> int:
         return self.tasks[identity].entry.count if identity in self.tasks else 0
@@ -117,6 +124,8 @@ class Choices:
 
     def note_fallback(self, op: str, reason: str, count: int = 1) -> None:
         """A recompiled graph leaves the same operators to PyTorch again, so counts are not added up."""
+        if (op, reason) not in self.fallbacks:
+            LOGGER.info("%s stays with PyTorch: %s", op, reason)
         self.fallbacks[op, reason] = max(count, self.fallbacks.get((op, reason), 0))
 
     def export(self) -> Export:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
+from torch_autosched.log import LOGGER
 from torch_autosched.lowering.errors import (
     AutoschedError,
     CompileError,
@@ -32,6 +33,7 @@ class Faults:
     def add(self, what_happened: str, remedy: str) -> None:
         if (note := f"torch-autosched works around a fault: {what_happened}; {remedy}") not in self._notes:
             self._notes.append(note)
+            LOGGER.info(note)
             warnings.warn(note, FallbackWarning, stacklevel=1)
 
     @contextmanager

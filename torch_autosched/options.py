@@ -27,19 +27,43 @@ from torch_autosched.lowering.backends.registry import (
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.files import AnyPath
 from torch_autosched.lowering.ir.target import Target
+from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.context import TuneContext
 from torch_autosched.search.measure.builder import shared_builder
 from torch_autosched.search.measure.results import Workers
 from torch_autosched.search.measure.runner import shared_runner
 from torch_autosched.search.store.sqlite import SqliteDatabase
 from torch_autosched.search.tuning.scheduler import SCHEDULERS, Budget, Policy
+from torch_autosched.torch_internals import unwrapped_operator
 
 DEFAULT_BUDGET_S = 60.0
 KERNELS_VARIABLE = "TORCH_AUTOSCHED_KERNELS"
+# The options that each of `torch.compile`'s modes stands for.
+MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"budget_s": 5 * DEFAULT_BUDGET_S},
+    "max-autotune-no-cudagraphs": {"budget_s": 5 * DEFAULT_BUDGET_S, "cuda_graphs": False},
+    "lite": {"trials": 0, "cuda_graphs": False},
+}
 
 
 def _is_number(value: Any, kind: type) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def _is_exclusion(value: Any) -> bool:
+    def is_named(item: Any) -> bool:
+        is_code = isinstance(item, torch.nn.Module) or hasattr(unwrapped_operator(item), "__name__")
+        return item.isprintable() if isinstance(item, str) else is_code
+
+    return value is None or all(map(is_named, value if isinstance(value, list | tuple | set | frozenset) else [value]))
+
+
+def _is_schedules(value: Any) -> bool:
+    if not isinstance(value, Mapping):
+        return value is None
+    return all(isinstance(name, str) and (isinstance(one, Trace) or callable(one)) for name, one in value.items())
 
 
 _FLAG: tuple[Callable[[Any], bool], str] = (lambda value: isinstance(value, bool), "True or False")
@@ -61,6 +85,8 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "freeze": _FLAG,
     "cuda_graphs": _OPEN_FLAG,
     "dynamic": _OPEN_FLAG,
+    "exclude": (_is_exclusion, "a task's name, an operator, a submodule or its path or class, or a list of those"),
+    "schedules": (_is_schedules, "a dict from tasks' names to traces or schedule functions"),
     "seed": (lambda value: _is_number(value, Integral), "an integer"),
     "verbose": _FLAG,
     "scheduler": (lambda value: value in list(SCHEDULERS), f"one of {', '.join(SCHEDULERS)}"),
@@ -93,6 +119,8 @@ class Options:
     scheduler: str = "gain"
     early_stop: bool = True
     ray_address: str | None = None
+    exclude: Any = None
+    schedules: Mapping[str, Trace | Callable[..., object]] | None = None
 
     @staticmethod
     def parse(given: Mapping[str, Any], without: Collection[str] = (), also: Collection[str] = ()) -> Options:

@@ -1,6 +1,6 @@
 """Every public name. A program that uses these keeps working in later releases; all else may change."""
 
-from torch_autosched.api import define_task, export, extract_tasks, optimize, report, tune
+from torch_autosched.api import compare, define_task, export, extract_tasks, optimize, report, tune
 from torch_autosched.exports.file import ExportError
 from torch_autosched.exports.merging import merge
 from torch_autosched.exports.serving import MissingKernelError, MissingKernelWarning
@@ -96,6 +96,7 @@ __all__ = [
     "TuneResult",
     "Winner",
     "build",
+    "compare",
     "default_mutators",
     "default_postprocs",
     "default_rules",

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from types import CodeType
@@ -76,6 +76,11 @@ def is_under_a_mode() -> bool:
     return bool(torch._C._len_torch_dispatch_stack())
 
 
+def is_profiling() -> bool:
+    """Whether `torch.profiler` records."""
+    return torch.autograd.profiler._is_profiler_enabled
+
+
 def is_under_a_transform() -> bool:
     """Such as `vmap`, or forward-mode autograd."""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
@@ -94,6 +99,7 @@ class TracedFrame(NamedTuple):
     owner: Any  # one object for each call of `torch.compile`, which Dynamo wraps the backend in
     code: CodeType
     ends_in_graph_break: bool
+    local_variables: Mapping[str, Any]
 
 
 def frame_being_traced() -> TracedFrame:
@@ -101,7 +107,15 @@ def frame_being_traced() -> TracedFrame:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     tracer = InstructionTranslator.current_tx()
-    return TracedFrame(tracer.output.compiler_fn, tracer.f_code, tracer.output.compile_subgraph_reason.graph_break)
+    is_broken = tracer.output.compile_subgraph_reason.graph_break
+    return TracedFrame(tracer.output.compiler_fn, tracer.f_code, is_broken, tracer.f_locals)
+
+
+def modules_around(node: Node) -> list[tuple[int, type]]:
+    """The id and the class of each module whose call one of Dynamo's nodes is part of."""
+    stack = node.meta.get("nn_module_stack", {})
+    keys = {key.partition("@")[0]: kind for key, (_, kind) in stack.items()}  # a module's later calls are numbered
+    return [(int(key) if key.isdigit() else 0, kind) for key, kind in keys.items()]
 
 
 def fake_mode_being_traced() -> FakeTensorMode:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -68,6 +68,7 @@ class Call(NamedTuple):
     lowered: Lowered
     inputs: Sequence[tuple[int, int]]
     sizes: SizePositions
+    name: str = "kernel"  # in a profile
 
 
 class Launcher:
@@ -75,6 +76,7 @@ class Launcher:
 
     Only the `results` become tensors, with the strides of their `layouts` if given. All else that the kernels write
     shares one allocation. The shapes and types of the `unguarded` arguments are checked after all.
+    While it `is_profiling`, each kernel runs on its own, under its name.
     """
 
     def __init__(
@@ -84,6 +86,7 @@ class Launcher:
         results: Sequence[int],
         layouts: Mapping[int, Buffer] | None = None,
         unguarded: Sequence[int] = (),
+        is_profiling: Callable[[], bool] = bool,
     ) -> None:
         values, operands = list(arguments), []
         for call in calls:
@@ -104,11 +107,11 @@ class Launcher:
                 lifetimes[value] = Lifetime(buffers[value].span * buffers[value].dtype.bytes, first, time)
         offsets, self._arena_bytes = plan_arena(list(lifetimes.values()))
         places |= {value: (arena, offset) for value, offset in zip(lifetimes, offsets)}
-        placed = (
+        placed = [
             [(places[n][0], places[n][1] + start * buffers[n].dtype.bytes) for n, start in used]
             + [(arena + 1 + call.sizes[size], 0) for size in call.lowered.sizes]
             for call, used in zip(calls, operands)
-        )
+        ]
         self._written = {
             value
             for call in calls
@@ -117,6 +120,7 @@ class Launcher:
         }
         self._backend = backend_of(calls[0].lowered.target)
         self._run = self._backend.load([(call.lowered, where) for call, where in zip(calls, placed)])
+        self._calls, self._is_profiling = list(zip(calls, placed)), is_profiling
         alignment = self._backend.alignment
 
         @lru_cache(maxsize=_REMEMBERED_SIZES)
@@ -167,11 +171,21 @@ class Launcher:
         starts += [tensor.data_ptr() for tensor in results]
         arena = self._backend.scratch(self._arena_bytes, device) if self._arena_bytes else None
         self._backend.prepare_results(results)
-        self._run([*starts, 0 if arena is None else arena.data_ptr(), *sizes], device)
+        run = self._run_by_name if self._is_profiling() else self._run
+        run([*starts, 0 if arena is None else arena.data_ptr(), *sizes], device)
         for position, copy in copies.items():
             if position in self._written and copy is not tensors[position]:
                 tensors[position].detach().copy_(copy)
         return results
+
+    @cached_property
+    def _single_runs(self) -> list[tuple[str, Callable[..., None]]]:
+        return [(call.name, self._backend.load([(call.lowered, where)])) for call, where in self._calls]
+
+    def _run_by_name(self, numbers: Sequence[int], device: torch.device) -> None:
+        for name, run in self._single_runs:
+            with torch.profiler.record_function(name):
+                run(numbers, device)
 
 
 def _without_zeros(buffer: Buffer) -> list[int]:

@@ -58,6 +58,7 @@ class TuneResult:
     tuned_on: str | None = None  # the key of another target, whose choice this is
     miss: str | None = None  # why the exported file has no kernel for it
     has_changed: bool = False  # since the release that exported the file
+    is_pinned: bool = False  # the user gave its schedule
 
     def carried_over(self, tuned_on: str) -> TuneResult:
         """Another target's choice, without its times."""

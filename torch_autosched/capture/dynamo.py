@@ -22,6 +22,7 @@ from torch_autosched.capture.pure_tracing import static_inputs, traced_if_pure
 from torch_autosched.exports.serving import MissingKernelError
 from torch_autosched.faults import Faults
 from torch_autosched.graph.broadcasting import Broadcasts
+from torch_autosched.graph.exclusions import label_calls
 from torch_autosched.graph.nodes import first_argument, is_convolution, tensors_of
 from torch_autosched.graph.partition.extraction import Weights, convolution_precision
 from torch_autosched.graph.sizes import Sizes, Symbols, Values
@@ -34,6 +35,7 @@ from torch_autosched.session.routing import GraphKey
 from torch_autosched.session.session import Session
 from torch_autosched.torch_internals import (
     RECOMPILE_LOGGER,
+    frame_being_traced,
     inputs_being_traced,
     is_autocast_on,
     is_under_a_transform,
@@ -102,6 +104,7 @@ class Frame:
 
     @collector_paused()
     def _traced(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        label_calls(module, frame_being_traced().local_variables)
         if (pure := traced_if_pure(module, example_inputs)) is None:
             return self._through_autograd(module, example_inputs)
         graph = self._capture(pure, Inputs(static_inputs(module)))

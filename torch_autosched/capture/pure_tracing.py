@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.traceback import preserve_node_meta
 
 from torch_autosched.graph.nodes import is_item, is_mutation, is_static, returns_a_view_of_an_input, tensors_of
 from torch_autosched.ops.decompositions import decompositions
@@ -31,8 +32,8 @@ def traced_if_pure(module: GraphModule, example_inputs: Sequence[Any]) -> GraphM
         return None
     fake_mode = fake_mode_being_traced()
     inputs = [fake_mode.from_tensor(tensor, static_shapes=True) for tensor in example_inputs]
-    with fake_mode, enable_python_dispatcher():
-        traced = make_fx(lambda *args: module.forward(*args), decompositions())(*inputs)
+    with fake_mode, enable_python_dispatcher(), preserve_node_meta():
+        traced = make_fx(lambda *args: Interpreter(module).run(*args), decompositions())(*inputs)
     if not all(map(_is_pure, traced.graph.nodes)) or returns_a_view_of_an_input(traced.graph):
         return None
     traced.graph.eliminate_dead_code()

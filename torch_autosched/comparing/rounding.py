@@ -80,6 +80,12 @@ class Yardstick:
             self._spreads[name] = torch.maximum(self._spreads.get(name, moved), moved).contiguous()
 
 
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """The largest difference, over the largest finite size of what was expected."""
+    worst = float(_distance(actual, expected).max())
+    return worst and worst / (float(_size(expected).max()) or 1)
+
+
 def _excess(actual: Tensor, expected: Tensor, spread: Tensor | None) -> str | None:
     if not expected.numel() or torch.equal(actual, expected):
         return None

@@ -20,6 +20,7 @@ from torch_autosched.search.task import Task
 from torch_autosched.search.tuning.choice import TuneResult, replay
 
 MOST_INSTRUCTIONS = 10_000
+_OPTIONAL_NAMES = ("skipped_passes", "excluded")  # lists of names, which a file leaves out where they are empty
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Entry:
     computation: dict[str, Any]
     trace: Trace | None
     skipped_passes: tuple[str, ...] = ()  # its model went without these graph passes, which gave a wrong result
+    excluded: tuple[str, ...] = ()  # the labels of what its model left to PyTorch
 
     @staticmethod
     def of(result: TuneResult) -> Entry:
@@ -53,10 +55,14 @@ class Entry:
         )
 
     @staticmethod
-    def of_this_release(result: TuneResult, count: int, skipped_passes: Collection[str]) -> Entry:
+    def of_this_release(
+        result: TuneResult, count: int, skipped_passes: Collection[str], excluded: Collection[str]
+    ) -> Entry:
         """Of a task that was extracted just now, which one from a database need not have been."""
         versions, skipped = {**result.versions, PACKAGE: own_version()}, tuple(sorted(skipped_passes))
-        return replace(Entry.of(result), count=count, versions=versions, skipped_passes=skipped)
+        return replace(
+            Entry.of(result), count=count, versions=versions, skipped_passes=skipped, excluded=tuple(sorted(excluded))
+        )
 
     @property
     def is_from_an_earlier_release(self) -> bool:
@@ -105,8 +111,7 @@ class Entry:
 
     def to_json(self) -> dict[str, Any]:
         data = {field.name: getattr(self, field.name) for field in fields(self)}
-        if not self.skipped_passes:
-            del data["skipped_passes"]
+        data = {name: value for name, value in data.items() if value or name not in _OPTIONAL_NAMES}
         return data | {
             "versions": dict(sorted(self.versions.items())),
             "trace": None if self.trace is None else self.trace.as_json(),
@@ -119,10 +124,12 @@ class Entry:
                 raise ValueError(f"its {name} must be {expected}")
         if data["trace"] is None and data["source"] != "library":
             raise ValueError("it has no trace")
-        if not _list_of(_is_text)(skipped := data.get("skipped_passes", [])):
-            raise ValueError("its skipped_passes must be a list of names")
-        entry = Entry(**{name: data[name] for name in _RULES})
-        return replace(entry, trace=_trace(data["trace"]), skipped_passes=tuple(skipped))
+        for name in _OPTIONAL_NAMES:
+            if not _list_of(_is_text)(data.get(name, [])):
+                raise ValueError(f"its {name} must be a list of names")
+        values: dict[str, Any] = {name: data[name] for name in _RULES}
+        values |= {name: tuple(data.get(name, ())) for name in _OPTIONAL_NAMES}
+        return replace(Entry(**values), trace=_trace(data["trace"]))
 
 
 def is_time(value: Any) -> bool:

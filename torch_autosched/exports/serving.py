@@ -31,7 +31,8 @@ class Server:
     def __init__(self, path: AnyPath, library: bool, strict: bool) -> None:
         self.export = Export.read(path)
         self._library, self._strict = library, strict
-        self.skipped_passes = sorted({e.skipped_passes for e in self.export.entries.values() if e.skipped_passes})
+        graph_choices = {(entry.skipped_passes, entry.excluded) for entry in self.export.entries.values()}
+        self.graph_choices = sorted(filter(any, graph_choices))
         self._earlier, self._has_warned_of_changes = EarlierTasks(self.export), False
         self._by_key: dict[str, list[Entry]] = defaultdict(list)
         for entry in self.export.entries.values():

@@ -18,6 +18,7 @@ from torch_autosched.torch_internals import OpOverload, schema_of, storage_id, t
 aten = torch.ops.aten
 _UNMARKED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor)
 
+IS_EXCLUDED = "autosched_is_excluded"  # in the meta of a node that the user leaves to PyTorch
 IS_RETRACED = "autosched_retraced"  # a key of `meta`: the node's value comes from a pass, not from PyTorch's trace
 
 

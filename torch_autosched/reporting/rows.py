@@ -69,6 +69,8 @@ class TaskRow:
 def _note(choice: Choice) -> str | None:
     if choice.miss:
         return f"missing from the exported file: {choice.miss}"
+    if choice.is_pinned:
+        return "unmeasured, as the option schedules gave its trace"
     if choice.has_changed:
         return "unmeasured, as it has changed since the file was exported"
     return choice.tuned_on and f"unmeasured here, tuned on {choice.tuned_on}"

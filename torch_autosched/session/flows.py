@@ -50,6 +50,7 @@ def tune_captured(session: Session, example: Example, tuned: Wrap) -> bool:
     if session.budget.seconds and call_s:
         allowance.seconds = session.budget.seconds - reserved_seconds(call_s, session.budget.seconds)
     session.settle(allowance)
+    session.warn_about_idle_options()
     is_wrong = bool(graphs) and not check_model(session, example, tuned, has_run_eager=bool(call_s))
     return session.conclude(graphs, entrants, is_wrong)
 

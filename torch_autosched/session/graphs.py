@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
 from torch_autosched.faults import Faults
+from torch_autosched.graph.exclusions import with_exclusions
 from torch_autosched.graph.nodes import tensors_of
 from torch_autosched.graph.partition.extraction import Extraction, Weights, extract
 from torch_autosched.graph.passes.pipeline import rewritten
@@ -18,6 +19,7 @@ from torch_autosched.graph.passes.setting import Setting
 from torch_autosched.graph.runtime.cuda_graphs import Replayer
 from torch_autosched.graph.runtime.stand_in import stand_in
 from torch_autosched.graph.sizes import Sizes
+from torch_autosched.log import LOGGER
 from torch_autosched.lowering.backends.registry import native_kind
 from torch_autosched.lowering.ir.target import HOST, Target
 from torch_autosched.options import Options
@@ -42,18 +44,19 @@ class Compiled:
 
 
 class Extractor:
-    """`exported_skips` are the sets of passes that the models in a served file went without."""
+    """`exported` has the passes that each model in a served file went without, and the labels that it excluded."""
 
     def __init__(
         self,
         options: Options,
         faults: Faults,
         runs_kernels: bool,
-        exported_skips: Sequence[Collection[str]],
+        excluded: frozenset[str],
+        exported: Sequence[tuple[Collection[str], Collection[str]]],
         tuned_share: Callable[[Extraction], float],
     ) -> None:
         self._options, self._faults, self._runs_kernels = options, faults, runs_kernels
-        self._exported_skips, self._tuned_share = exported_skips, tuned_share
+        self._excluded, self._exported, self._tuned_share = excluded, exported, tuned_share
         self._targets: dict[torch.device, Target] = {}
         self.skipped_passes: set[str] = set()  # they gave a wrong result
         self.foreign_device: torch.device | None = None  # holds a graph's tensors, and the target cannot run there
@@ -75,12 +78,18 @@ class Extractor:
         if self._runs_kernels and device.type != target.device:
             self.foreign_device, device = device, torch.device(target.device)
 
-        setting = Setting(target, weights, is_inference)
+        setting = Setting(target, weights, is_inference, self._excluded)
         extraction, passes = self._extraction(module, sizes, setting, device, self.skipped_passes)
-        for skipped in self._exported_skips:
-            other, other_passes = self._extraction(module, sizes, setting, device, skipped)
-            if self._tuned_share(other) > self._tuned_share(extraction):
-                extraction, passes = other, other_passes
+        for skipped, excluded in self._exported:
+            other_setting = replace(setting, excluded=self._excluded.union(excluded))
+            other, other_passes = self._extraction(module, sizes, other_setting, device, skipped)
+            gain = self._tuned_share(other) - self._tuned_share(extraction)
+            if gain > 0 or (excluded and gain == 0):  # the file has an excluded layer's tasks if others are like it
+                setting, extraction, passes = other_setting, other, other_passes
+        LOGGER.info(
+            "a graph for %s has %d uses of tasks, after the passes: %s",
+            *(target.kind, len(extraction.sites), ", ".join(passes) or "none"),
+        )
         return Compiled(module, sizes, setting, device, extraction, passes, stand_in(module, extraction, self._faults))
 
     def without(self, graph: Compiled, passes: Collection[str]) -> tuple[Extraction, list[str]]:
@@ -90,8 +99,8 @@ class Extractor:
     def _extraction(
         self, module: GraphModule, sizes: Sizes, setting: Setting, device: torch.device, skipped: Collection[str]
     ) -> tuple[Extraction, list[str]]:
-        module, passes = rewritten(module, setting, self._faults, skipped)
-        return extract(module, setting.target, device, setting.weights, sizes, self._faults), passes
+        module, passes = rewritten(with_exclusions(module, setting.excluded), setting, self._faults, skipped)
+        return extract(module, setting.target, device, setting.weights, sizes, self._faults, setting.excluded), passes
 
 
 def _main_device(module: GraphModule) -> torch.device:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import time
 import warnings
@@ -15,6 +16,7 @@ from torch_autosched.choices import Identity
 from torch_autosched.exports.serving import Server
 from torch_autosched.faults import Faults
 from torch_autosched.graph.partition.extraction import Extraction, Site
+from torch_autosched.log import LOGGER
 from torch_autosched.lowering.build import make_ready
 from torch_autosched.lowering.collector import collector_paused
 from torch_autosched.lowering.errors import MachineError, surviving
@@ -28,6 +30,7 @@ from torch_autosched.search.store.sqlite import SqliteDatabase
 from torch_autosched.search.task import Task
 from torch_autosched.search.tuning.choice import TuneResult, borrowing, choose_despite_loss, library_competes
 from torch_autosched.search.tuning.scheduler import Budget, tune_tasks
+from torch_autosched.session.pinning import pinned
 
 _PYTORCH_INSTEAD = "it stays with PyTorch"
 _GRADIENTS = "This call records gradients; if the file was tuned for inference, call under torch.no_grad()."
@@ -81,6 +84,13 @@ class Kernels:
 
     # Choosing
 
+    def pin(self, tasks: Iterable[Task]) -> None:
+        """Give the user's own schedules to those of the tasks that have one."""
+        given = self._options.schedules or {}
+        self._build(
+            [pinned(task, given[task.name], self._options.seed) for task in self.unknown(tasks) if task.name in given]
+        )
+
     def search(self, tasks: Sequence[Task], allowance: Budget, budget: Budget) -> None:
         """Within the `allowance`, which is paid out of the `budget`. After a fault the tasks are still unknown."""
         options, results = self._options, []
@@ -95,6 +105,7 @@ class Kernels:
 
     def choose_unmeasured(self, tasks: Sequence[Task], records_gradients: bool) -> list[TuneResult]:
         """For those of the tasks that are still unknown. Returns what it has chosen."""
+        self.pin(tasks)
         tasks = self.unknown(tasks)
         with collector_paused():
             results = (
@@ -129,7 +140,9 @@ class Kernels:
 
     def _build(self, results: Sequence[TuneResult]) -> None:
         built = map_concurrently(self._built, results, len(os.sched_getaffinity(0)))
-        self.results.update((result.task.identity, result) for result in built)
+        for result in built:
+            self.results[result.task.identity] = result
+            _log(result)
 
     def _built(self, result: TuneResult) -> TuneResult:
         with self._faults.contained(f"building {result.task.name}", _PYTORCH_INSTEAD):
@@ -141,6 +154,15 @@ class Kernels:
                 return _left_to_pytorch(result, str(error))
             return result
         return _left_to_pytorch(result, "building it failed")
+
+
+def _log(result: TuneResult) -> None:
+    times = {"generated": result.generated_us, "default": result.default_us, "library": result.library_us}
+    measured = ", ".join(f"{name} {us:,.1f} us" for name, us in times.items() if us) or "nothing measured"
+    source, task = "the user's schedule" if result.is_pinned else result.source, result.task
+    LOGGER.info("%s on %s: %s, after %d trials (%s)", task.name, task.target.key, source, result.trials, measured)
+    if result.schedule and result.schedule.trace and LOGGER.isEnabledFor(logging.DEBUG):
+        LOGGER.debug("the trace of %s:\n%s", task.name, result.schedule.trace.as_python())
 
 
 def _hint(tasks: Sequence[Task], records_gradients: bool) -> str:

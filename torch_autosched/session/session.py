@@ -7,12 +7,14 @@ model is *concluded* when it is known whether the tuned one is used. `flows.py` 
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
 from torch_autosched.choices import Choices
 from torch_autosched.faults import Faults
+from torch_autosched.graph.exclusions import labels_of, labels_to_exclude
 from torch_autosched.options import Options
 from torch_autosched.process_choices import PROCESS_CHOICES
 from torch_autosched.reporting.report import Report, show
@@ -30,7 +32,7 @@ from torch_autosched.session.verdicts import Entrants, Referee
 class Session:
     """While `is_capturing`, graphs only gather, so that one search can share the budget among all of them."""
 
-    def __init__(self, options: Options, runs_kernels: bool = True) -> None:
+    def __init__(self, options: Options, runs_kernels: bool = True, model: object = None) -> None:
         self.options, self.budget = options, options.budget()
         self.lock = threading.RLock()
         self.is_capturing = False
@@ -42,8 +44,9 @@ class Session:
         self.faults = Faults(self.choices.notes)
         server = options.server() if runs_kernels else None
         self.kernels = Kernels(options, self.faults, server)
-        exported_skips = server.skipped_passes if server else []
-        self.extractor = Extractor(options, self.faults, runs_kernels, exported_skips, self.kernels.tuned_share)
+        self._exclusions = labels_to_exclude(options.exclude, model)
+        excluded, exported = frozenset[str]().union(*self._exclusions.values()), server.graph_choices if server else []
+        self.extractor = Extractor(options, self.faults, runs_kernels, excluded, exported, self.kernels.tuned_share)
         self.router = Router(self.extractor, self.kernels, uses_ranges=runs_kernels)
         self.referee = Referee(options, self.router, self.extractor, self.kernels, self.choices)
 
@@ -77,6 +80,7 @@ class Session:
         router, kernels = self.router, self.kernels
         tasks, has_searched = router.pending_tasks(), False
         records_gradients = not all(graph.setting.is_inference for graph in router.pending)
+        kernels.pin(tasks)
         if allowance and not allowance.is_spent and (new := kernels.unknown(tasks)):
             kernels.search(new, allowance, self.budget)
             has_searched = True
@@ -95,13 +99,31 @@ class Session:
             kernels.note_uses(unsearched)
         if target := self.extractor.main_target:
             self.choices.target = target.kind
+        omitted = self.extractor.skipped_passes, {label for graph in router.pending for label in graph.setting.excluded}
         for task in in_use:
             earlier = self.choices.count_of(task.identity) if allowance else 0  # a recompile is no further use
-            self.choices.add(kernels.results[task.identity], earlier + task.count, self.extractor.skipped_passes)
+            self.choices.add(kernels.results[task.identity], earlier + task.count, *omitted)
         for graph in router.pending:
             install(graph, kernels, self.options.cuda_graphs, self.faults, self.choices)
         self._has_searched |= has_searched
         self.report.refresh()
+
+    def warn_about_idle_options(self) -> None:
+        """Once the whole model has been seen, a name that matches nothing is likely a mistake."""
+        seen = {label for graph in self.graphs for node in graph.traced.graph.nodes for label in labels_of(node)}
+        seen.update(name for graph in self.graphs for name in graph.extraction.excluded_tasks)
+        tasks = {result.task.name for result in self.results}
+        idle = {
+            "exclude": [name for name, labels in self._exclusions.items() if seen.isdisjoint(labels)],
+            "schedules": [name for name in self.options.schedules or () if name not in tasks],
+        }
+        for option, names in idle.items():
+            if names:
+                warnings.warn(
+                    f"option {option}: nothing in this call is named {', '.join(map(repr, names))}; "
+                    f"its tasks are {', '.join(sorted(tasks)) or 'none'}",
+                    stacklevel=1,
+                )
 
     def settle_again(self) -> None:
         """After a kernel has been left to PyTorch, or a graph has got other tasks."""

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from torch_autosched.graph.partition.extraction import Extraction, Site
 from torch_autosched.graph.passes.pipeline import PASSES
-from torch_autosched.graph.runtime.substitution import substitute
+from torch_autosched.graph.runtime.substitution import Watch, substitute
 from torch_autosched.graph.runtime.written_inputs import guarding_writes
 from torch_autosched.graph.sizes import Symbols
 from torch_autosched.lowering.runtime.kernel import Kernel
@@ -46,6 +46,10 @@ def with_only_passes(session: Session, passes: Collection[str]) -> AbstractConte
     return _running(session, variant)
 
 
+def with_each_kernel_watched(session: Session, watch: Watch) -> AbstractContextManager[None]:
+    return _running(session, lambda graph: _run(graph, graph.extraction, session.kernels.of(graph.extraction), watch))
+
+
 def drop_kernel(session: Session, result: TuneResult) -> None:
     session.kernels.leave_to_pytorch(result, "it gave a wrong result in the model")
     session.settle_again()
@@ -58,8 +62,8 @@ def drop_pass(session: Session, name: str) -> None:
     session.settle_again()
 
 
-def _run(graph: Compiled, extraction: Extraction, kernels: Mapping[Site, Kernel]) -> Run:
-    run = substitute(extraction, kernels, Symbols(extraction.module.graph))
+def _run(graph: Compiled, extraction: Extraction, kernels: Mapping[Site, Kernel], watch: Watch | None = None) -> Run:
+    run = substitute(extraction, kernels, Symbols(extraction.module.graph), watch=watch)
     return guarding_writes(run, graph.traced, extraction.weights.parameters)
 
 

@@ -12,6 +12,7 @@ from functools import partial
 from torch_autosched.choices import ON_CUDA_GRAPHS, Choices
 from torch_autosched.comparing.race import Entrant, race
 from torch_autosched.faults import brief
+from torch_autosched.log import LOGGER
 from torch_autosched.lowering.errors import AutoschedError, surviving
 from torch_autosched.options import Options
 from torch_autosched.search.measure.workers.turns import timing_turn_within
@@ -37,7 +38,8 @@ class Referee:
     @property
     def may_keep_original(self) -> bool:
         target = self._extractor.main_target
-        return self._options.library and not (target and target.is_emulated)
+        must_run = any(result.is_pinned for result in self._kernels.results.values())
+        return self._options.library and not must_run and not (target and target.is_emulated)
 
     @property
     def may_race(self) -> bool:
@@ -86,6 +88,11 @@ class Referee:
                 verdict = server.export.verdicts.get(key) if server else self._kernels.database.verdict(key)
         if verdict:
             self._choices.verdicts.append((key, verdict))
+            rivals = ("without CUDA graphs", "with them") if key.startswith(ON_CUDA_GRAPHS) else ("original", "tuned")
+            winner = rivals[not verdict.keeps_original]
+            LOGGER.info(
+                "%s %.0f us, %s %.0f us: %s", rivals[0], verdict.original_us, rivals[1], verdict.tuned_us, winner
+            )
         return verdict
 
     def key(self, graphs: Sequence[Compiled]) -> str:

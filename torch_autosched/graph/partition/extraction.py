@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from torch_autosched.faults import Faults
 from torch_autosched.graph.nodes import flops, is_convolution, is_item, operator_name, tensors_of, value_of
 from torch_autosched.graph.partition.drafts import Partition
-from torch_autosched.graph.partition.group import Group
+from torch_autosched.graph.partition.group import EXCLUDED, Group
 from torch_autosched.graph.partition.grouping import partition
 from torch_autosched.graph.partition.library_call import LibraryCall
 from torch_autosched.graph.sizes import Sizes
@@ -68,6 +68,7 @@ class Extraction:
     fallbacks: list[Fallback]
     # The sites when the library has the products of these ones, so that their other steps fuse with their neighbours.
     without_products: Callable[[frozenset[Site]], list[Site]]
+    excluded_tasks: Collection[str] = ()
 
     def is_read_outside(self, node: Node, members: Collection[Node]) -> bool:
         return _is_read_outside(node, members, self.base_of)
@@ -84,10 +85,11 @@ def extract(
     weights: Weights | None = None,
     sizes: Sizes | None = None,
     faults: Faults | None = None,
+    excluded: Collection[str] = (),
 ) -> Extraction:
-    """`device` holds the tensors that `target` is to compute."""
+    """`device` holds the tensors that `target` is to compute. Tasks with `excluded` names stay with PyTorch."""
     weights, faults = weights or Weights(), faults or Faults()
-    extracted = partial(_extracted, module, target, device, weights, sizes or Sizes(), faults)
+    extracted = partial(_extracted, module, target, device, weights, sizes or Sizes(), faults, excluded)
     with faults.contained("fusing a graph", "each of its operators is a task of its own"):
         return extracted(fuses=True)
     with faults.contained("finding a graph's tasks", "it stays with PyTorch"):
@@ -104,6 +106,7 @@ def _extracted(
     weights: Weights,
     sizes: Sizes,
     faults: Faults,
+    excluded: Collection[str],
     fuses: bool,
 ) -> Extraction:
     inputs = module.graph.find_nodes(op="placeholder")
@@ -112,12 +115,19 @@ def _extracted(
     parts = partitioned()
     cold = {inputs[n] for n in weights.parameters} | parts.frozen
 
+    excluded_tasks = set[str]()
+
     @cache
     def sites_of(*nodes: Node) -> list[Site]:
         names, is_fused = ", ".join(map(operator_name, nodes)), len(nodes) > 1
         remedy = "each is a task of its own" if is_fused else "it stays with PyTorch"
         with faults.contained(f"making a task of {names}", remedy):
-            return list(filter(None, [_site(Group(nodes, parts.base_of, sizes), parts, target, cold)]))
+            site = _site(Group(nodes, parts.base_of, sizes), parts, target, cold)
+            if site and site.task.name in excluded:
+                excluded_tasks.add(site.task.name)
+                parts.reasons |= dict.fromkeys(nodes, EXCLUDED)
+                return []
+            return [site] if site else []
         if is_fused:
             return [site for node in nodes for site in sites_of(node)]
         parts.reasons[nodes[0]] = "making its task failed"
@@ -138,7 +148,17 @@ def _extracted(
     fallbacks = [
         Fallback(str(n.target), reason, flops(n, parts.sizes)) for n, reason in parts.reasons.items() if tensors_of(n)
     ]
-    return Extraction(module, sites, parts.base_of, parts.constants, parts.frozen, weights, fallbacks, without_products)
+    return Extraction(
+        module,
+        sites,
+        parts.base_of,
+        parts.constants,
+        parts.frozen,
+        weights,
+        fallbacks,
+        without_products,
+        excluded_tasks,
+    )
 
 
 def _site(group: Group, parts: Partition, target: Target, weights: Collection[Node]) -> Site | None:

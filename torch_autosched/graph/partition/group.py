@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from torch_autosched.graph.nodes import is_item, operator_name, tensors_of, value_of
+from torch_autosched.graph.nodes import IS_EXCLUDED, is_item, operator_name, tensors_of, value_of
 from torch_autosched.graph.partition.task_algebra import only_needed, products_last, scaling_last, within_halves
 from torch_autosched.graph.sizes import Parameters, Sizes, expression
 from torch_autosched.graph.writes import is_write
@@ -27,6 +27,7 @@ from torch_autosched.ops.definition import DEFINITIONS, OpBuilder, Operand
 from torch_autosched.ops.rejection import rejection
 from torch_autosched.torch_internals import OpOverload, schema_of, tree_map_only
 
+EXCLUDED = "the option exclude says so"
 _NAMED_OPERATORS = 4
 
 
@@ -125,6 +126,8 @@ def unsupported_reason(node: Node, device: torch.device, sizes: Sizes) -> str | 
     """Why the node cannot be defined, as far as its types and shapes tell."""
     if node.target not in DEFINITIONS:
         return "no definition"
+    if node.meta.get(IS_EXCLUDED):
+        return EXCLUDED
     values = map(value_of, node.all_input_nodes)
     if not all(isinstance(value, torch.Tensor) or sizes.is_extent(value) for value in values):
         return "an argument is known only at run time"

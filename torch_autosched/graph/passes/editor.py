@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from torch_autosched.graph.nodes import (
+    IS_EXCLUDED,
     IS_RETRACED,
     first_argument,
     geometry,
@@ -59,7 +60,9 @@ class Editor:
     def copy(self, node: Node) -> Node:
         """The new graph's node with the same values, in whatever layout."""
         if node not in self._copies:
-            self._copies[node] = self._rule(self, node) or self.carried_over(node)
+            self._copies[node] = copy = self._rule(self, node) or self.carried_over(node)
+            if node.meta.get(IS_EXCLUDED) and copy.target is node.target:
+                copy.meta[IS_EXCLUDED] = True
         return self._copies[node]
 
     def carried_over(self, node: Node) -> Node:

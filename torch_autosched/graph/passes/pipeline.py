@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection
 
 from torch.fx import GraphModule
 
 from torch_autosched.faults import Faults
+from torch_autosched.graph.nodes import IS_EXCLUDED
 from torch_autosched.graph.partition.group import objection_to
 from torch_autosched.graph.passes.channels_last import use_channels_last
 from torch_autosched.graph.passes.duplicates import merge_duplicates
@@ -32,10 +34,17 @@ def rewritten(
     applied = []
     for name, rewrite in PASSES.items():
         with faults.contained(f"the graph pass {name}", "the graph is used without it"):
-            if name not in skipped and (result := rewrite(module, setting)) is not module:
+            result = module if name in skipped else rewrite(module, setting)
+            # What a pass made of an excluded operator would no longer be excluded.
+            if result is not module and _excluded(result) >= _excluded(module):
                 module = result
                 applied.append(name)
     return module, applied
+
+
+def _excluded(module: GraphModule) -> Counter[object]:
+    nodes = (node for node in module.graph.nodes if node.meta.get(IS_EXCLUDED))
+    return Counter(node.target for node in nodes if node.target in DEFINITIONS)
 
 
 # In order. Each leaves its argument as it was, and returns that very module if it has nothing to do.

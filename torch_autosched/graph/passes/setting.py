@@ -16,6 +16,7 @@ class Setting:
     target: Target
     weights: Weights
     is_inference: bool
+    excluded: frozenset[str] = frozenset()  # the labels of what stays with PyTorch
 
     def frozen_nodes(self, graph: Graph) -> set[Node]:
         """Those that follow from frozen weights alone."""

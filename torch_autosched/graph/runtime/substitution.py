@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
@@ -16,6 +16,7 @@ from torch_autosched.graph.nodes import first_argument, is_item, is_mutation, st
 from torch_autosched.graph.partition.extraction import Extraction, Site
 from torch_autosched.graph.runtime.frozen_values import FrozenValues, Recipe, Weight
 from torch_autosched.graph.runtime.promised_layouts import laid_out_like, promised_strides
+from torch_autosched.graph.runtime.replaced import as_function
 from torch_autosched.graph.sizes import Symbols, evaluator
 from torch_autosched.graph.writes import is_write
 from torch_autosched.lowering.ir.expr import Buffer
@@ -24,11 +25,24 @@ from torch_autosched.lowering.ir.signature import Signature
 from torch_autosched.lowering.runtime.kernel import Kernel
 from torch_autosched.lowering.runtime.launcher import Call, Launcher
 from torch_autosched.lowering.runtime.preconditions import check_divisor
-from torch_autosched.torch_internals import nested_attribute, without_autocast
+from torch_autosched.torch_internals import is_profiling, nested_attribute, without_autocast
 
 Forward = Callable[..., Any]  # of the run-time sizes, the frozen values and the list of inputs
 _LONGEST_RUN = 256
 _MOST_HELD_BYTES = 64 << 20  # a run holds on to all its arguments until it ends, such as a backward's activations
+
+
+class Pair(NamedTuple):
+    """A kernel, and the operators that it replaced. Both return the same results, and write the same operands."""
+
+    site: Site
+    launcher: Launcher
+    operators: Callable[..., Sequence[torch.Tensor]]
+    written: list[int]  # positions among the operands
+
+
+# It is called before each kernel, with the kernel's tensors, the operators' operands and the run-time sizes.
+Watch = Callable[[Pair, Sequence[torch.Tensor], Sequence[Any], tuple[int, ...]], None]
 
 
 def substitute(
@@ -36,9 +50,10 @@ def substitute(
     kernels: Mapping[Site, Kernel],
     symbols: Symbols,
     wrapped: Callable[[Forward], Forward] | None = None,
+    watch: Watch | None = None,
 ) -> Callable[[list[Any]], Any]:
     """A function of the list of the graph's inputs, which it empties. Sites with no kernel keep their operators."""
-    builder = _GraphBuilder(extraction, kernels)
+    builder = _GraphBuilder(extraction, kernels, watch)
     replaced = {node: site for site in kernels for node in site.nodes}
     for node in extraction.module.graph.nodes:
         if node.op == "placeholder" or node in extraction.constants or node in extraction.frozen:
@@ -68,7 +83,7 @@ def substitute(
 class _GraphBuilder:
     """Kernels wait until PyTorch needs a result of theirs, and then go as one run, with one launcher."""
 
-    def __init__(self, extraction: Extraction, kernels: Mapping[Site, Kernel]) -> None:
+    def __init__(self, extraction: Extraction, kernels: Mapping[Site, Kernel], watch: Watch | None) -> None:
         self.graph = Graph()
         self.held: list[Any] = []  # launchers and constants, which the graph takes as its first argument
         self.limits: dict[Any, int] = {}  # of each run-time size, in the order of the graph's second argument
@@ -76,7 +91,7 @@ class _GraphBuilder:
         self.frozen, self._frozen_values = FrozenValues(), self.graph.placeholder("frozen_values")
         self._recipes: dict[Node, Recipe | Weight] = {}
         self._extraction = extraction
-        self._kernels = kernels
+        self._kernels, self._watch = kernels, watch
         self._generated = {node for site in kernels for node in site.outputs}
         self._input_positions = {node: n for n, node in enumerate(extraction.module.graph.find_nodes(op="placeholder"))}
         inputs = self.graph.placeholder("inputs")
@@ -102,7 +117,7 @@ class _GraphBuilder:
         cold = {site.task.signature.views[position][0] for position in site.task.weights}
         held = [buffer for n, (node, buffer) in enumerate(read) if n not in cold and node not in self._unwritten]
         self._waiting_bytes += sum(buffer.span * buffer.dtype.bytes for buffer in held)
-        if len(self._waiting) == _LONGEST_RUN or self._waiting_bytes > _MOST_HELD_BYTES:
+        if self._watch or len(self._waiting) == _LONGEST_RUN or self._waiting_bytes > _MOST_HELD_BYTES:
             self._launch_waiting()
 
     def add_node(self, node: Node) -> None:
@@ -190,9 +205,8 @@ class _GraphBuilder:
         values, count, calls = {source: number for number, source in enumerate(arguments)}, len(arguments), []
         for site in sites:
             kernel = self._kernels[site]
-            calls.append(
-                Call(kernel.lowered, [(values[source], start) for source, _, start in inputs[site]], where[site])
-            )
+            operands = [(values[source], start) for source, _, start in inputs[site]]
+            calls.append(Call(kernel.lowered, operands, where[site], site.task.name))
             values |= {node: count + position for node, position in site.outputs.items()}
             count += len(kernel.lowered.outputs)
         results = [node for node in values if node in produced and self._extraction.is_read_outside(node, members)]
@@ -200,8 +214,19 @@ class _GraphBuilder:
         layouts = {values[node]: layout for site in sites for node, layout in site.layouts.items()}
         unguarded = [n for n, source in enumerate(arguments) if self._comes_from_pytorch(source)]
         returned_values = [values[node] for node in results]
-        launcher = self._hold(Launcher(list(arguments.values()), calls, returned_values, layouts, unguarded))
+        launcher = Launcher(list(arguments.values()), calls, returned_values, layouts, unguarded, is_profiling)
         tensors = [self._once(source) if isinstance(source, Recipe) else self._copy(source) for source in arguments]
-        returned = self.graph.call_method("__call__", (launcher, *tensors), {"sizes": self._sizes})
+        if self._watch:
+            self._add_watch(sites[0], launcher, tensors, results)
+        returned = self.graph.call_method("__call__", (self._hold(launcher), *tensors), {"sizes": self._sizes})
         for position, node in enumerate(results):
             self._copies[node] = self.graph.call_function(getitem, (returned, position))
+
+    def _add_watch(self, site: Site, launcher: Launcher, tensors: list[Node], results: list[Node]) -> None:
+        operators, operands = as_function(site, results)
+        destinations = storages(first_argument(node) for node in site.nodes if is_write(node))
+        pair = Pair(
+            site, launcher, operators, [n for n, node in enumerate(operands) if destinations & storages([node])]
+        )
+        arguments = self._hold(pair), tensors, list(map(self._copy, operands)), self._sizes
+        self.graph.call_method("__call__", (self._hold(self._watch), *arguments))
