@@ -24,6 +24,7 @@ _SEAL_BYTES = 32
 _CAP_VARIABLE, _USUAL_CAP_MIB = "TORCH_AUTOSCHED_CACHE_MIB", 2048
 _TRIMMED_TO = 0.8  # of the cap, so that the folder is seldom scanned
 _BLOCK = 4096
+_KEY_DIGITS, _BUILDER_DIGITS = 24, 8  # of a file's name
 _ABANDONED_S = 3600
 
 
@@ -38,9 +39,19 @@ def cap_bytes() -> int:
     return int(text) << 20
 
 
-def cache_path(kind: str, key: object) -> Path:
-    """Where the kernel belongs that `key` describes."""
-    return cache_folder() / kind / (hashlib.sha256(repr(("sealed", key)).encode()).hexdigest()[:32] + _SUFFIXES[kind])
+def cache_path(kind: str, key: object, builder: object = None) -> Path:
+    """Where the kernel belongs that `key` describes, as that `builder` makes it."""
+    return cache_folder() / kind / (_digits(key, _KEY_DIGITS) + _digits(builder, _BUILDER_DIGITS) + _SUFFIXES[kind])
+
+
+def path_from_any_builder(kind: str, key: object) -> Path | None:
+    """Of that kernel, if the cache has it at all."""
+    pattern = _digits(key, _KEY_DIGITS) + "[0-9a-f]" * _BUILDER_DIGITS + _SUFFIXES[kind]
+    return min((cache_folder() / kind).glob(pattern), default=None)
+
+
+def _digits(key: object, count: int) -> str:
+    return hashlib.sha256(repr(("sealed", key)).encode()).hexdigest()[:count]
 
 
 def fetch(path: Path) -> bytes | None:
@@ -136,6 +147,6 @@ def _blocks(size: int) -> int:
 def _compiled() -> Iterator[tuple[Path, os.stat_result]]:
     """The user may keep other things near them."""
     for kind, suffix in _SUFFIXES.items():
-        for path in cache_folder().glob(f"{kind}/{'[0-9a-f]' * 32}{suffix}"):
+        for path in cache_folder().glob(f"{kind}/{'[0-9a-f]' * (_KEY_DIGITS + _BUILDER_DIGITS)}{suffix}"):
             with suppress(FileNotFoundError):  # another process may be trimming too
                 yield path, path.stat()

@@ -6,7 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, fields
 from importlib.util import find_spec
 from numbers import Integral, Real
@@ -24,7 +24,7 @@ from torch_autosched.lowering.backends.registry import (
     make_target,
     native_kind,
 )
-from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.errors import AutoschedError, MissingCompilerError
 from torch_autosched.lowering.files import AnyPath
 from torch_autosched.lowering.ir.target import Target
 from torch_autosched.lowering.schedule.trace import Trace
@@ -167,11 +167,13 @@ class Options:
 
         return ray_workers(self.ray_address, [context.task.target for context in contexts])
 
-    def target_for(self, device: torch.device) -> Target:
+    def target_for(self, device: torch.device, must_compile: bool = True) -> Target:
         """The target for a graph whose work is on `device`."""
-        kind = best_kind(device.type) if self.target == "auto" else self.target
+        kind = best_kind(device.type, must_compile) if self.target == "auto" else self.target
         return make_target(kind, self.arch, (device.index or 0) if native_kind(device.type) else 0)
 
     def require_runnable(self) -> None:
+        """An exported file is served even without a compiler: from the cache, or else by PyTorch."""
         if self.target != "auto":
-            BACKENDS[self.target].require_runnable()
+            with suppress(MissingCompilerError) if self.kernels else nullcontext():
+                BACKENDS[self.target].require_runnable()

@@ -51,12 +51,16 @@ def native_kind(device_type: str) -> str | None:
     return next((b.name for b in BACKENDS.values() if b.device == device_type and not b.emulator), None)
 
 
-def best_kind(device_type: str) -> str:
-    """What the option target="auto" means for tensors on such a device."""
+def best_kind(device_type: str, must_compile: bool) -> str:
+    """What the option target="auto" means for tensors on such a device.
+
+    A model need not compile, as it has the cache and PyTorch. A lone task has nothing else to run.
+    """
     if device_type == CudaBackend.device:
         return CudaBackend.name
     try:
-        CpuBackend().require_runnable()
+        if must_compile:
+            CpuBackend().require_runnable()
     except CompileError as error:
         warnings.warn(f"{error}. Using Triton's interpreter, which is very slow.", stacklevel=1)
         return InterpreterBackend.name

@@ -229,3 +229,25 @@ def test_strict_still_raises_past_the_recompile_limit(kernels):
         assert torch.equal(served(ids), expected)
     with pytest.warns(UserWarning, match="strict has no effect"):
         tas.optimize(model, (ids,), trials=0, strict=True)
+
+
+_WITHOUT_A_COMPILER = """
+import sys, warnings, torch, torch_autosched as tas
+torch.set_grad_enabled(False)
+function = lambda x: (x.sin() @ x.t()).softmax(-1)
+for rows, options in [(6, {"kernels": sys.argv[1], "strict": True, "target": "cpu"}), (6, {}), (7, {})]:
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        fast = tas.optimize(function, (x := torch.randn(rows, 8),), library=False, verbose=False, **options)
+    torch.testing.assert_close(fast(x), function(x))
+    report = fast.report.to_dict()
+    print(report["target"], report["generated_flop_share"], sum("C compiler" in str(w.message) for w in warned))
+"""
+
+
+@torch.no_grad()
+def test_without_a_compiler_the_cache_serves_and_else_pytorch(tmp_path):
+    fast = tas.optimize(lambda x: (x.sin() @ x.t()).softmax(-1), (torch.randn(6, 8),), trials=0, library=False)
+    fast.export(file := tmp_path / "kernels.json")
+    lines = run_python("-c", _WITHOUT_A_COMPILER, file, CC="no-such-compiler").splitlines()
+    assert [line.split()[:2] for line in lines] == [["cpu", "1.0"], ["cpu", "1.0"], ["cpu", "0.0"]]
+    assert [int(line.split()[2]) for line in lines[:2]] == [0, 1]

@@ -73,7 +73,7 @@ class Extractor:
     def compiled(self, module: GraphModule, sizes: Sizes, weights: Weights, is_inference: bool) -> Compiled:
         device = _main_device(module)
         if device not in self._targets:
-            self._targets[device] = self._options.target_for(device)
+            self._targets[device] = self._options.target_for(device, must_compile=not self._runs_kernels)
         target = self._targets[device]
         if self._runs_kernels and device.type != target.device:
             self.foreign_device, device = device, torch.device(target.device)

@@ -6,9 +6,10 @@ import logging
 import os
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -17,9 +18,10 @@ from torch_autosched.exports.serving import Server
 from torch_autosched.faults import Faults
 from torch_autosched.graph.partition.extraction import Extraction, Site
 from torch_autosched.log import LOGGER
+from torch_autosched.lowering.backends.interface import backend_of
 from torch_autosched.lowering.build import make_ready
 from torch_autosched.lowering.collector import collector_paused
-from torch_autosched.lowering.errors import MachineError, surviving
+from torch_autosched.lowering.errors import MachineError, MissingCompilerError, surviving
 from torch_autosched.lowering.runtime.kernel import Kernel
 from torch_autosched.options import Options
 from torch_autosched.reporting.progress import progress_bar
@@ -94,6 +96,12 @@ class Kernels:
     def search(self, tasks: Sequence[Task], allowance: Budget, budget: Budget) -> None:
         """Within the `allowance`, which is paid out of the `budget`. After a fault the tasks are still unknown."""
         options, results = self._options, []
+        try:
+            for target in {task.target for task in tasks if task.target.is_on_host}:
+                backend_of(target).require_runnable()
+        except MissingCompilerError as error:
+            warnings.warn(f"nothing is searched: {error}", stacklevel=1)
+            return
         with self._faults.contained("the search", "its tasks take what is stored, or their defaults"):
             start = time.monotonic()
             torch.cuda.empty_cache()  # what the example call has left there, a runner may need
@@ -139,18 +147,22 @@ class Kernels:
         return TuneResult(task, "library", None, error="scheduling it failed")
 
     def _build(self, results: Sequence[TuneResult]) -> None:
-        built = map_concurrently(self._built, results, len(os.sched_getaffinity(0)))
+        unbuilt = defaultdict[str, list[str]](list)  # by what the machine lacks
+        built = list(map_concurrently(partial(self._built, unbuilt), results, len(os.sched_getaffinity(0))))
+        for reason, names in unbuilt.items():
+            verb = "stays" if len(names) == 1 else "stay"
+            warnings.warn(f"{', '.join(sorted(names))} {verb} with PyTorch: {reason}", stacklevel=1)
         for result in built:
             self.results[result.task.identity] = result
             _log(result)
 
-    def _built(self, result: TuneResult) -> TuneResult:
+    def _built(self, unbuilt: defaultdict[str, list[str]], result: TuneResult) -> TuneResult:
         with self._faults.contained(f"building {result.task.name}", _PYTORCH_INSTEAD):
             try:
                 if result.source != "library" and result.kernel:
                     make_ready(result.kernel.lowered)
             except MachineError as error:
-                warnings.warn(f"{result.task.name} stays with PyTorch: {error}", stacklevel=1)
+                unbuilt[str(error)].append(result.task.name)
                 return _left_to_pytorch(result, str(error))
             return result
         return _left_to_pytorch(result, "building it failed")

@@ -14,7 +14,15 @@ from itertools import pairwise
 from pathlib import Path
 
 from torch_autosched.lowering.backends.host import processor
-from torch_autosched.lowering.cache import cache_folder, cache_path, draft_folder, fetch, require_room, store
+from torch_autosched.lowering.cache import (
+    cache_folder,
+    cache_path,
+    draft_folder,
+    fetch,
+    path_from_any_builder,
+    require_room,
+    store,
+)
 from torch_autosched.lowering.errors import CacheError, CompileError, MachineError, MissingCompilerError
 
 # No -ffast-math, which breaks NaN and infinity. No contraction, which would round a recomputed value
@@ -82,9 +90,16 @@ def spelt_out(flags: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def library_path(source: str, flags: tuple[str, ...]) -> Path:
-    compiler = require_compiler()
+    """On a machine with no compiler, that of whichever one has built it before."""
     # The processor is part of the key, so a cache on a shared disk never hands it another's instructions.
-    return cache_path("cpu", (source, compiler, FLAGS, flags, _version(compiler), processor()))
+    key = source, FLAGS, flags, processor()
+    try:
+        compiler = require_compiler()
+    except MissingCompilerError:
+        if path := path_from_any_builder("cpu", key):
+            return path
+        raise
+    return cache_path("cpu", key, (compiler, _version(compiler)))
 
 
 def binary(source: str, flags: tuple[str, ...] = ()) -> bytes:
