@@ -15,6 +15,8 @@ from torch_autosched.lowering.ir.serialize import program_to_json
 from torch_autosched.lowering.ir.signature import Signature
 from torch_autosched.lowering.ir.target import Target
 
+RANGE_SUFFIX = "_at_most"
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Task:
@@ -38,7 +40,8 @@ class Task:
 
     @property
     def name(self) -> str:
-        return self.program.name
+        """One that serves a range of sizes is named after the largest. Its key does not depend on the suffix."""
+        return self.program.name + RANGE_SUFFIX if self.program.sizes else self.program.name
 
     @cached_property
     def key(self) -> str:

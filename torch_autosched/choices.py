@@ -76,6 +76,8 @@ class Choices:
     generated_flops: int = 0
     total_flops: int = 0
     notes: list[str] = field(default_factory=list)  # on faults that were worked around, and checks that were not made
+    generated_s: float = 0  # of one call of the tuned model, in generated kernels
+    total_s: float | None = None  # of that call, if it was timed
 
     @staticmethod
     def of(results: Iterable[TuneResult], verdicts: Mapping[str, Verdict] | None = None) -> Choices:
@@ -92,8 +94,10 @@ class Choices:
     @staticmethod
     def merged(records: Iterable[Choices]) -> Choices:
         """Where they have a task in common, the later one's choice stands."""
-        total = Choices()
+        total = Choices(total_s=0)
         for record in records:
+            total.generated_s += record.generated_s
+            total.total_s = None if total.total_s is None or record.total_s is None else total.total_s + record.total_s
             total.target = record.target or total.target
             for identity, choice in record.tasks.items():
                 total.tasks[identity] = choice.after(total.tasks[identity]) if identity in total.tasks else choice

@@ -218,3 +218,14 @@ def test_compare_blames_the_wrong_kernel_alone(untuned, monkeypatch):
     assert right.error < 1e-5
     with pytest.raises(tas.AutoschedError, match="what optimize returned, not Sequential"):
         tas.compare(two_blocks(), x)
+
+
+def test_a_tasks_name_tells_a_range_from_fixed_sizes_and_older_files_need_not(untuned, tmp_path, launches):
+    fixed, ranged = (untuned(torch.sin, R(8), dynamic=dynamic) for dynamic in (False, True))
+    assert [fast.report.to_dict()["tasks"][0]["name"] for fast in (fixed, ranged)] == ["sin_8", "sin_8_at_most"]
+    ranged.export(file := tmp_path / "kernels.json")
+    file.write_text(file.read_text().replace("sin_8_at_most", "sin_8"))
+    tas.merge(file, tmp_path / "merged.sqlite")
+    served = untuned(torch.sin, R(8), dynamic=True, kernels=file, strict=True)
+    torch.testing.assert_close(served(x := R(5)), x.sin())
+    assert launches

@@ -8,7 +8,7 @@ import torch_autosched as tas
 from torch_autosched.comparing import race
 from torch_autosched.search.store.records import Verdict
 from torch_autosched.search.tuning import optimizer
-from torch_autosched.session import verdicts
+from torch_autosched.session import time_share, verdicts
 
 
 @pytest.fixture
@@ -111,3 +111,25 @@ def test_the_report_says_why_there_is_no_verdict(database):
 def test_a_search_with_no_time_for_a_trial_warns(database):
     with pytest.warns(UserWarning, match="before its first trial"):
         tas.optimize(torch.sin, (torch.randn(7),), budget_s=1e-4, library=False, database=database)
+
+
+@torch.no_grad()
+def test_the_report_leads_with_the_share_of_the_time(dictate, database, monkeypatch):
+    """On a clock by which a run of kernels takes 1 s, and the rest of the call 3 s."""
+    now, dictated = [0], dictate(90)
+
+    def on_that_clock(call):
+        start = now[0]
+        is_whole = call() is not None
+        now[0] += 3 if is_whole else 1
+        return now[0] - start
+
+    monkeypatch.setattr(time_share, "seconds_of", on_that_clock)
+    args = torch.randn(24, 32), torch.randn(32, 16)
+    report = tas.optimize(lambda a, b: (a @ b).sort().values, args, trials=2, database=database).report
+    assert (
+        dictated and report.to_dict()["generated_time_share"] == 0.25 and report.to_dict()["generated_flop_share"] > 0.9
+    )
+    assert "25.0% of the time and" in str(report).splitlines()[0] and "25.0%</b>of the time" in report._page()
+    untimed = tas.optimize(lambda a, b: (a @ b).sort().values, args, trials=0, database=database).report
+    assert untimed.to_dict()["generated_time_share"] is None

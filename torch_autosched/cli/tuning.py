@@ -119,7 +119,7 @@ def _named(settings: Namespace, choices: Export) -> Entry:
     if choices.entries and not entries:
         targets = "".join(dict.fromkeys(f"\n  {entry.target}" for entry in choices.entries.values()))
         raise AutoschedError(f"{choices.origin} has no such target; it has{targets}")
-    found = [entry for entry in entries if settings.task in (entry.name, entry.key)]
+    found = [entry for entry in entries if settings.task in (entry.name, entry.key, entry.computation.get("name"))]
     found = found or [e for e in entries if e.name.startswith(settings.task) or e.key.startswith(settings.task)]
     if len(found) == 1:
         return found[0]

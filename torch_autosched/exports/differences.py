@@ -9,7 +9,7 @@ from torch_autosched.exports.entry import Entry
 from torch_autosched.exports.file import Export
 from torch_autosched.lowering.backends.registry import BACKENDS
 from torch_autosched.lowering.ir.serialize import program_to_json
-from torch_autosched.search.task import Task
+from torch_autosched.search.task import RANGE_SUFFIX, Task
 
 Json = dict[str, Any]
 
@@ -34,7 +34,8 @@ def _operators(name: str, ops: Sequence[str]) -> set[str]:
 
 
 def _distance(name: str, other: str) -> int:
-    sizes = (set(enumerate(text.rpartition("_")[2].split("x")[::-1])) for text in (name, other))
+    ends = (text.removesuffix(RANGE_SUFFIX).rpartition("_")[2] for text in (name, other))
+    sizes = (set(enumerate(end.split("x")[::-1])) for end in ends)
     return len(set.symmetric_difference(*sizes))
 
 

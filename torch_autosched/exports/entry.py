@@ -93,7 +93,7 @@ class Entry:
             *(program, target_of_key(self.target), Signature.of(program.inputs), tuple(self.ops), self.count),
             weights=tuple(self.weights),
         )
-        if (task.key, task.name) != (self.key, self.name):
+        if task.key != self.key or self.name not in (task.name, program.name):  # older files mark no range
             raise DefinitionError("its computation does not match its key and name")
         return task
 

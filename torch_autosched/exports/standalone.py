@@ -50,7 +50,7 @@ def write_sources(export: Export, folder: AnyPath) -> list[Path]:
     for entry in sorted(export.entries.values(), key=lambda entry: (entry.name, entry.identity)):
         with export.blaming(entry):
             if entry.source != "library" and (schedule := entry.schedule()):
-                files |= _Module(names.fresh(entry.name), schedule).files()
+                files |= _Module(names.fresh(schedule.task.program.name), schedule).files()
     paths = [Path(folder, name).expanduser() for name in files]
     try:
         Path(folder).expanduser().mkdir(parents=True, exist_ok=True)

@@ -86,6 +86,7 @@ class Report:
             "target": self.target,
             "trials": sum(row.trials for row in rows),
             "reused": sum(row.reused for row in rows),
+            "generated_time_share": self.record.generated_s / self.record.total_s if self.record.total_s else None,
             "generated_flop_share": self.generated_flops / self.total_flops if self.total_flops else 0.0,
             "tasks": [asdict(row) for row in rows],
             "fallbacks": [{"op": op, "reason": reason, "count": n} for (op, reason), n in self.fallbacks.items()],
@@ -118,9 +119,12 @@ class Report:
         data, tasks = self.to_dict(), self.tasks
         rows = tasks.values()
         kinds = " and ".join(dict.fromkeys(row.target for row in rows)) or self.target or "no target"
+        shares = f"{data['generated_flop_share']:.1%} of the FLOPs"
+        if data["generated_time_share"] is not None:
+            shares = f"{data['generated_time_share']:.1%} of the time and {shares}"
         lines = [
-            f"{len(rows)} tasks for {kinds}: {data['trials']} trials, "
-            f"{data['reused']} reused; {data['generated_flop_share']:.1%} of the FLOPs in generated kernels"
+            f"{len(rows)} tasks for {kinds}: {data['trials']} trials, {data['reused']} reused; "
+            f"{shares} in generated kernels"
         ]
         targets = list(dict.fromkeys(target for _, target in tasks))
         for target in targets:

@@ -17,6 +17,7 @@ from torch_autosched.search.tuning.scheduler import Budget
 from torch_autosched.session.checking import check_model
 from torch_autosched.session.graphs import Compiled
 from torch_autosched.session.session import Session
+from torch_autosched.session.time_share import generated_and_total_seconds
 from torch_autosched.session.verdicts import Entrants
 from torch_autosched.torch_internals import graph_breaks
 
@@ -52,6 +53,11 @@ def tune_captured(session: Session, example: Example, tuned: Wrap) -> bool:
     session.settle(allowance)
     session.warn_about_idle_options()
     is_wrong = bool(graphs) and not check_model(session, example, tuned, has_run_eager=bool(call_s))
+    if isinstance(entrants, tuple) and session.has_searched and not is_wrong and len(session.graphs) == len(graphs):
+        with session.faults.contained("timing the generated kernels", "the report gives only their share of the FLOPs"):
+            start = time.monotonic()
+            session.choices.generated_s, session.choices.total_s = generated_and_total_seconds(session, entrants[1])
+            session.budget.spend(time.monotonic() - start, 0)
     return session.conclude(graphs, entrants, is_wrong)
 
 

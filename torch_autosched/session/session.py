@@ -37,7 +37,7 @@ class Session:
         self.lock = threading.RLock()
         self.is_capturing = False
         self.has_differed = False  # from eager, on the example
-        self._has_searched = False  # since the last conclusion
+        self.has_searched = False  # since the last conclusion
 
         self.choices = Choices(None if options.target == "auto" else options.target)
         self.report = Report.viewing(self.choices)
@@ -105,7 +105,7 @@ class Session:
             self.choices.add(kernels.results[task.identity], earlier + task.count, *omitted)
         for graph in router.pending:
             install(graph, kernels, self.options.cuda_graphs, self.faults, self.choices)
-        self._has_searched |= has_searched
+        self.has_searched |= has_searched
         self.report.refresh()
 
     def warn_about_idle_options(self) -> None:
@@ -135,11 +135,12 @@ class Session:
 
     def conclude(self, graphs: Sequence[Compiled], entrants: Entrants, is_wrong: bool = False) -> bool:
         """Whether to keep the original of these settled graphs. The `entrants` race only after a search."""
-        has_searched, self._has_searched = self._has_searched, False
+        has_searched, self.has_searched = self.has_searched, False
         verdict = None if is_wrong else self.referee.verdict(graphs, entrants if has_searched else None, self.budget)
         keeps_original = is_wrong or bool(verdict and verdict.keeps_original)
         if keeps_original:
             self.choices.generated_flops -= sum(graph.generated_flops for graph in graphs)
+            self.choices.generated_s = 0
         self.report.refresh()
         if has_searched and self.options.verbose:
             show(self.report)

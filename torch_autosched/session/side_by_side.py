@@ -14,10 +14,10 @@ from torch import Tensor
 from torch_autosched.choices import Identity
 from torch_autosched.comparing.race import seconds_of
 from torch_autosched.comparing.rounding import relative_error
-from torch_autosched.graph.runtime.substitution import Pair
+from torch_autosched.graph.runtime.probes import Pair, Probes
 from torch_autosched.reporting.tables import table
 from torch_autosched.session.session import Session
-from torch_autosched.session.suspects import with_each_kernel_watched
+from torch_autosched.session.suspects import with_probes
 from torch_autosched.torch_internals import without_modes
 
 _TURNS = 5
@@ -68,7 +68,7 @@ def compared(session: Session, call: Callable[[], object]) -> Comparison:
 
     with session.lock:
         call()  # which compiles whatever these inputs need
-        with with_each_kernel_watched(session, watch):
+        with with_probes(session, Probes(watch=watch)):
             call()
     comparison = Comparison(sorted(rows.values(), key=lambda row: -row.error))
     comparison.clocks = list(dict.fromkeys(session.report.tasks[identity].clock for identity in rows))

@@ -1,4 +1,4 @@
-"""Run a model without some of its kernels or passes, to find the one that gives a wrong result, and drop that."""
+"""Run a model with probes, or without some of its kernels or passes, and drop the one that gives a wrong result."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 
 from torch_autosched.graph.partition.extraction import Extraction, Site
 from torch_autosched.graph.passes.pipeline import PASSES
-from torch_autosched.graph.runtime.substitution import Watch, substitute
+from torch_autosched.graph.runtime.probes import Probes
+from torch_autosched.graph.runtime.substitution import substitute
 from torch_autosched.graph.runtime.written_inputs import guarding_writes
 from torch_autosched.graph.sizes import Symbols
 from torch_autosched.lowering.runtime.kernel import Kernel
@@ -46,8 +47,9 @@ def with_only_passes(session: Session, passes: Collection[str]) -> AbstractConte
     return _running(session, variant)
 
 
-def with_each_kernel_watched(session: Session, watch: Watch) -> AbstractContextManager[None]:
-    return _running(session, lambda graph: _run(graph, graph.extraction, session.kernels.of(graph.extraction), watch))
+def with_probes(session: Session, probes: Probes) -> AbstractContextManager[None]:
+    """Meanwhile no graph is replayed as a CUDA graph."""
+    return _running(session, lambda graph: _run(graph, graph.extraction, session.kernels.of(graph.extraction), probes))
 
 
 def drop_kernel(session: Session, result: TuneResult) -> None:
@@ -62,8 +64,8 @@ def drop_pass(session: Session, name: str) -> None:
     session.settle_again()
 
 
-def _run(graph: Compiled, extraction: Extraction, kernels: Mapping[Site, Kernel], watch: Watch | None = None) -> Run:
-    run = substitute(extraction, kernels, Symbols(extraction.module.graph), watch=watch)
+def _run(graph: Compiled, extraction: Extraction, kernels: Mapping[Site, Kernel], probes: Probes | None = None) -> Run:
+    run = substitute(extraction, kernels, Symbols(extraction.module.graph), probes=probes)
     return guarding_writes(run, graph.traced, extraction.weights.parameters)
 
 

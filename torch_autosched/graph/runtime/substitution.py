@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from operator import getitem
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
@@ -15,8 +15,8 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch_autosched.graph.nodes import first_argument, is_item, is_mutation, storages
 from torch_autosched.graph.partition.extraction import Extraction, Site
 from torch_autosched.graph.runtime.frozen_values import FrozenValues, Recipe, Weight
+from torch_autosched.graph.runtime.probes import Pair, Probes, as_function
 from torch_autosched.graph.runtime.promised_layouts import laid_out_like, promised_strides
-from torch_autosched.graph.runtime.replaced import as_function
 from torch_autosched.graph.sizes import Symbols, evaluator
 from torch_autosched.graph.writes import is_write
 from torch_autosched.lowering.ir.expr import Buffer
@@ -32,28 +32,15 @@ _LONGEST_RUN = 256
 _MOST_HELD_BYTES = 64 << 20  # a run holds on to all its arguments until it ends, such as a backward's activations
 
 
-class Pair(NamedTuple):
-    """A kernel, and the operators that it replaced. Both return the same results, and write the same operands."""
-
-    site: Site
-    launcher: Launcher
-    operators: Callable[..., Sequence[torch.Tensor]]
-    written: list[int]  # positions among the operands
-
-
-# It is called before each kernel, with the kernel's tensors, the operators' operands and the run-time sizes.
-Watch = Callable[[Pair, Sequence[torch.Tensor], Sequence[Any], tuple[int, ...]], None]
-
-
 def substitute(
     extraction: Extraction,
     kernels: Mapping[Site, Kernel],
     symbols: Symbols,
     wrapped: Callable[[Forward], Forward] | None = None,
-    watch: Watch | None = None,
+    probes: Probes | None = None,
 ) -> Callable[[list[Any]], Any]:
     """A function of the list of the graph's inputs, which it empties. Sites with no kernel keep their operators."""
-    builder = _GraphBuilder(extraction, kernels, watch)
+    builder = _GraphBuilder(extraction, kernels, probes or Probes())
     replaced = {node: site for site in kernels for node in site.nodes}
     for node in extraction.module.graph.nodes:
         if node.op == "placeholder" or node in extraction.constants or node in extraction.frozen:
@@ -83,7 +70,7 @@ def substitute(
 class _GraphBuilder:
     """Kernels wait until PyTorch needs a result of theirs, and then go as one run, with one launcher."""
 
-    def __init__(self, extraction: Extraction, kernels: Mapping[Site, Kernel], watch: Watch | None) -> None:
+    def __init__(self, extraction: Extraction, kernels: Mapping[Site, Kernel], probes: Probes) -> None:
         self.graph = Graph()
         self.held: list[Any] = []  # launchers and constants, which the graph takes as its first argument
         self.limits: dict[Any, int] = {}  # of each run-time size, in the order of the graph's second argument
@@ -91,7 +78,7 @@ class _GraphBuilder:
         self.frozen, self._frozen_values = FrozenValues(), self.graph.placeholder("frozen_values")
         self._recipes: dict[Node, Recipe | Weight] = {}
         self._extraction = extraction
-        self._kernels, self._watch = kernels, watch
+        self._kernels, self._watch, self._around_runs = kernels, probes.watch, probes.around_runs
         self._generated = {node for site in kernels for node in site.outputs}
         self._input_positions = {node: n for n, node in enumerate(extraction.module.graph.find_nodes(op="placeholder"))}
         inputs = self.graph.placeholder("inputs")
@@ -218,7 +205,8 @@ class _GraphBuilder:
         tensors = [self._once(source) if isinstance(source, Recipe) else self._copy(source) for source in arguments]
         if self._watch:
             self._add_watch(sites[0], launcher, tensors, results)
-        returned = self.graph.call_method("__call__", (self._hold(launcher), *tensors), {"sizes": self._sizes})
+        run = self._hold(self._around_runs(launcher))
+        returned = self.graph.call_method("__call__", (run, *tensors), {"sizes": self._sizes})
         for position, node in enumerate(results):
             self._copies[node] = self.graph.call_function(getitem, (returned, position))
 
