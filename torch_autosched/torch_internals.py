@@ -111,11 +111,13 @@ def frame_being_traced() -> TracedFrame:
     return TracedFrame(tracer.output.compiler_fn, tracer.f_code, is_broken, tracer.f_locals)
 
 
-def modules_around(node: Node) -> list[tuple[int, type]]:
-    """The id and the class of each module whose call one of Dynamo's nodes is part of."""
+def modules_around(node: Node) -> list[tuple[int, str]]:
+    """The id and the class's name of each module whose call one of Dynamo's nodes is part of."""
     stack = node.meta.get("nn_module_stack", {})
     keys = {key.partition("@")[0]: kind for key, (_, kind) in stack.items()}  # a module's later calls are numbered
-    return [(int(key) if key.isdigit() else 0, kind) for key, kind in keys.items()]
+    # The nodes of an exported program bring their own stack, which holds qualified names in the place of classes.
+    names = {key: kind.rpartition(".")[2] if isinstance(kind, str) else kind.__name__ for key, kind in keys.items()}
+    return [(int(key) if key.isdigit() else 0, name) for key, name in names.items()]
 
 
 def fake_mode_being_traced() -> FakeTensorMode:

@@ -63,7 +63,7 @@ def label_calls(module: GraphModule, local_variables: Mapping[str, Any]) -> None
         if node.op in ("call_function", "call_method"):
             labels = {getattr(node.target, "__name__", str(node.target)), *everywhere}
             for identity, kind in modules_around(node):
-                labels |= {kind.__name__, *by_module[identity]}
+                labels |= {kind, *by_module[identity]}
             node.meta[_CARRIED] = {**node.meta.get(_CARRIED, {}), _LABELS: frozenset(labels)}
 
 
