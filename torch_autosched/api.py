@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
+from torch_autosched.capture.modes import Modes
+from torch_autosched.capture.skeleton import Skeleton
 from torch_autosched.capture.wrapper import Wrapper, wrapper_of
 from torch_autosched.choices import Choices
-from torch_autosched.comparing.example import Example
+from torch_autosched.comparing.example import Example, is_for_training
 from torch_autosched.exports.standalone import write_export
 from torch_autosched.graph.sizes import Parameters, Sizes
 from torch_autosched.lowering.backends.interface import backend_of
@@ -22,6 +24,8 @@ from torch_autosched.lowering.ir.signature import Signature
 from torch_autosched.lowering.names import Names
 from torch_autosched.ops.definition import OpBuilder, Operand
 from torch_autosched.options import Options
+from torch_autosched.packages.file import PackageError
+from torch_autosched.packaging.writing import write_package
 from torch_autosched.process_choices import PROCESS_CHOICES
 from torch_autosched.reporting.progress import progress_bar
 from torch_autosched.reporting.report import Report, show
@@ -33,24 +37,51 @@ from torch_autosched.search.tuning.choice import TuneResult, choose
 from torch_autosched.search.tuning.scheduler import tune_tasks
 from torch_autosched.session.session import Session
 from torch_autosched.session.side_by_side import Comparison, compared
+from torch_autosched.workloads.calls import Call
+from torch_autosched.workloads.declared import declared_kind
+from torch_autosched.workloads.preparing import Workload, for_a_workload, for_declared_ranges
 
 _PARTS = [part.name for part in fields(TuneContext) if part.name not in ("task", "seed")]
 _ONLY_FOR_MODELS = ("dynamic", "exclude", "schedules")
 
 
-def optimize(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None, **options: Any) -> Any:
+def optimize(
+    model: Any,
+    args: tuple[Any, ...] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    workload: Workload | None = None,
+    dynamic_shapes: Any = None,
+    **options: Any,
+) -> Any:
     """Tune a module or function for calls like `model(*args, **kwargs)`, and return it with the winners in place.
+
+    `dynamic_shapes` gives those calls ranges of sizes, as in `torch.export`. In the place of them all, a `workload`
+    is a function that takes the model and uses it as production will.
 
     The result shares the model's parameters, and has a `report` and an `export` method. Tuning runs on copies,
     so the model, the inputs and the random state stay as they were.
     """
+    if workload is not None and (args or kwargs or dynamic_shapes is not None):
+        raise AutoschedError("a workload takes the place of args, kwargs and dynamic_shapes; pass it alone")
+    if not (workload is None or callable(workload)):
+        raise AutoschedError(f"workload must be a function that takes the model, not {type(workload).__name__}")
+    if args is None and kwargs is None and workload is None:
+        raise AutoschedError("optimize needs example args, such as (x,), or a workload")
+    args = () if args is None else args
     model = _checked(model, args, kwargs)
-    session = Session(Options.parse(options), model=model)
-    wrapper, example = Wrapper(model, session), Example(model, args, kwargs or {})
+    settings = Options.parse(options, also=["workload", "dynamic_shapes"])
+    if workload is not None:
+        return for_a_workload(model, Session(settings, model=model), workload).wrap(model)
+    modes = replace(Modes.now(model), has_grad=is_for_training(model, args, kwargs or {}))
+    if kind := declared_kind(model, Call("", list(args), dict(kwargs or {}), modes), dynamic_shapes):
+        return for_declared_ranges(model, Session(settings, model=model), kind).wrap(model)
+
+    wrapper, example = Wrapper(model, Session(settings, model=model)), Example(model, args, kwargs or {})
     wrapper.capture(example)
-    if (device := session.extractor.foreign_device) and not session.router.pending_tasks():
-        raise AutoschedError(f"target={session.options.target!r} cannot run tensors on {device}")
+    wrapper.session.require_tasks_on_its_device()
     wrapper.tune(example)
+    wrapper.calls = [Skeleton("", args, kwargs or {}, modes)]
     return wrapper.wrap(model)
 
 
@@ -67,6 +98,13 @@ def compare(fast: Any, /, *args: Any, **kwargs: Any) -> Comparison:
         return lambda *args, **kwargs: wrapper.run(model, args, kwargs)
 
     return compared(wrapper.session, partial(example.results, with_kernels))
+
+
+def package(fast: Any, path: AnyPath) -> None:
+    """Write what `optimize` returned to one file, with its graphs, weights and compiled kernels, for `load`."""
+    if not hasattr(fast, "_autosched_wrapper"):
+        raise PackageError(f"package takes what optimize returned, not {type(fast).__name__}")
+    write_package(wrapper_of(fast), fast._autosched_original, path)
 
 
 def extract_tasks(

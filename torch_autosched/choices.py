@@ -10,13 +10,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from torch_autosched.exports.entry import Entry
-from torch_autosched.exports.file import Export
+from torch_autosched.exports.file import Export, Range
 from torch_autosched.log import LOGGER
 from torch_autosched.search.store.records import Verdict
 from torch_autosched.search.tuning.choice import Trial, TuneResult
 
 # Starts the key of a verdict whose original is the tuned model without CUDA graphs, and whose tuned one has them.
 ON_CUDA_GRAPHS = "cuda-graphs-"
+# Starts the key of one whose original is a graph's kernels for a larger range, and whose tuned one is its own.
+ON_A_VARIANT = "variant-"
 Identity = tuple[str, str]  # a task's key and its target's
 
 
@@ -78,6 +80,7 @@ class Choices:
     notes: list[str] = field(default_factory=list)  # on faults that were worked around, and checks that were not made
     generated_s: float = 0  # of one call of the tuned model, in generated kernels
     total_s: float | None = None  # of that call, if it was timed
+    ranges: set[Range] = field(default_factory=set)
 
     @staticmethod
     def of(results: Iterable[TuneResult], verdicts: Mapping[str, Verdict] | None = None) -> Choices:
@@ -104,6 +107,7 @@ class Choices:
             for fallback, count in record.fallbacks.items():
                 total.fallbacks[fallback] = total.fallbacks.get(fallback, 0) + count
             total.verdicts += record.verdicts
+            total.ranges |= record.ranges
             total.generated_flops += record.generated_flops
             total.total_flops += record.total_flops
             for note in record.notes:
@@ -120,7 +124,7 @@ class Choices:
 
     def forget_tasks(self) -> None:
         """Before the same graphs are added again, with other tasks or kernels."""
-        self.tasks, self.generated_flops, self.total_flops = {}, 0, 0
+        self.tasks, self.generated_flops, self.total_flops, self.ranges = {}, 0, 0, set()
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -135,4 +139,4 @@ class Choices:
     def export(self) -> Export:
         """Without the tasks that were missing from the file that was served, as nothing was chosen for those."""
         entries = {identity: choice.entry for identity, choice in self.tasks.items() if not choice.miss}
-        return Export(entries=entries, verdicts=dict(self.verdicts))
+        return Export(entries=entries, verdicts=dict(self.verdicts), ranges=set(self.ranges))

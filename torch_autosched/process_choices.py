@@ -57,8 +57,7 @@ class ProcessChoices:
         best = Export()
         with self._lock:
             for record in reversed([self._tuned, *(record for _, record in self._models)]):
-                own = record.export()
-                best.add(own.entries.values(), own.verdicts)
+                best.merge(record.export())
         if self._has_forgotten:
             warnings.warn(f"{_FORGOTTEN}; `torch-autosched export` reads them from the database", stacklevel=1)
         return best

@@ -1,6 +1,6 @@
 """Every public name. A program that uses these keeps working in later releases; all else may change."""
 
-from torch_autosched.api import compare, define_task, export, extract_tasks, optimize, report, tune
+from torch_autosched.api import compare, define_task, export, extract_tasks, optimize, package, report, tune
 from torch_autosched.exports.file import ExportError
 from torch_autosched.exports.merging import merge
 from torch_autosched.exports.serving import MissingKernelError, MissingKernelWarning
@@ -22,6 +22,8 @@ from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.ops import functions as fn
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
+from torch_autosched.packages.file import PackageError
+from torch_autosched.packages.loading import load
 from torch_autosched.reporting.report import Report
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.context import SearchStrategy, TuneContext
@@ -74,6 +76,7 @@ __all__ = [
     "Mutator",
     "OpBuilder",
     "Operand",
+    "PackageError",
     "PositionError",
     "Postproc",
     "Record",
@@ -105,8 +108,10 @@ __all__ = [
     "export",
     "extract_tasks",
     "fn",
+    "load",
     "merge",
     "optimize",
+    "package",
     "primitive",
     "refresh_frozen_weights",
     "report",

@@ -1,16 +1,17 @@
 """Every private name of torch's that the package uses. When a new torch breaks something, look here first.
 
-Dynamo and AOTAutograd take a second to import, and a runner's process needs neither, so functions import them.
+Dynamo, AOTAutograd and SymPy take a second to import, and a runner or a package needs none, so functions import them.
 """
 
 from __future__ import annotations
 
+import copy
 import functools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from operator import attrgetter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from operator import attrgetter, or_
 from types import CodeType
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -33,10 +34,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
-from torch.utils._sympy.printers import PythonPrinter as PythonPrinter
 
 # Tensors, operators and modes
 
+CHILDREN = "_modules"  # the attribute in which a module holds its submodules
 elementwise_dimension_order = compute_elementwise_output_logical_to_physical_perm
 has_storage = torch._C._has_storage
 is_autocast_on = torch._C._is_any_autocast_enabled
@@ -50,6 +51,13 @@ without_modes = _disable_current_modes
 def unwrapped_operator(operator: Any) -> Any:
     """The operator inside what `torch.library.custom_op` returns. Anything else is returned as it is."""
     return getattr(operator, "_opoverload", operator)
+
+
+def as_python(expression: Any) -> str:
+    """A SymPy expression, as PyTorch prints it for its own guards. It may name `math` and `torch`."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return PythonPrinter().doprint(expression)
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -169,6 +177,111 @@ def recompile_limits_multiplied(factor: int) -> Iterator[None]:
     finally:
         for name, limit in limits.items():
             setattr(config, name, limit)
+
+
+def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """It runs what Dynamo has compiled for a call, and otherwise the function itself."""
+    return torch._dynamo.run(function)
+
+
+def raising_at_graph_breaks() -> AbstractContextManager[Any]:
+    """Unlike `fullgraph=True`, this does not make Dynamo trace through `item` or `nonzero`."""
+    return torch._dynamo.error_on_graph_break(True)
+
+
+@contextmanager
+def traced_as_dynamic(sizes: Sequence[tuple[torch.Tensor, int]], integers: Collection[str | int]) -> Iterator[None]:
+    """For dimensions of tensors, and for integers by their last keys or attribute names. It leaves no mark behind."""
+    earlier = [(tensor, copy.deepcopy(_marks_of(tensor))) for tensor, _ in sizes]
+    names = [rf".*(\.{key}|\[{key!r}\])$" for key in integers if isinstance(key, int) or key.isidentifier()]
+    try:
+        for tensor, dim in sizes:
+            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        config: Any = torch.compiler.config
+        with config.patch(dynamic_sources=",".join([config.dynamic_sources, *names])):
+            yield
+    finally:
+        for tensor, marks in earlier:
+            for name in _marks_of(tensor):
+                delattr(tensor, name)
+            vars(tensor).update(marks)
+
+
+def _marks_of(tensor: torch.Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if "_dynamo_" in name}
+
+
+def marked_ranges(tensor: torch.Tensor) -> dict[int, tuple[int | None, int | None]]:
+    """The least and the most that `mark_dynamic` has given each of its dimensions."""
+    return {one.dim: (one.min, one.max) for one in getattr(tensor, "_dynamo_dynamic_range", ())}
+
+
+def carry_static_address(original: torch.Tensor, other: torch.Tensor) -> None:
+    """If `mark_static_address` has marked the original."""
+    if kind := getattr(original, "_dynamo_static_input_type", None):
+        vars(other)["_dynamo_static_input_type"] = kind
+
+
+class ShapeGuards:
+    """What Dynamo asks of the sizes in a call. It is made while Dynamo calls a backend, and may be read later."""
+
+    def __init__(self) -> None:
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        output = InstructionTranslator.current_tx().output
+        self._env, self._tracked = output.shape_env, list(output.tracked_fakes)
+
+    def traced_tensors(self, variables: Mapping[str, Any]) -> dict[int, torch.Tensor]:
+        """The fake that stood for each tensor in these variables of the frame, by its id. Unused ones have none."""
+        from torch._dynamo.guards import _get_closure_vars
+
+        names = ((name() if callable(name := one.source.name) else name, one.fake) for one in self._tracked)
+        own = ((name, fake) for name, fake in names if any(f"L[{variable!r}]" in name for variable in variables))
+        scope = {**_get_closure_vars(), "L": variables}
+        return {id(eval(name, scope)): fake for name, fake in own if isinstance(fake, torch.Tensor)}
+
+    @property
+    def examples(self) -> dict[Any, Any]:
+        """Each SymPy symbol's value in the call that was traced."""
+        env = self._env
+        return dict(env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val)
+
+    @property
+    def tests(self) -> list[Any]:
+        tests = [guard.expr for guard in self._env.guards]
+        for symbol in self.examples:
+            bounds = self._env.var_to_range[symbol]
+            tests += [symbol >= bounds.lower] if bounds.lower.is_Integer else []
+            tests += [symbol <= bounds.upper] if bounds.upper.is_Integer else []
+        return [self._env.replace(test) for test in tests]
+
+
+# Dynamo guards the dispatch keys of each tensor, less those that the thread excludes. With grad off, the keys below
+# are all that tells a call under `no_grad` from one under `inference_mode`, or an inference tensor from another.
+_AUTOGRAD_KEYS = [
+    getattr(torch._C.DispatchKey, name)
+    for name in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
+]
+without_autograd_keys = functools.partial(
+    torch._C._ExcludeDispatchKeyGuard, functools.reduce(or_, map(torch._C.DispatchKeySet, _AUTOGRAD_KEYS))
+)
+with_dispatch_keys = torch._C._ForceDispatchKeyGuard
+
+
+def dispatch_keys() -> tuple[Any, Any]:
+    """The arguments with which `with_dispatch_keys` comes back to the thread's present state."""
+    return torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
+
+def blind_to_inference_mode(guards: Sequence[Any]) -> list[bool]:
+    """A `guard_filter_fn`. It keeps all guards, and with grad off has them built `without_autograd_keys`.
+
+    Dynamo restores the thread's keys when it has finished compiling.
+    """
+    if not torch.is_grad_enabled():
+        for key in _AUTOGRAD_KEYS:
+            torch._C._dispatch_tls_set_dispatch_key_excluded(key, True)
+    return [True] * len(guards)
 
 
 # AOTAutograd

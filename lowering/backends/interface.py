@@ -133,6 +133,16 @@ class Backend(Abilities, ABC):
         """The target, spelt out so that another machine compiles for it and not for itself."""
         return target
 
+    # Running where there is no compiler
+
+    def native_code(self, part: Lowered) -> dict[str, bytes]:
+        """By name, all that `load` would have to compile. It needs no compiler for a part with this as its `native`."""
+        return {}
+
+    def needs(self, target: Target) -> dict[str, list[str]]:
+        """What a machine must have to run the target's `native_code`: for each topic, some facts."""
+        return {}
+
 
 class Standalone(ABC):
     """A back end's share of a Python module that runs one kernel with nothing but PyTorch."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from torch_autosched.lowering.ir.expr import Buffer
@@ -74,6 +74,8 @@ class Lowered:
     preparation: Lowered | None = None
     positions: tuple[int, ...] = ()  # of the inputs, among the program's and then the preparation's outputs
     written: tuple[Buffer, ...] = ()  # those of the inputs that it changes
+    # Its compiled code, as a back end's `native_code` gave it, where that is not to come from the cache.
+    native: Mapping[str, bytes] | None = field(default=None, compare=False, repr=False)
 
     @property
     def parts(self) -> tuple[Lowered, ...]:

@@ -28,7 +28,7 @@ def program_to_json(program: Program) -> dict[str, Any]:
         "name": program.name,
         "precision": program.precision,
         "sizes": {size.name: size.hi for size in program.sizes},
-        "inputs": [_buffer_to_json(buffer) for buffer in program.inputs],
+        "inputs": [buffer_to_json(buffer) for buffer in program.inputs],
         "computes": [_compute_to_json(compute) for compute in program.computes],
         "outputs": [buffer.name for buffer in program.outputs],
         **({"multiples": multiples} if multiples else {}),
@@ -40,7 +40,7 @@ def program_to_json(program: Program) -> dict[str, Any]:
 def program_from_json(data: dict[str, Any]) -> Program:
     multiples = data.get("multiples", {})
     sizes = {name: Size(name, int(most) + 1, int(multiples.get(name, 1))) for name, most in data["sizes"].items()}
-    inputs = tuple(_buffer_from_json(entry, sizes) for entry in data["inputs"])
+    inputs = tuple(buffer_from_json(entry, sizes) for entry in data["inputs"])
     buffers = {buffer.name: buffer for buffer in inputs}
     computes = []
     for entry in data["computes"]:
@@ -65,7 +65,7 @@ def _write_from_json(data: dict[str, Any], buffers: dict[str, Buffer], sizes: di
     return Write(buffers[data["source"]], axes, place)
 
 
-def _buffer_to_json(buffer: Buffer) -> dict[str, Any]:
+def buffer_to_json(buffer: Buffer) -> dict[str, Any]:
     return {
         "name": buffer.name,
         "shape": [n if isinstance(n, int) else n.name for n in buffer.extents],
@@ -75,7 +75,7 @@ def _buffer_to_json(buffer: Buffer) -> dict[str, Any]:
     }
 
 
-def _buffer_from_json(data: dict[str, Any], sizes: dict[str, Size]) -> Buffer:
+def buffer_from_json(data: dict[str, Any], sizes: dict[str, Size]) -> Buffer:
     shape, strides = ([sizes[n] if isinstance(n, str) else int(n) for n in data[key]] for key in ("shape", "strides"))
     return Buffer.of(data["name"], shape, strides, DType(data["dtype"]), bool(data["aligned"]))
 
@@ -105,7 +105,7 @@ def _expr_to_json(expr: Expr) -> list[Any]:
 def _compute_to_json(compute: Compute) -> dict[str, Any]:
     return {
         "name": compute.name,
-        "output": _buffer_to_json(compute.output),
+        "output": buffer_to_json(compute.output),
         "axes": [[axis.name, axis.extent] for axis in compute.axes],
         "reduce_axes": [[axis.name, axis.extent] for axis in compute.reduce_axes],
         "reducer": compute.reducer,
@@ -118,7 +118,7 @@ def _compute_from_json(data: dict[str, Any], buffers: dict[str, Buffer], sizes: 
     axes = tuple(Var(name, int(extent)) for name, extent in data["axes"])
     reduce_axes = tuple(Var(name, int(extent)) for name, extent in data["reduce_axes"])
     by_name = {axis.name: axis for axis in (*axes, *reduce_axes, *sizes.values())}
-    body, output = _expr_from_json(data["body"], buffers, by_name), _buffer_from_json(data["output"], sizes)
+    body, output = _expr_from_json(data["body"], buffers, by_name), buffer_from_json(data["output"], sizes)
     domain = tuple(
         g for index, bound in data["domain"] for g in less_than(_index_from_json(index, by_name), int(bound))
     )

@@ -18,7 +18,7 @@ from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.ir.signature import Signature
 from torch_autosched.lowering.runtime.arena import Lifetime, plan_arena
 
-_REMEMBERED_SIZES = 64
+_REMEMBERED_SIZES = 256
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
@@ -71,12 +71,24 @@ class Call(NamedTuple):
     name: str = "kernel"  # in a profile
 
 
+class Plan(NamedTuple):
+    """What a launcher was made from."""
+
+    arguments: Sequence[tuple[Buffer, SizePositions]]
+    calls: Sequence[Call]
+    results: Sequence[int]
+    layouts: Mapping[int, Buffer]
+    unguarded: Sequence[int]
+
+
 class Launcher:
     """Runs kernels one after another, for callers that know each tensor's shape, type and device to be right.
 
     Only the `results` become tensors, with the strides of their `layouts` if given. All else that the kernels write
     shares one allocation. The shapes and types of the `unguarded` arguments are checked after all.
     While it `is_profiling`, each kernel runs on its own, under its name.
+
+    The `constants` are arguments, by position, that are given once and for all. Calls pass only the others.
     """
 
     def __init__(
@@ -87,7 +99,13 @@ class Launcher:
         layouts: Mapping[int, Buffer] | None = None,
         unguarded: Sequence[int] = (),
         is_profiling: Callable[[], bool] = bool,
+        constants: Mapping[int, torch.Tensor] | None = None,
     ) -> None:
+        self.plan = Plan(arguments, calls, results, layouts or {}, unguarded)
+        self._backend = backend_of(calls[0].lowered.target)
+        alignments = [self._backend.alignment if buffer.aligned else 1 for buffer, _ in arguments]
+        self._constants = {n: _laid_out(t, arguments[n][0], alignments[n]) for n, t in (constants or {}).items()}
+        passed = [position for position in range(len(arguments)) if position not in self._constants]
         values, operands = list(arguments), []
         for call in calls:
             operands.append([*call.inputs, *((len(values) + n, 0) for n in range(len(call.lowered.outputs)))])
@@ -97,9 +115,11 @@ class Launcher:
             values += [(buffer, call.sizes) for buffer in call.lowered.workspaces]
         buffers = [buffer for buffer, _ in values]
 
-        # Kernels get one list of numbers: the addresses of the arguments, the results and the arena, then the sizes.
-        places = {value: (position, 0) for position, value in enumerate([*range(len(arguments)), *results])}
-        arena = len(places)
+        # Kernels get one list of numbers: the addresses of the passed arguments, the results and the arena; a zero,
+        # from which constants are found; and then the sizes.
+        places = {value: (position, 0) for position, value in enumerate([*passed, *results])}
+        arena, zero = len(places), len(places) + 1
+        places |= {value: (zero, tensor.data_ptr()) for value, tensor in self._constants.items()}
         lifetimes: dict[int, Lifetime] = {}
         for time, used in enumerate(operands):
             for value in (value for value, _ in used if value not in places):
@@ -109,19 +129,17 @@ class Launcher:
         places |= {value: (arena, offset) for value, offset in zip(lifetimes, offsets)}
         placed = [
             [(places[n][0], places[n][1] + start * buffers[n].dtype.bytes) for n, start in used]
-            + [(arena + 1 + call.sizes[size], 0) for size in call.lowered.sizes]
+            + [(zero + 1 + call.sizes[size], 0) for size in call.lowered.sizes]
             for call, used in zip(calls, operands)
         ]
         self._written = {
-            value
+            places[value][0]
             for call in calls
             for buffer, (value, _) in zip(call.lowered.inputs, call.inputs)
             if buffer in call.lowered.written
         }
-        self._backend = backend_of(calls[0].lowered.target)
         self._run = self._backend.load([(call.lowered, where) for call, where in zip(calls, placed)])
         self._calls, self._is_profiling = list(zip(calls, placed)), is_profiling
-        alignment = self._backend.alignment
 
         @lru_cache(maxsize=_REMEMBERED_SIZES)
         def at_sizes(sizes: tuple[int, ...]) -> tuple[list[tuple[Buffer, int]], list[tuple[Any, ...]]]:
@@ -132,11 +150,12 @@ class Launcher:
                 buffer = fixed(layouts[value] if layouts else values[value][0], values[value][1])
                 return buffer.shape, buffer.strides if layouts else _without_zeros(buffer), torch_dtype(buffer.dtype)
 
-            expected = [(fixed(*argument), alignment if argument[0].aligned else 1) for argument in arguments]
+            expected = [(fixed(*arguments[position]), alignments[position]) for position in passed]
             return expected, list(map(created, results))
 
         self._layouts = at_sizes
-        self._unguarded = [(position, torch_dtype(arguments[position][0].dtype)) for position in unguarded]
+        self._unguarded = [(places[n][0], torch_dtype(arguments[n][0].dtype)) for n in unguarded if n in passed]
+        self._device = next((tensor.device for tensor in self._constants.values()), None)
 
     @staticmethod
     def of_kernel(lowered: Lowered, signature: Signature) -> Launcher:
@@ -156,7 +175,7 @@ class Launcher:
         return Launcher.of_kernel(alone, Signature.of(part.inputs))
 
     def __call__(self, *tensors: torch.Tensor, sizes: tuple[int, ...] = ()) -> list[torch.Tensor]:
-        device, (expected, created) = tensors[0].device, self._layouts(sizes)
+        device, (expected, created) = self._device or tensors[0].device, self._layouts(sizes)
         for position, dtype in self._unguarded:
             if tensors[position].dtype is not dtype or tensors[position].shape != expected[position][0].shape:
                 _refuse(tensors[position], expected[position][0])
@@ -172,7 +191,7 @@ class Launcher:
         arena = self._backend.scratch(self._arena_bytes, device) if self._arena_bytes else None
         self._backend.prepare_results(results)
         run = self._run_by_name if self._is_profiling() else self._run
-        run([*starts, 0 if arena is None else arena.data_ptr(), *sizes], device)
+        run([*starts, 0 if arena is None else arena.data_ptr(), 0, *sizes], device)
         for position, copy in copies.items():
             if position in self._written and copy is not tensors[position]:
                 tensors[position].detach().copy_(copy)

@@ -1,4 +1,4 @@
-"""What a kernel assumes of its inputs' values, and does not check itself."""
+"""What a kernel assumes of its inputs, and does not check itself."""
 
 import torch
 
@@ -11,3 +11,13 @@ def check_divisor(tensor: torch.Tensor) -> None:
         torch.ops.aten._assert_async.default(tensor.all())
     elif not tensor.all():
         raise DivisorError("ZeroDivisionError: an integer is divided by zero")
+
+
+def laid_out_like(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """The tensor itself if its axes lie in the order of these strides, and otherwise a copy."""
+    if tensor.stride() == strides:
+        return tensor
+    order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
+    if tensor.permute(order).is_contiguous():
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)

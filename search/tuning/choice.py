@@ -157,7 +157,8 @@ def borrowing(result: TuneResult, others: Iterable[TuneResult]) -> TuneResult:
     nearest = min(
         similar, key=lambda other: abs(log(other.task.program.bytes_moved / task.program.bytes_moved)), default=None
     )
-    if nearest and nearest.schedule and result.source == "default" and result.generated_us is None:
+    is_unmeasured = result.source != "search" and not (result.generated_us or result.library_us or result.error)
+    if nearest and nearest.schedule and is_unmeasured:
         with suppress(ScheduleError, LoweringError):
             return replace(result, source="search", schedule=replay(task, nearest.schedule.trace))
     return result

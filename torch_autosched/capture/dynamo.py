@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary, ref
 
 import torch
@@ -21,20 +23,20 @@ from torch.fx import GraphModule
 from torch_autosched.capture.pure_tracing import static_inputs, traced_if_pure
 from torch_autosched.exports.serving import MissingKernelError
 from torch_autosched.faults import Faults
-from torch_autosched.graph.broadcasting import Broadcasts
 from torch_autosched.graph.exclusions import label_calls
-from torch_autosched.graph.nodes import first_argument, is_convolution, tensors_of
+from torch_autosched.graph.nodes import first_argument, is_convolution, returns_a_view_of_an_input, tensors_of
 from torch_autosched.graph.partition.extraction import Weights, convolution_precision
-from torch_autosched.graph.sizes import Sizes, Symbols, Values
+from torch_autosched.graph.sizes import Symbols, Values
 from torch_autosched.graph.writes import is_write
 from torch_autosched.lowering.collector import collector_paused
 from torch_autosched.ops.decompositions import decompositions
 from torch_autosched.search.tuning.scheduler import Budget
-from torch_autosched.session.graphs import Compiled
-from torch_autosched.session.routing import GraphKey
+from torch_autosched.session.graphs import Compiled, Run
 from torch_autosched.session.session import Session
+from torch_autosched.session.sources import GraphKey, Source
 from torch_autosched.torch_internals import (
     RECOMPILE_LOGGER,
+    ShapeGuards,
     frame_being_traced,
     inputs_being_traced,
     is_autocast_on,
@@ -48,8 +50,29 @@ from torch_autosched.torch_internals import (
 
 ACTIVE_SESSION: ContextVar[Session | None] = ContextVar("autosched_session", default=None)
 SESSIONS_BY_PLACE: WeakValueDictionary[str, Session] = WeakValueDictionary()  # "file:line" of what the backend traced
+_OBSERVER: ContextVar[Callable[[Visit], Any] | None] = ContextVar("autosched_observer", default=None)
+ENTRY_NAME = "autosched_"  # starts that of each function through which a wrapper calls its model
 
 _SETTING_DATA = ("set_", "shallow_copy_data_", "resize_storage_bytes_")
+
+
+class Visit(NamedTuple):
+    """A graph that is about to `run` on `args`. Nothing is `compiled` if it is to run as traced."""
+
+    compiled: Compiled | None
+    args: list[Any]
+    frame: Frame
+    run: Run
+
+
+@contextmanager
+def observing(observer: Callable[[Visit], Any]) -> Iterator[None]:
+    """Meanwhile it is called in the place of each graph that this thread would run."""
+    token = _OBSERVER.set(observer)
+    try:
+        yield
+    finally:
+        _OBSERVER.reset(token)
 
 
 @dataclass(frozen=True)
@@ -77,11 +100,20 @@ class Frame:
         self.awaiting_backward: Session | None = None  # which may come after the model is gone
         self.allowance = allowance
         self.graphs: list[CapturedGraph] = []
+        self.guards: ShapeGuards | None = None  # only if it is the whole of a wrapper's call
 
     @property
     def is_repeatable(self) -> bool:
         """Whether a call leaves no trace but in the random state."""
         return len(self.graphs) == 1 and not self.graphs[0].inputs.change
+
+    @cached_property
+    def only_reads_its_arguments(self) -> bool:
+        """If so, a copy of an argument does as well as the argument."""
+        forward = self.graphs[0]
+        changes_one = forward.inputs.are_reshaped or not forward.inputs.mutated <= forward.inputs.static
+        # What a training graph saves for its backward pass is among its results, and may well be an input.
+        return not changes_one and (len(self.graphs) > 1 or not forward.returns_a_view_of_an_input)
 
     def settled(self, session: Session) -> list[Compiled]:
         return [compiled for (graph, *_), compiled in session.router.graphs.items() if graph in self.graphs]
@@ -95,6 +127,8 @@ class Frame:
         if compiled is None:
             self.graphs.clear()
             return module.forward
+        if (traced := frame_being_traced()).code.co_name.startswith(ENTRY_NAME) and not traced.ends_in_graph_break:
+            self.guards = ShapeGuards()
 
         def call(*args: Any) -> Any:
             # Dynamo may reuse this for a call under forward-mode autograd or a functorch transform, which kernels skip.
@@ -141,9 +175,12 @@ class CapturedGraph:
         self._frame = frame
         self._is_forward = not frame.graphs
         self._symbols = Symbols(module.graph)
-        self._broadcasts = Broadcasts(module.graph) if self._symbols.all else None
         convolutions = filter(is_convolution, module.graph.nodes)
         self._has_gpu_convolution = any(tensor.is_cuda for node in convolutions for tensor in tensors_of(node))
+
+    @property
+    def returns_a_view_of_an_input(self) -> bool:
+        return returns_a_view_of_an_input(self._module.graph)
 
     def __call__(self, args: list[Any]) -> Any:
         if is_autocast_on():  # the graph holds the casts that were asked for when it was traced
@@ -160,12 +197,21 @@ class CapturedGraph:
         frame.awaiting_backward = session if self is not frame.graphs[-1] else None
         if session is None:
             return self._module.forward(*args)
-        values = self._symbols.read(args)
-        compiled = session.router.routes.get(self._key(values)) or self._add(session, values, args)
+        values, compiled = self._symbols.read(args), None
+        if session.survey is not None:
+            for graph in self._with_backward(values):
+                # A backward graph is counted with its forward one.
+                session.survey.note(graph._key(values), self._source_of(graph, session, args), self._is_forward)
+        else:
+            compiled = session.router.routes.get(self._key(values)) or self._add(session, values, args)
         if session.is_capturing:
             for graph in self._with_backward(values):
                 session.router.routes[graph._key(values)].calls += 1
-        return compiled.run(args)
+        run = compiled.run if compiled else self._run_as_traced
+        return observe(Visit(compiled, args, frame, run)) if (observe := _OBSERVER.get()) else run(args)
+
+    def _run_as_traced(self, args: list[Any]) -> Any:
+        return self._module.forward(*args)
 
     def _key(self, values: Values) -> GraphKey:
         # Dynamo traces again when matmul's precision is changed, but not when cuDNN's is.
@@ -176,20 +222,25 @@ class CapturedGraph:
         graphs = self._frame.graphs if self._is_forward else [self]
         return [graph for graph in graphs if values.keys() >= set(graph._symbols.all)]
 
-    def _add(self, session: Session, values: Values, args: Sequence[Any]) -> Compiled:
-        # Compiling is no part of the call, so a mode that watches the call must not see it.
-        with session.lock, without_modes():
+    def _source_of(self, graph: CapturedGraph, session: Session, args: Sequence[Any]) -> Source:
+        """`graph` is this one, whose arguments these are, or its backward graph."""
+        if graph not in session.router.sources:
             parameters = frozenset(n for n, arg in enumerate(args) if isinstance(arg, torch.nn.Parameter))
             fixed = parameters | self.inputs.static
             is_inference = len(self._frame.graphs) == 1
             freezes = session.options.freeze and is_inference
             weights = Weights(parameters, fixed - self.inputs.mutated if freezes else frozenset(), fixed)
+            session.router.sources[graph] = Source(graph._module, weights if graph is self else Weights(), is_inference)
+        return session.router.sources[graph]
+
+    def _add(self, session: Session, values: Values, args: Sequence[Any]) -> Compiled | None:
+        if session.is_prepared:
+            return session.serving(self._key(values), self._source_of(self, session, args))
+        # Compiling is no part of the call, so a mode that watches the call must not see it.
+        with session.lock, without_modes():
             for graph in self._with_backward(values):
                 if (key := graph._key(values)) not in session.router.routes:
-                    own = {symbol: values[symbol] for symbol in graph._symbols.all}
-                    sizes = Sizes(own, graph._broadcasts.symbols_to_fix(own) if graph._broadcasts else ())
-                    its_weights = weights if graph is self else Weights()
-                    session.router.add(key, graph._module, graph._symbols, sizes, its_weights, is_inference)
+                    session.router.add(key, self._source_of(graph, session, args))
             if not session.is_capturing:
                 allowance, self._frame.allowance = self._frame.allowance, None
                 session.settle(allowance() if allowance else None)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import types
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +10,9 @@ from typing import Any
 import torch
 
 from torch_autosched.capture.dynamo import ACTIVE_SESSION, shared_backend
-from torch_autosched.capture.twin import twin_of
+from torch_autosched.capture.entry import entry_for
+from torch_autosched.capture.skeleton import Skeleton
+from torch_autosched.capture.twin import routed
 from torch_autosched.comparing.example import Example
 from torch_autosched.exports.standalone import write_export
 from torch_autosched.lowering.collector import collector_paused
@@ -21,16 +21,7 @@ from torch_autosched.session.flows import capture_example, tune_captured
 from torch_autosched.session.session import Session
 from torch_autosched.torch_internals import recompile_limits_multiplied
 
-_serial_numbers = itertools.count()
 _wrappers_by_kind: Counter[str] = Counter()
-
-
-def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return function(*args, **kwargs)
-
-
-def _call_forward(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return module.forward(*args, **kwargs)
 
 
 class Wrapper:
@@ -39,16 +30,17 @@ class Wrapper:
     def __init__(self, model: Any, session: Session) -> None:
         self.session = session
         self.keeps_original = False
+        self.calls: list[Skeleton] = []  # between them they reach each graph that was tuned
         self._kind = getattr(model, "__qualname__", type(model).__qualname__)
         _wrappers_by_kind[self._kind] += 1
-        # Dynamo caches, and counts recompiles, by code object: this gives each wrapper its own.
-        template = _call_forward if isinstance(model, torch.nn.Module) else _call
-        code = template.__code__.replace(co_name=f"autosched_{next(_serial_numbers)}")
-        entry = types.FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__})
-        self._compiled = torch.compile(entry, backend=shared_backend, dynamic=session.options.dynamic)
+        self._compiled = torch.compile(entry_for(model), backend=shared_backend, dynamic=session.options.dynamic)
+
+    def routes(self, path: str) -> bool:
+        """Whether calls of that submodule, or of one inside it, are compiled when they are made from outside."""
+        return False
 
     @torch.compiler.disable
-    def run(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], path: str = "") -> Any:
         token, sharers = ACTIVE_SESSION.set(self.session), _wrappers_by_kind[self._kind]
         try:
             if sharers == 1:
@@ -59,19 +51,13 @@ class Wrapper:
         finally:
             ACTIVE_SESSION.reset(token)
 
-    def wrap(self, model: Any) -> Any:
+    def wrap(self, model: Any, path: str = "") -> Any:
         """A callable like `model`. For a module, a second face on the very same state."""
-        if not isinstance(model, torch.nn.Module):
-            return TunedFunction(model, self)
-
-        @functools.wraps(model.forward)
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            return self.run(model, args, kwargs)
-
-        return twin_of(model, self, forward)
+        return routed(model, self, path) if isinstance(model, torch.nn.Module) else TunedFunction(model, self)
 
     def export(self, path: AnyPath, sources: AnyPath | None = None) -> None:
         """Write the model's choices to one JSON file, and if `sources` names a folder, its kernels' source there."""
+        self.session.background.wait()
         with self.session.lock:
             write_export(self.session.choices.export(), path, sources)
 

@@ -77,7 +77,7 @@ def export(settings: Namespace) -> Outcome:
     merged = Export(origin=" and ".join(sources))
     read = [_choices(source, settings) for source in sources]
     for choices in read:
-        merged.add(choices.entries.values(), choices.verdicts)
+        merged.merge(choices)
     if settings.output and is_for_database(settings.output):
         for source, choices in zip(sources, read):
             add_to_database(choices if names_a_model(source, settings) else source, SqliteDatabase(settings.output))

@@ -23,11 +23,12 @@ Call = Callable[[], tuple[Any, Sequence[Any]]]  # gives what the model returns, 
 
 
 class Example:
-    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], wants_grad: bool | None = None
+    ) -> None:
         self._call = model, args, dict(kwargs)
         tensors = _tensors_in((args, kwargs))
-        is_training = isinstance(model, torch.nn.Module) and model.training
-        self._wants_grad = torch.is_grad_enabled() and (is_training or any(t.requires_grad for t in tensors))
+        self._wants_grad = is_for_training(model, args, kwargs) if wants_grad is None else wants_grad
         self._fake_modes: dict[int, Any] = {id(t.fake_mode): t.fake_mode for t in tensors if isinstance(t, FakeTensor)}
         self.has_values = not self._fake_modes and not any(tensor.is_meta for tensor in tensors)
         self._written: set[int] = set()  # the ids of the storages that a call has been seen to write
@@ -61,10 +62,10 @@ class Example:
             name: tensor.detach() for name, tensor in effects.items() if is_plain(tensor) and not tensor.is_quantized
         }
 
-    def rehearse(self) -> float:
+    def rehearse(self, wrap: Wrap = lambda model: model) -> float:
         """The seconds that the original takes. Later calls share the copied tensors that this one leaves unchanged."""
         memo = dict(self._fake_modes)
-        seconds = seconds_of(self._watched(lambda model: model, memo))
+        seconds = seconds_of(self._watched(wrap, memo))
         sources = _copied_tensors(memo)
         self._unchanged = {id(t): memo[id(t)] for t in sources if t.is_leaf and self._is_unchanged(t, memo[id(t)])}
         return seconds
@@ -128,6 +129,11 @@ class Example:
             return results, ()
 
         return call
+
+
+def is_for_training(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    is_training = isinstance(model, torch.nn.Module) and model.training
+    return torch.is_grad_enabled() and (is_training or any(t.requires_grad for t in _tensors_in((args, kwargs))))
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from math import inf
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch_autosched.exports.entry import Entry, is_time
 from torch_autosched.lowering.errors import AutoschedError
@@ -19,20 +19,36 @@ from torch_autosched.search.store.schema import is_database
 
 FORMAT, FORMAT_VERSION = "torch-autosched kernels", 1
 MOST_BYTES, DEEPEST = 64 << 20, 64
-_SPREAD = ("tasks", "computation", "inputs", "computes", "trace", "verdicts")  # one item to a line
+_SPREAD = ("tasks", "computation", "inputs", "computes", "trace", "verdicts", "ranges")  # one item to a line
 
 
 class ExportError(AutoschedError):
     """An exported file cannot be read or written."""
 
 
+class Range(NamedTuple):
+    """The top of each of a graph's symbols, in the order of its inputs. Those at the `fixed` positions never vary."""
+
+    graph: str
+    tops: tuple[int, ...]
+    fixed: tuple[int, ...]
+
+
 @dataclass
 class Export:
-    """`verdicts` says, for a hash of a model's tasks, whether the original beat the tuned model as a whole."""
+    """`verdicts` says, for a hash of a model's tasks, whether the original beat the tuned model as a whole.
+
+    `ranges` has, for a hash of a graph with run-time sizes, each range of them that has kernels.
+    """
 
     entries: dict[tuple[str, str], Entry] = field(default_factory=dict)
     verdicts: dict[str, Verdict] = field(default_factory=dict)
     origin: str = "this process"
+    ranges: set[Range] = field(default_factory=set)
+
+    def merge(self, other: Export) -> None:
+        self.add(other.entries.values(), other.verdicts)
+        self.ranges |= other.ranges
 
     def add(self, entries: Iterable[Entry], verdicts: Mapping[str, Verdict]) -> None:
         """Keeps the best for each task and target."""
@@ -54,7 +70,8 @@ class Export:
         with _blaming(os.fspath(path)):
             data = _document(Path(path).expanduser())
             verdicts = {model: _verdict(times) for model, times in data["verdicts"].items()}
-        export = Export(verdicts=verdicts, origin=os.fspath(path))
+            ranges = set(map(_range, data.get("ranges", ())))
+        export = Export(verdicts=verdicts, origin=os.fspath(path), ranges=ranges)
         for number, task in enumerate(data["tasks"], 1):
             with _blaming(f"{export.origin}: task {number} of {len(data['tasks'])}"):
                 export.add([Entry.from_json(task)], {})
@@ -73,6 +90,7 @@ class Export:
                     "version": FORMAT_VERSION,
                     "tasks": [entry.to_json() for entry in entries],
                     "verdicts": {model: asdict(self.verdicts[model]) for model in sorted(self.verdicts)},
+                    **({"ranges": [one._asdict() for one in sorted(self.ranges)]} if self.ranges else {}),
                 }
             )
             if len(text) >= MOST_BYTES:
@@ -139,6 +157,13 @@ def _verdict(times: Any) -> Verdict:
     if not isinstance(times, dict) or not all(is_time(times.get(name)) for name in ("original_us", "tuned_us")):
         raise ValueError("a verdict needs a positive original_us and tuned_us")
     return Verdict(times["original_us"], times["tuned_us"])
+
+
+def _range(data: Any) -> Range:
+    graph, tops, fixed = (data[name] for name in Range._fields)
+    if not isinstance(graph, str) or not all(type(number) is int and number >= 0 for number in (*tops, *fixed)):
+        raise ValueError("a range needs a graph's hash, and whole numbers as its tops and fixed positions")
+    return Range(graph, tuple(tops), tuple(fixed))
 
 
 def _laid_out(value: Any, indent: str = "") -> str:

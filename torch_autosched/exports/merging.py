@@ -36,7 +36,7 @@ def merge(sources: AnyPath | Iterable[AnyPath], destination: AnyPath) -> None:
     else:
         merged = Export(origin=" and ".join(map(str, sources)) or "an empty list of sources")
         for export in map(read_either, sources):
-            merged.add(export.entries.values(), export.verdicts)
+            merged.merge(export)
         merged.write(destination)
 
 

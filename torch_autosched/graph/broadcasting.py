@@ -21,10 +21,10 @@ _WITH_WINDOWS = ("convolution", "avg_pool", "max_pool")  # their results' sizes 
 
 class Broadcasts:
     def __init__(self, graph: Graph) -> None:
-        self._sizes = {size for node in graph.nodes if _may_broadcast(node) for size in _unmatched_sizes(node)}
+        self.sizes = {size for node in graph.nodes if _may_broadcast(node) for size in _unmatched_sizes(node)}
 
     def symbols_to_fix(self, values: Values) -> frozenset[sympy.Symbol]:
-        known = (size for size in self._sizes if size.free_symbols <= values.keys())
+        known = (size for size in self.sizes if size.free_symbols <= values.keys())
         return frozenset(symbol for size in known if size.xreplace(values) == 1 for symbol in size.free_symbols)
 
 

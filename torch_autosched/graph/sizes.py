@@ -1,4 +1,4 @@
-"""A graph's run-time sizes. One set of kernels serves a range: each symbol up to the next power of two."""
+"""A graph's run-time sizes. One set of kernels serves a range: each symbol from 1 up to its top."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import is_nested_int
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import ALIGNMENT, Buffer
 from torch_autosched.lowering.ir.index import Extent, Size, next_power_of_two
-from torch_autosched.torch_internals import PythonPrinter
+from torch_autosched.torch_internals import as_python
 
 _SMALLEST_RANGE = 8
 Number = int | torch.SymInt
@@ -74,24 +74,39 @@ class Symbols:
 
 
 class Sizes:
-    """The range around one call's `values`. The `fixed` symbols have their values alone, as constants do."""
+    """A range around one call's `values`, by default up to the next powers of two.
 
-    def __init__(self, values: Values | None = None, fixed: Collection[sympy.Symbol] = ()) -> None:
-        self.values, self._fixed = dict(values or {}), frozenset(fixed)
-        self._largest = {symbol: n if symbol in fixed else _top_of_range(n) for symbol, n in self.values.items()}
+    The `fixed` symbols have their values alone, as constants do.
+    """
+
+    def __init__(
+        self, values: Values | None = None, fixed: Collection[sympy.Symbol] = (), tops: Values | None = None
+    ) -> None:
+        self.values, self.fixed = dict(values or {}), frozenset(fixed)
+        tops = tops or {symbol: top_of_range(n) for symbol, n in self.values.items()}
+        self.tops = {symbol: n if symbol in fixed else tops[symbol] for symbol, n in self.values.items()}
         self._evaluated: dict[Any, int] = {}
 
     @property
     def key(self) -> Hashable:
         """Equal for the calls of one graph that the same kernels serve."""
-        return self._fixed, tuple(self._largest.values())
+        return self.fixed, tuple(self.tops.values())
+
+    @property
+    def volume(self) -> int:
+        return math.prod(self.tops.values())
+
+    def covers(self, values: Values, to_fix: Collection[sympy.Symbol]) -> bool:
+        """Whether its kernels serve a call with these values, for which some symbols must be constants."""
+        is_inside = (values[s] == top if s in self.fixed else values[s] <= top for s, top in self.tops.items())
+        return self.fixed.issuperset(to_fix) and all(is_inside)
 
     def knows(self, tensor: torch.Tensor) -> bool:
         numbers = (*tensor.shape, *tensor.stride(), tensor.storage_offset()) if tensor.layout == torch.strided else None
         return numbers is not None and all(map(self.can_evaluate, numbers))
 
     def can_evaluate(self, number: Number) -> bool:
-        return isinstance(found := expression(number), int) or found.free_symbols <= self._largest.keys()
+        return isinstance(found := expression(number), int) or found.free_symbols <= self.tops.keys()
 
     def is_extent(self, value: object) -> bool:
         """Whether it is a number that a kernel can take as it takes a size."""
@@ -101,11 +116,11 @@ class Sizes:
 
     def varying(self, number: Number) -> Any:
         """The expression of a number that is not the same throughout the range, else None."""
-        return None if isinstance(found := expression(number), int) or found.free_symbols <= self._fixed else found
+        return None if isinstance(found := expression(number), int) or found.free_symbols <= self.fixed else found
 
     def largest(self, number: Number) -> int:
         if not isinstance(found := expression(number), int) and found not in self._evaluated:
-            self._evaluated[found] = int(found.subs(self._largest))
+            self._evaluated[found] = int(found.subs(self.tops))
         return found if isinstance(found, int) else self._evaluated[found]
 
     def example(self, found: Any) -> int:
@@ -115,7 +130,7 @@ class Sizes:
         return self.largest(tensor.numel())
 
 
-def _top_of_range(value: int) -> int:
+def top_of_range(value: int) -> int:
     return max(_SMALLEST_RANGE, next_power_of_two(value))
 
 
@@ -144,6 +159,6 @@ class Parameters:
 
 
 def evaluator(symbols: Sequence[sympy.Symbol], expressions: Sequence[Any]) -> Callable[..., tuple[int, ...]]:
-    """A function from the symbols' values to the expressions', as PyTorch prints them for its own guards."""
-    results = "".join(f"{PythonPrinter().doprint(found)}, " for found in expressions)
+    """A function from the symbols' values to the expressions'."""
+    results = "".join(f"{as_python(found)}, " for found in expressions)
     return eval(f"lambda {', '.join(map(str, symbols))}: ({results})", {"math": math, "torch": torch})

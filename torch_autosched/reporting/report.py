@@ -11,7 +11,7 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from torch_autosched.choices import ON_CUDA_GRAPHS, Choices, Identity
+from torch_autosched.choices import ON_A_VARIANT, ON_CUDA_GRAPHS, Choices, Identity
 from torch_autosched.exports.file import Export, is_export
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.files import AnyPath, write_atomically
@@ -75,7 +75,9 @@ class Report:
         self.tasks = {identity: TaskRow.of(choice) for identity, choice in record.tasks.items()}
         self.histories = {identity: choice.history for identity, choice in record.tasks.items() if choice.history}
         self.generated_flops, self.total_flops = record.generated_flops, record.total_flops
-        self.verdicts = [verdict for key, verdict in record.verdicts if not key.startswith(ON_CUDA_GRAPHS)]
+        self.verdicts = [
+            verdict for key, verdict in record.verdicts if not key.startswith((ON_CUDA_GRAPHS, ON_A_VARIANT))
+        ]
         self.replays = [verdict for key, verdict in record.verdicts if key.startswith(ON_CUDA_GRAPHS)]
         self.choices = record.export()
         self.fallbacks, self.notes = record.fallbacks, record.notes  # not copied, since any call may add to them

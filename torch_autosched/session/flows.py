@@ -6,12 +6,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
 from torch_autosched.comparing.example import Example, Wrap
-from torch_autosched.comparing.race import reserved_seconds
+from torch_autosched.comparing.race import Entrant, reserved_seconds
 from torch_autosched.faults import brief
 from torch_autosched.search.tuning.scheduler import Budget
 from torch_autosched.session.checking import check_model
@@ -27,20 +28,37 @@ _NOT_REPEATABLE = "a graph records gradients or changes its inputs"
 
 def capture_example(session: Session, example: Example, tuned: Wrap) -> None:
     """Make the example call, so that the session sees all its graphs."""
-    session.is_capturing, earlier_breaks = True, graph_breaks()
+    session.is_capturing = True
     try:
-        example.run(tuned)
+        with noting_graph_breaks(session):
+            example.run(tuned)
     finally:
         session.is_capturing = False
+
+
+@contextmanager
+def noting_graph_breaks(session: Session) -> Iterator[None]:
+    earlier_breaks = graph_breaks()
+    yield
     for message in graph_breaks() - earlier_breaks:
         session.choices.note_fallback("Python code", f"Dynamo cannot trace it: {message.strip().splitlines()[0]}")
 
 
 def tune_captured(session: Session, example: Example, tuned: Wrap) -> bool:
     """Search for the captured graphs. Returns whether to keep the original, as the result is wrong or no faster."""
-    graphs, allowance, call_s = session.graphs, replace(session.budget), None
+    graphs = session.graphs
+    entrants = search(session, example, tuned)
+    is_wrong = bool(graphs) and not check_model(session, example, tuned, has_run_eager=isinstance(entrants, tuple))
+    if isinstance(entrants, tuple) and session.has_searched and not is_wrong and len(session.graphs) == len(graphs):
+        time_generated_kernels(session, entrants[1])
+    return session.conclude(graphs, entrants, is_wrong)
+
+
+def search(session: Session, example: Example, tuned: Wrap) -> Entrants:
+    """Settle all graphs, but keep some of the budget for a race on the example. Returns the entrants for that."""
+    allowance, call_s = replace(session.budget), None
     entrants: Entrants = "nothing was searched"
-    if session.referee.wants_a_race(graphs) and session.router.pending_tasks() and not allowance.is_spent:
+    if session.referee.wants_a_race(session.graphs) and session.router.pending_tasks() and not allowance.is_spent:
         start = time.monotonic()
         try:
             call_s = example.rehearse()
@@ -52,13 +70,14 @@ def tune_captured(session: Session, example: Example, tuned: Wrap) -> bool:
         allowance.seconds = session.budget.seconds - reserved_seconds(call_s, session.budget.seconds)
     session.settle(allowance)
     session.warn_about_idle_options()
-    is_wrong = bool(graphs) and not check_model(session, example, tuned, has_run_eager=bool(call_s))
-    if isinstance(entrants, tuple) and session.has_searched and not is_wrong and len(session.graphs) == len(graphs):
-        with session.faults.contained("timing the generated kernels", "the report gives only their share of the FLOPs"):
-            start = time.monotonic()
-            session.choices.generated_s, session.choices.total_s = generated_and_total_seconds(session, entrants[1])
-            session.budget.spend(time.monotonic() - start, 0)
-    return session.conclude(graphs, entrants, is_wrong)
+    return entrants
+
+
+def time_generated_kernels(session: Session, tuned: Entrant, is_quick: bool = True) -> None:
+    with session.faults.contained("timing the generated kernels", "the report gives only their share of the FLOPs"):
+        start = time.monotonic()
+        session.choices.generated_s, session.choices.total_s = generated_and_total_seconds(session, tuned, is_quick)
+        session.budget.spend(time.monotonic() - start, 0)
 
 
 def allowance_for_graph(session: Session, more_may_follow: bool, is_repeatable: bool) -> Budget:

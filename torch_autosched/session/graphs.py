@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch_autosched.graph.passes.pipeline import rewritten
 from torch_autosched.graph.passes.setting import Setting
 from torch_autosched.graph.runtime.cuda_graphs import Replayer
 from torch_autosched.graph.runtime.stand_in import stand_in
+from torch_autosched.graph.runtime.substitution import Substituted
 from torch_autosched.graph.sizes import Sizes
 from torch_autosched.log import LOGGER
 from torch_autosched.lowering.backends.registry import native_kind
@@ -41,6 +42,8 @@ class Compiled:
     calls: int = 0
     generated_flops: int = 0
     replayer: Replayer | None = None  # if it can run as a CUDA graph
+    substituted: Substituted | None = None  # the graph with its kernels, which `run` calls once it is settled
+    is_searched: bool = True  # not if it is there only in case, for calls that a workload never made
 
 
 class Extractor:
@@ -58,6 +61,7 @@ class Extractor:
         self._options, self._faults, self._runs_kernels = options, faults, runs_kernels
         self._excluded, self._exported, self._tuned_share = excluded, exported, tuned_share
         self._targets: dict[torch.device, Target] = {}
+        self._rewritten: dict[Hashable, tuple[GraphModule, list[str]]] = {}  # passes do the same for every range
         self.skipped_passes: set[str] = set()  # they gave a wrong result
         self.foreign_device: torch.device | None = None  # holds a graph's tensors, and the target cannot run there
 
@@ -70,11 +74,13 @@ class Extractor:
     def gpus(self) -> list[int]:
         return [target.device_index for target in self._targets.values() if not target.is_on_host]
 
-    def compiled(self, module: GraphModule, sizes: Sizes, weights: Weights, is_inference: bool) -> Compiled:
-        device = _main_device(module)
-        if device not in self._targets:
+    def target_of(self, module: GraphModule) -> Target:
+        if (device := _main_device(module)) not in self._targets:
             self._targets[device] = self._options.target_for(device, must_compile=not self._runs_kernels)
-        target = self._targets[device]
+        return self._targets[device]
+
+    def compiled(self, module: GraphModule, sizes: Sizes, weights: Weights, is_inference: bool) -> Compiled:
+        device, target = _main_device(module), self.target_of(module)
         if self._runs_kernels and device.type != target.device:
             self.foreign_device, device = device, torch.device(target.device)
 
@@ -99,7 +105,10 @@ class Extractor:
     def _extraction(
         self, module: GraphModule, sizes: Sizes, setting: Setting, device: torch.device, skipped: Collection[str]
     ) -> tuple[Extraction, list[str]]:
-        module, passes = rewritten(with_exclusions(module, setting.excluded), setting, self._faults, skipped)
+        if (key := (module, setting, frozenset(skipped))) not in self._rewritten:
+            with_marks = with_exclusions(module, setting.excluded)
+            self._rewritten[key] = rewritten(with_marks, setting, self._faults, skipped)
+        module, passes = self._rewritten[key]
         return extract(module, setting.target, device, setting.weights, sizes, self._faults, setting.excluded), passes
 
 

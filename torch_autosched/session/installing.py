@@ -21,7 +21,7 @@ from torch_autosched.session.kernels import Kernels
 @collector_paused()
 def install(graph: Compiled, kernels: Kernels, cuda_graphs: bool | None, faults: Faults, choices: Choices) -> None:
     """Where `cuda_graphs` is None, a graph that can be replayed waits for the referee to switch that on."""
-    extraction, graph.replayer = graph.extraction, None
+    extraction, graph.replayer, graph.substituted = graph.extraction, None, None
 
     def replayed(forward: Forward) -> Forward:
         in_place = {*extraction.weights.in_place, *written_inputs(extraction.module.graph)}
@@ -35,7 +35,7 @@ def install(graph: Compiled, kernels: Kernels, cuda_graphs: bool | None, faults:
         chosen = kernels.of(extraction)
         run = substitute(extraction, chosen, Symbols(extraction.module.graph), wrapped)
         graph.run = guarding_writes(run, traced, extraction.weights.parameters)
-        used = chosen
+        graph.substituted, used = run, chosen
 
     calls = max(1, graph.calls)
     for (op, reason), count in _left_to_pytorch(extraction, kernels).items():
@@ -50,7 +50,7 @@ def _can_replay(graph: Compiled, is_asked: bool) -> bool:
     """As a CUDA graph. Unasked, not with sizes that vary, as each would take a recording and its memory."""
     if not graph.setting.is_inference or graph.setting.target.is_on_host:
         return False
-    if graph.sizes.values and not is_asked:
+    if graph.sizes.values.keys() - graph.sizes.fixed and not is_asked:
         return False
     if (obstacle := replay_obstacle(graph.extraction.module.graph)) and is_asked:
         warnings.warn(f"a graph runs without a CUDA graph, as {obstacle}", stacklevel=1)

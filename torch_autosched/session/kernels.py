@@ -7,7 +7,7 @@ import os
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -131,6 +131,9 @@ class Kernels:
         with surviving("some tasks will be missing from the database"):
             for task in tasks:
                 self.database.add_use(task, library_competes(task, self._options.library))
+
+    def forget_all_but(self, identities: Collection[Identity]) -> None:
+        self.results = {identity: result for identity, result in self.results.items() if identity in identities}
 
     def leave_to_pytorch(self, result: TuneResult, reason: str) -> None:
         self.results[result.task.identity] = _left_to_pytorch(result, reason)

@@ -13,8 +13,10 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from torch_autosched.choices import Choices
+from torch_autosched.exports.serving import MissingKernelError
 from torch_autosched.faults import Faults
 from torch_autosched.graph.exclusions import labels_of, labels_to_exclude
+from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.options import Options
 from torch_autosched.process_choices import PROCESS_CHOICES
 from torch_autosched.reporting.report import Report, show
@@ -22,10 +24,13 @@ from torch_autosched.search.measure.runner import shared_runner
 from torch_autosched.search.task import deduplicate
 from torch_autosched.search.tuning.choice import TuneResult
 from torch_autosched.search.tuning.scheduler import Budget
+from torch_autosched.session.background import Background
 from torch_autosched.session.graphs import Compiled, Extractor
 from torch_autosched.session.installing import install
 from torch_autosched.session.kernels import Kernels
 from torch_autosched.session.routing import Router
+from torch_autosched.session.sources import GraphKey, Source
+from torch_autosched.session.survey import Survey
 from torch_autosched.session.verdicts import Entrants, Referee
 
 
@@ -36,6 +41,8 @@ class Session:
         self.options, self.budget = options, options.budget()
         self.lock = threading.RLock()
         self.is_capturing = False
+        self.survey: Survey | None = None  # while graphs are only noted, with the sizes that they are called with
+        self.is_prepared = False  # for ranges that the user has given, so that no call is to wait for a kernel
         self.has_differed = False  # from eager, on the example
         self.has_searched = False  # since the last conclusion
 
@@ -49,6 +56,8 @@ class Session:
         self.extractor = Extractor(options, self.faults, runs_kernels, excluded, exported, self.kernels.tuned_share)
         self.router = Router(self.extractor, self.kernels, uses_ranges=runs_kernels)
         self.referee = Referee(options, self.router, self.extractor, self.kernels, self.choices)
+
+        self.background = Background(self.lock, self.faults)
 
         if runs_kernels:
             options.require_runnable()
@@ -64,6 +73,23 @@ class Session:
     @property
     def results(self) -> list[TuneResult]:
         return list(self.kernels.results.values())
+
+    def serving(self, call: GraphKey, source: Source) -> Compiled | None:
+        """For a prepared session, the graph for sizes that no call has had yet. None while its kernels are built."""
+        if found := self.router.route_within_a_range(call, source):
+            return found
+        tops = self.router.tops_around(call, source)
+        if self.options.strict and self.kernels.server:
+            origin, sizes = self.kernels.server.export.origin, source.described(source.values(call))
+            raise MissingKernelError(f"{origin} has no kernels for a call with {sizes}, which is past its ranges")
+
+        def build() -> None:
+            if not self.router.route_within_a_range(call, source):  # an earlier build may have come to serve it
+                self.router.add_range(call, source, source.sizes(source.values(call), tops))
+                self.settle(None)
+
+        self.background.start(call._replace(sizes=source.sizes(source.values(call), tops).key), build)
+        return None
 
     def settle(self, allowance: Budget | None) -> None:
         """Choose a kernel for each new task, searching within `allowance` if given, and put them in place."""
@@ -81,7 +107,7 @@ class Session:
         tasks, has_searched = router.pending_tasks(), False
         records_gradients = not all(graph.setting.is_inference for graph in router.pending)
         kernels.pin(tasks)
-        if allowance and not allowance.is_spent and (new := kernels.unknown(tasks)):
+        if allowance and not allowance.is_spent and (new := kernels.unknown(router.pending_tasks(to_search=True))):
             kernels.search(new, allowance, self.budget)
             has_searched = True
         # Where the library wins a product, the steps around it fuse with their neighbours, into other tasks.
@@ -105,8 +131,13 @@ class Session:
             self.choices.add(kernels.results[task.identity], earlier + task.count, *omitted)
         for graph in router.pending:
             install(graph, kernels, self.options.cuda_graphs, self.faults, self.choices)
+        self.choices.ranges |= router.pending_ranges()
         self.has_searched |= has_searched
         self.report.refresh()
+
+    def require_tasks_on_its_device(self) -> None:
+        if (device := self.extractor.foreign_device) and not self.router.pending_tasks():
+            raise AutoschedError(f"target={self.options.target!r} cannot run tensors on {device}")
 
     def warn_about_idle_options(self) -> None:
         """Once the whole model has been seen, a name that matches nothing is likely a mistake."""

@@ -15,7 +15,8 @@ from torch_autosched.session.suspects import with_probes
 _MOST_TURNS, _ENOUGH_SECONDS = 5, 0.2
 
 
-def generated_and_total_seconds(session: Session, tuned: Entrant) -> tuple[float, float]:
+def generated_and_total_seconds(session: Session, tuned: Entrant, is_quick: bool) -> tuple[float, float]:
+    """One that is not quick, such as a whole workload, goes without a warm-up."""
     runs: list[float] = []
 
     def timed(launcher: Callable[..., Any], *tensors: Any, sizes: tuple[int, ...]) -> Any:
@@ -30,7 +31,8 @@ def generated_and_total_seconds(session: Session, tuned: Entrant) -> tuple[float
         return sum(runs), total
 
     with with_probes(session, Probes(around_runs=lambda launcher: partial(timed, launcher))):
-        turn()  # the first call of a graph looks up its frozen values
+        if is_quick:
+            turn()  # the first call of a graph looks up its frozen values
         turns = [turn()]
         while len(turns) < _MOST_TURNS and sum(total for _, total in turns) < _ENOUGH_SECONDS:
             turns.append(turn())

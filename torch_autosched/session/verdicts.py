@@ -95,11 +95,11 @@ class Referee:
             )
         return verdict
 
-    def key(self, graphs: Sequence[Compiled]) -> str:
+    def key(self, graphs: Sequence[Compiled], with_calls: bool = True) -> str:
         """Equal for models with the same work, in the same graphs. Files store it."""
         work = [
             (
-                graph.calls,
+                graph.calls if with_calls else None,
                 [site.task.identity for site in graph.extraction.sites],
                 [fallback.op for fallback in graph.extraction.fallbacks],
             )

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _TARGET_KEY = re.compile(r"cpu/(128|256|512)-bit/([1-9][0-9]{0,4}) threads/(.*)")
+# Of a processor's features, those that a compiler may use unasked. The others differ even between hosts of one model.
+_INSTRUCTIONS = re.compile("avx|s?sse|fma|f16c|bmi|abm|popcnt|movbe|gfni|asimd|sve|fphp|bf16|i8mm|atomics")
 _KEYS = {
     "thread_schedule": AnnotationKey(("static", "dynamic"), (Loop,)),
     "unroll_factor": AnnotationKey(range(1, 17), (Loop,)),
@@ -112,3 +114,15 @@ class CpuBackend(Backend):
     def for_any_builder(self, target: Target) -> Target:
         cpu = cpu_of(target)
         return replace(target, limits=replace(cpu, compiler_flags=compiler.spelt_out(cpu.compiler_flags)))
+
+    def native_code(self, part: Lowered) -> dict[str, bytes]:
+        from torch_autosched.lowering.backends.cpu.launch import native_code
+
+        return native_code(part)
+
+    def needs(self, target: Target) -> dict[str, list[str]]:
+        return {
+            "architecture": [platform.machine()],
+            "vectors": [f"{8 * cpu_of(target).vector_bytes}-bit"],
+            "instructions": [name for name in processor().features.split() if _INSTRUCTIONS.match(name)],
+        }

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -134,3 +135,15 @@ def loaded_library(source: str, flags: tuple[str, ...] = (), mode: int = ctypes.
     if os.statvfs(cache_folder()).f_flag & os.ST_NOEXEC:
         raise CacheError(f"{path.parent} is mounted noexec; set TORCH_AUTOSCHED_CACHE to another folder")
     raise CompileError(f"cannot load a compiled kernel: {failure}")
+
+
+def library_of(content: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
+    """From memory, since a machine that only serves may have no cache, and may forbid running temporary files."""
+    with tempfile.TemporaryDirectory() as folder, open(os.memfd_create("autosched"), "wb", buffering=0) as file:
+        file.write(content)
+        # The loader takes a name that it has seen for the same library, and the numbers of files are reused.
+        (link := Path(folder, "kernel.so")).symlink_to(f"/proc/self/fd/{file.fileno()}")
+        try:
+            return ctypes.CDLL(str(link), mode)
+        except OSError as error:
+            raise MachineError(f"cannot load a compiled kernel: {error}") from error

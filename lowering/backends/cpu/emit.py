@@ -30,7 +30,7 @@ from torch_autosched.lowering.codegen.writer import Writer, bare
 from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.contraction import written_factors
 from torch_autosched.lowering.ir.expr import Buffer, Load, Op, gathers
-from torch_autosched.lowering.ir.index import Guard, Var
+from torch_autosched.lowering.ir.index import Guard, Size, Var
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import identity
 from torch_autosched.lowering.ir.tree import Loop, walk
@@ -79,6 +79,10 @@ def _check_annotations(nest: Nest) -> None:
         for key in loop.annotations:
             if loop.kind != _ANNOTATED_KINDS[key]:
                 raise LoweringError(f"{key} is for a {_ANNOTATED_KINDS[key]} loop, and {loop} is {loop.kind}")
+
+
+def _has_a_size(guard: Guard) -> bool:
+    return any(isinstance(var, Size) for var in guard.index.vars)
 
 
 class KernelEmitter:
@@ -143,12 +147,17 @@ class KernelEmitter:
         statements = list(statements_in(loop.body))
         if self._lanes[statements[0]].rows is loop:
             self._transpose(statements[0], loop.var)
-        end, limits = str(loop.var.extent), self._limits(loop, statements) if loop.kind == "serial" else []
-        for guard in limits:
-            end = f"at_most({format_first_failure(self._out, guard, loop.var)}, {end})"
+        limits = self._limits(loop, statements) if loop.kind == "serial" else []
+        end = self._end(loop.var, limits)
         unroll = loop.var.extent if loop.kind == "unrolled" else loop.annotations.get("unroll_factor")
         with self._in_blocks(loop, end) as (start, end), self._for(loop.var, unroll, end, start), self._knowing(limits):
             self._body(loop, loop.body)
+
+    def _end(self, var: Var, limits: Sequence[Guard]) -> str:
+        end = str(var.extent)
+        for guard in limits:
+            end = f"at_most({format_first_failure(self._out, guard, var)}, {end})"
+        return end
 
     @contextmanager
     def _in_blocks(self, loop: For, end: str) -> Iterator[tuple[str, str]]:
@@ -179,16 +188,28 @@ class KernelEmitter:
             loops.append(body[0])
         schedule = next((s for loop in loops if (s := loop.annotations.get("thread_schedule"))), "static")
         collapse = f" collapse({len(loops)})" if len(loops) > 1 else ""
+        # The threads share only the iterations that this call's sizes need, or a short call would fall to the first.
+        needed = [g for g in self._needed(loops[-1], list(statements_in(loops[-1].body))) if _has_a_size(g)]
+        variables = {loop.var for loop in loops}
+        limits = {var: [g for g in needed if g.index.vars & variables == {var} and ends(g, var)] for var in variables}
+        bounds = [self._named_end(loop.var, self._end(loop.var, limits[loop.var])) for loop in loops]
+        others = [guard for guard in needed if not any(guard in own for own in limits.values())]
+        schedule = "static, 1" if others and schedule == "static" else schedule
         self._out.line(f"#pragma omp parallel for{collapse} schedule({schedule}) num_threads(threads)")
         self._is_threaded = True
         with ExitStack() as nesting:
-            for loop in loops:
-                nesting.enter_context(self._for(loop.var))
-            self._body(loops[-1], loops[-1].body)
+            for loop, bound in zip(loops, bounds):
+                nesting.enter_context(self._for(loop.var, end=bound))
+            with self._if(format_guards(self._out, others)), self._knowing(needed):
+                self._body(loops[-1], loops[-1].body)
         self._is_threaded = False
 
     def _limits(self, loop: For, statements: Sequence[Statement]) -> list[Guard]:
         """Guards past whose first failure the loop does nothing that matters."""
+        return [g for g in self._needed(loop, statements) if ends(g, loop.var)] + self._unmasked.get(loop, [])
+
+    def _needed(self, loop: For, statements: Sequence[Statement]) -> list[Guard]:
+        """Guards without which an iteration does nothing that matters."""
 
         def matters(statement: Statement) -> bool:
             """Not if only the other statements see its result."""
@@ -198,13 +219,14 @@ class KernelEmitter:
 
         def guards_of(statement: Statement) -> tuple[Guard, ...]:
             # A copy fills its own ragged tile, or its reader would compute on slow denormal garbage.
-            guards = statement.guards + (statement.skippable if statement.reducer or statements[1:] else ())
+            # Past a run-time size it would have far more than one tile to fill.
+            fills_its_tile = not (statement.reducer or statements[1:])
+            guards = statement.guards + tuple(g for g in statement.skippable if _has_a_size(g) or not fills_its_tile)
             return guards + (
                 statement.term_guards if statement.reducer and loop in self._tiles[statement].loops else ()
             )
 
-        common = common_guards(loop, filter(matters, statements), guards_of)
-        return [guard for guard in common if ends(guard, loop.var)] + self._unmasked.get(loop, [])
+        return common_guards(loop, filter(matters, statements), guards_of)
 
     def _transpose(self, statement: Statement, row: Var) -> None:
         lanes = self._lanes[statement]
@@ -337,13 +359,18 @@ class KernelEmitter:
     @contextmanager
     def _for(self, var: Var, unroll: int | None = None, end: str | None = None, start: str = "0") -> Iterator[None]:
         name = identifier(self._out, var)
-        if end is not None and not end.isdigit():  # the unroll pragma is dropped before a compound condition
-            self._out.line(f"const long {(bound := self._out.names.fresh(f'{name}_end'))} = {end};")
-            end = bound
+        end = end and self._named_end(var, end)  # the unroll pragma is dropped before a compound condition
         if unroll:
             self._out.line(f"#pragma GCC unroll {unroll}")
         with self._out.indented(f"for (long {name} = {start}; {name} < {end or var.extent}; {name}++) {{", "}"):
             yield
+
+    def _named_end(self, var: Var, end: str) -> str:
+        if end.isdigit() or end.isidentifier():
+            return end
+        name = self._out.names.fresh(f"{identifier(self._out, var)}_end")
+        self._out.line(f"const long {name} = {end};")
+        return name
 
     @contextmanager
     def _unrolled(self, dims: Sequence[Var]) -> Iterator[None]:

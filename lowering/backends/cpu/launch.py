@@ -12,7 +12,7 @@ from typing import Any
 import torch  # loaded first, so that kernels bind to its OpenMP runtime and share its threads
 
 from torch_autosched.lowering.backends.cpu import thread_memory
-from torch_autosched.lowering.backends.cpu.compile import loaded_library
+from torch_autosched.lowering.backends.cpu.compile import binary, library_of, loaded_library
 from torch_autosched.lowering.backends.cpu.emit import ENTRY_POINT
 from torch_autosched.lowering.backends.cpu.hardware import cpu_of
 from torch_autosched.lowering.codegen.lowered import Lowered, Places
@@ -33,11 +33,19 @@ void autosched_run(const long *table, char *const *starts, int threads, long *fa
     }
 }
 """
+_RUNNER, _KERNEL = "runner.so", "kernel.so"
+
+
+def native_code(lowered: Lowered) -> dict[str, bytes]:
+    kernel = binary(lowered.source, cpu_of(lowered.target).compiler_flags)
+    return {_RUNNER: binary(_RUN + thread_memory.SOURCE), _KERNEL: kernel}
 
 
 @cache
-def _run_function() -> Any:
-    run = loaded_library(_RUN + thread_memory.SOURCE, mode=ctypes.RTLD_GLOBAL).autosched_run
+def _run_function(content: bytes | None) -> Any:
+    mode = ctypes.RTLD_GLOBAL
+    library = library_of(content, mode) if content else loaded_library(_RUN + thread_memory.SOURCE, mode=mode)
+    run = library.autosched_run
     run.argtypes, run.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p], None
     return run
 
@@ -45,24 +53,24 @@ def _run_function() -> Any:
 class _Loaded:
     """A kernel in memory, for as long as this object lives. ctypes itself never unloads a library."""
 
-    def __init__(self, source: str, flags: tuple[str, ...]) -> None:
-        library = loaded_library(source, flags)
+    def __init__(self, source: str, flags: tuple[str, ...], content: bytes | None) -> None:
+        library = library_of(content) if content else loaded_library(source, flags)
         self.address = ctypes.cast(library[ENTRY_POINT], ctypes.c_void_p).value or 0
         weakref.finalize(self, _dlclose, ctypes.c_void_p(library._handle)).atexit = False
 
 
 _dlclose = ctypes.CDLL(None).dlclose
-_in_use: weakref.WeakValueDictionary[tuple[str, tuple[str, ...]], _Loaded] = weakref.WeakValueDictionary()
+_in_use: weakref.WeakValueDictionary[tuple[str, tuple[str, ...], bytes | None], _Loaded] = weakref.WeakValueDictionary()
 
 
 def _loaded(lowered: Lowered) -> _Loaded:
-    key = lowered.source, cpu_of(lowered.target).compiler_flags
+    key = lowered.source, cpu_of(lowered.target).compiler_flags, (lowered.native or {}).get(_KERNEL)
     return _in_use.get(key) or _in_use.setdefault(key, _Loaded(*key))
 
 
 class CpuRun:
     def __init__(self, calls: Sequence[tuple[Lowered, Places]]) -> None:
-        self._run, self._table = _run_function(), array("l")
+        self._run, self._table = _run_function((calls[0][0].native or {}).get(_RUNNER)), array("l")
         self._kernels = [_loaded(lowered) for lowered, _ in calls]
         for kernel, (_, places) in zip(self._kernels, calls):
             self._table.extend([kernel.address, len(places)])

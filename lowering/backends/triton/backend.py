@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import re
+import sysconfig
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -135,6 +136,15 @@ class CudaBackend(TritonBackend):
 
         compilations = [Compilation(part, launch) for launch in part.launches]
         return [Binary(compilation.path, compilation.binary) for compilation in compilations]
+
+    def native_code(self, part: Lowered) -> dict[str, bytes]:
+        from torch_autosched.lowering.backends.triton.launch import native_code
+
+        return native_code(part)
+
+    def needs(self, target: Target) -> dict[str, list[str]]:
+        host = sysconfig.get_config_var("SOABI")  # Triton's launcher is an extension module
+        return {"GPU": [gpu_of(target).arch], "Triton": [target.compiler], "Python": [host]}
 
 
 class InterpreterBackend(TritonBackend):

@@ -75,6 +75,7 @@ class Compilation:
         multiples = [16 if buffer.aligned else 1 for buffer in buffers] + [size.multiple for size in lowered.sizes]
         hints = {(n,): [["tt.divisibility", multiple]] for n, multiple in enumerate(multiples) if multiple > 1}
         self._types, self._hints = types, hints
+        self._given = (lowered.native or {}).get(f"{launch.name}.zip")
         self._target = internals.compile_target(gpu)
         self._options = compiler_options(launch, gpu)
         compiler = triton.__version__, internals.settings_that_change_code()
@@ -104,7 +105,7 @@ class Compilation:
             raise MissingCompilerError(f"Triton cannot compile even an empty kernel: {error}") from error
 
     def binary(self) -> bytes:
-        if (content := fetch(self.path)) is None:
+        if (content := self._given or fetch(self.path)) is None:
             with draft_folder() as folder, self._source() as source, triton.knobs.cache.scope():
                 triton.knobs.cache.dir = str(folder)
                 with internals.assemblers_log() as log:

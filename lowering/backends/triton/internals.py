@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import hashlib
 import io
 import sys
+import sysconfig
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -17,8 +21,10 @@ import triton.language as tl
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler as nvidia_compiler
+from triton.backends.nvidia import driver as nvidia_driver
 from triton.compiler import ASTSource, CompiledKernel
 from triton.language.extra import libdevice
+from triton.runtime import build as triton_build
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
@@ -83,6 +89,50 @@ def launcher(kernel: Any) -> Launcher:
     """Loads the kernel on the current device. Triton's hooks for profilers are left out, which CUPTI does not need."""
     function = kernel.run  # only now has it a handle
     return Launcher(kernel, function, (kernel.function, kernel.packed_metadata, None, None, None))
+
+
+class _Built(Exception):
+    pass
+
+
+def c_modules_of(kernel: Any) -> dict[str, bytes]:
+    """The extension modules that Triton compiles to launch it: its driver's, and in 3.6 one for each signature."""
+    found = {}
+
+    def note(build: Callable[..., Any], **arguments: Any) -> None:
+        found[_module_name(arguments)] = Path(build(**arguments).__file__).read_bytes()
+        raise _Built  # or the driver would go on to replace the functions that loaded kernels hold
+
+    with _building_c_modules_by(note):
+        for start in (nvidia_driver.CudaUtils, lambda: nvidia_driver.CudaLauncher(kernel.src, kernel.metadata)):
+            with suppress(_Built):
+                start()
+    return found
+
+
+def with_c_modules(files: Mapping[str, bytes]) -> AbstractContextManager[Any]:
+    """Meanwhile Triton takes these, from `c_modules_of`, where it would compile them."""
+
+    def load(build: Callable[..., Any], **arguments: Any) -> Any:
+        if (name := _module_name(arguments)) not in files:
+            return build(**arguments)
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, name)).write_bytes(files[name])
+            return triton_build._load_module_from_path(arguments["name"], str(path))
+
+    return _building_c_modules_by(load)
+
+
+def _building_c_modules_by(builder: Callable[..., Any]) -> AbstractContextManager[Any]:
+    name = next(
+        name for name in ("compile_module_from_file", "compile_module_from_src") if hasattr(nvidia_driver, name)
+    )
+    return patch.object(nvidia_driver, name, functools.partial(builder, getattr(nvidia_driver, name)))
+
+
+def _module_name(arguments: Mapping[str, Any]) -> str:
+    source = arguments.get("src") or Path(arguments["src_path"]).read_text()
+    return hashlib.sha256(source.encode()).hexdigest()[:16] + sysconfig.get_config_var("EXT_SUFFIX")
 
 
 # Interpreting

@@ -5,7 +5,8 @@ from __future__ import annotations
 import subprocess
 import sysconfig
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,12 +16,12 @@ import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_autosched.lowering.backends.triton import internals
-from torch_autosched.lowering.backends.triton.compile import compile_launch
+from torch_autosched.lowering.backends.triton.compile import Compilation, compile_launch
 from torch_autosched.lowering.codegen.lowered import Descriptor, Launch, Lowered, Places
 from torch_autosched.lowering.errors import MissingCompilerError
 
 # Two threads would each load Triton's C module, and one's descriptors would not suit the other's launchers.
-_DRIVER_LOCK = threading.Lock()
+_DRIVER_LOCK = threading.RLock()
 
 
 class _Base(NamedTuple):
@@ -36,14 +37,33 @@ class _Base(NamedTuple):
 @lru_cache(maxsize=1 << 10)
 def _bound(lowered: Lowered, launch: Launch, device_index: int | None) -> internals.Launcher:
     """Binding loads the kernel on the current device. It stays loaded for as long as the result lives."""
-    require_launcher()
+    with _launchers_from(lowered.native):
+        require_launcher()
     kernel = compile_launch(lowered, launch)
     try:
-        return internals.launcher(kernel)
+        with _launchers_from(lowered.native):
+            return internals.launcher(kernel)
     except (subprocess.CalledProcessError, OSError, RuntimeError) as error:  # Triton 3.6 builds one for each signature
         if isinstance(error, RuntimeError) and "C compiler" not in str(error):
             raise
         raise _cannot_launch(error) from error
+
+
+@contextmanager
+def _launchers_from(native: Mapping[str, bytes] | None) -> Iterator[None]:
+    with _DRIVER_LOCK, internals.with_c_modules(native) if native else nullcontext():
+        yield
+
+
+def native_code(part: Lowered) -> dict[str, bytes]:
+    require_launcher()
+    files = {}
+    for launch in part.launches:
+        compilation = Compilation(part, launch)
+        files[f"{launch.name}.zip"] = compilation.binary()
+        with _DRIVER_LOCK:
+            files |= internals.c_modules_of(compilation.kernel())
+    return files
 
 
 def require_launcher() -> None:

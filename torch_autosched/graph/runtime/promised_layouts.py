@@ -30,13 +30,3 @@ def promised_strides(node: Node) -> tuple[int, ...] | None:
 def _sources(node: Node) -> list[Node]:
     """An item's are those of the operator that it is picked from."""
     return first_argument(node).all_input_nodes if is_item(node) else node.all_input_nodes
-
-
-def laid_out_like(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    """The tensor itself if its axes lie in the order of these strides, and otherwise a copy."""
-    if tensor.stride() == strides:
-        return tensor
-    order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
-    if tensor.permute(order).is_contiguous():
-        return tensor
-    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)

@@ -16,7 +16,7 @@ from torch_autosched.graph.nodes import first_argument, is_item, is_mutation, st
 from torch_autosched.graph.partition.extraction import Extraction, Site
 from torch_autosched.graph.runtime.frozen_values import FrozenValues, Recipe, Weight
 from torch_autosched.graph.runtime.probes import Pair, Probes, as_function
-from torch_autosched.graph.runtime.promised_layouts import laid_out_like, promised_strides
+from torch_autosched.graph.runtime.promised_layouts import promised_strides
 from torch_autosched.graph.sizes import Symbols, evaluator
 from torch_autosched.graph.writes import is_write
 from torch_autosched.lowering.ir.expr import Buffer
@@ -24,7 +24,7 @@ from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.ir.signature import Signature
 from torch_autosched.lowering.runtime.kernel import Kernel
 from torch_autosched.lowering.runtime.launcher import Call, Launcher
-from torch_autosched.lowering.runtime.preconditions import check_divisor
+from torch_autosched.lowering.runtime.preconditions import check_divisor, laid_out_like
 from torch_autosched.torch_internals import is_profiling, nested_attribute, without_autocast
 
 Forward = Callable[..., Any]  # of the run-time sizes, the frozen values and the list of inputs
@@ -38,8 +38,8 @@ def substitute(
     symbols: Symbols,
     wrapped: Callable[[Forward], Forward] | None = None,
     probes: Probes | None = None,
-) -> Callable[[list[Any]], Any]:
-    """A function of the list of the graph's inputs, which it empties. Sites with no kernel keep their operators."""
+) -> Substituted:
+    """Sites with no kernel keep their operators."""
     builder = _GraphBuilder(extraction, kernels, probes or Probes())
     replaced = {node: site for site in kernels for node in site.nodes}
     for node in extraction.module.graph.nodes:
@@ -50,21 +50,35 @@ def substitute(
                 builder.add_site(site)
         elif node not in extraction.base_of and not (is_item(node) and first_argument(node) in replaced):
             builder.add_node(node)
-    forward: Callable[..., Any] = partial(GraphModule(torch.nn.Module(), builder.graph).forward, builder.held)
-    forward = wrapped(forward) if wrapped else forward
-    evaluate, limits, frozen = (
-        evaluator(symbols.all, list(builder.limits)),
-        list(builder.limits.values()),
-        builder.frozen,
-    )
+    return Substituted(extraction.module, builder, symbols, wrapped)
 
-    def run(args: list[Any]) -> Any:
-        sizes = evaluate(*symbols.read(args).values()) if limits else ()
-        if limits and not all(0 < size <= limit for size, limit in zip(sizes, limits)):
-            return extraction.module.forward(*args)  # a tensor is empty, or shrinks as a symbol grows
-        return forward(sizes, frozen(args) if frozen.recipes else (), args)
 
-    return run
+class Substituted:
+    """A function of the list of the graph's inputs, which it empties.
+
+    Its `graph` takes what is `held`, the run-time sizes, the `frozen` values and that list. `limits` has the expression
+    of each of those sizes, and the most that it may be.
+    """
+
+    def __init__(
+        self,
+        original: GraphModule,
+        builder: _GraphBuilder,
+        symbols: Symbols,
+        wrapped: Callable[[Forward], Forward] | None,
+    ) -> None:
+        self.graph, self.held, self.limits, self.frozen = builder.graph, builder.held, builder.limits, builder.frozen
+        self._original, self._symbols = original, symbols
+        self._evaluate = evaluator(symbols.all, list(self.limits))
+        forward = partial(GraphModule(torch.nn.Module(), self.graph).forward, self.held)
+        self._forward = wrapped(forward) if wrapped else forward
+
+    def __call__(self, args: list[Any]) -> Any:
+        limits = self.limits
+        sizes = self._evaluate(*self._symbols.read(args).values()) if limits else ()
+        if limits and not all(0 < size <= limit for size, limit in zip(sizes, limits.values())):
+            return self._original.forward(*args)  # a tensor is empty, or shrinks as a symbol grows
+        return self._forward(sizes, self.frozen(args) if self.frozen.recipes else (), args)
 
 
 class _GraphBuilder:
