@@ -86,7 +86,8 @@ def launches(monkeypatch):
             del log[count:]
 
     monkeypatch.setattr(Launcher, "__call__", logged)
-    monkeypatch.setattr("torch_autosched.session.flows.check_model", unlogged)
+    for module in ("session.flows", "workloads.preparing"):
+        monkeypatch.setattr(f"torch_autosched.{module}.check_model", unlogged)
     return log
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import ROOT, run_python
 
+import torch_autosched as tas
 from torch_autosched.cli.main import main
 
 SCRIPT = """
@@ -123,6 +124,21 @@ def test_an_exported_program(cli):
 
 
 @pytest.mark.slow
+def test_an_exported_programs_ranges_are_tuned_verified_and_packaged(cli):
+    model, rows = torch.nn.Sequential(torch.nn.Linear(32, 48), torch.nn.GELU()).eval(), torch.export.Dim("rows", max=50)
+    torch.export.save(torch.export.export(model, (torch.randn(6, 32),), dynamic_shapes=({0: rows},)), "model.pt2")
+    tasks = cli("tune model.pt2 --trials 0 -o tuned.json --json")["tasks"]
+    assert {task["name"] for task in tasks} == {"addmm_gelu_50x48x32_at_most", "addmm_gelu_48x32"}
+    assert cli("verify tuned.json model.pt2 --json")["checked"] == 2
+    assert "left untouched" in cli("package model.pt2 --trials 0 -o tuned.json", fails=True)
+    assert cli("package model.pt2 --kernels tuned.json -o model.package --json")["bytes"]
+    for x in (torch.randn(1, 32), torch.randn(50, 32)):
+        torch.testing.assert_close(tas.load("model.package")(x), model(x))
+    cli("tune model.pt2 --no-dynamic --trials 0 -o fixed.json")
+    assert cli("verify fixed.json model.pt2 --json")["ok"]
+
+
+@pytest.mark.slow
 def test_a_hugging_face_model(cli):
     from transformers import BertConfig, BertModel
 
@@ -130,6 +146,12 @@ def test_a_hugging_face_model(cli):
     BertModel(BertConfig(vocab_size=100, **sizes)).save_pretrained("bert")
     tasks = cli("tune bert --input 2x12 --input attention_mask=2x12 --trials 0 --json")["tasks"]
     assert "addmm_gelu_24x64x32" in [task["name"] for task in tasks]
+    ranges = "--input 1..4x2..40 --input attention_mask=1..4x2..40"
+    tasks = cli(f"tune bert {ranges} --trials 0 -o ranges.json --json")["tasks"]
+    assert "addmm_gelu_160x64x32_at_most" in [task["name"] for task in tasks]
+    cli(f"package bert {ranges} --kernels ranges.json -o bert.package")
+    ids = torch.randint(100, (3, 17))
+    assert tas.load("bert.package")(ids, torch.ones_like(ids))["last_hidden_state"].shape == (3, 17, 32)
     assert "has no input 'tokens'; it takes input_ids" in cli("tune bert --input tokens=2x12", fails=True)
     assert "fails on its inputs" in cli("tune bert --input 2x600", fails=True)
 
@@ -149,6 +171,7 @@ def test_a_hugging_face_model(cli):
         ("tune model.py:build -o model.py/kernels.json", "cannot write model.py/kernels.json"),
         ("tune some/model", "needs the shapes"),
         ("tune some/model --input ids=1xx2", "must look like"),
+        ("tune some/model --input ids=9..2x4", "from the smaller size"),
         ("report", "run tune first"),
         ("report absent.json", "absent.json: No such file"),
         ("verify model.py model.py:build", "model.py: it is truncated, or is not JSON"),

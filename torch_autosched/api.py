@@ -70,16 +70,18 @@ def optimize(
         raise AutoschedError("optimize needs example args, such as (x,), or a workload")
     args = () if args is None else args
     model = _checked(model, args, kwargs)
-    settings = Options.parse(options, also=["workload", "dynamic_shapes"])
+    session = Session(Options.parse(options, also=["workload", "dynamic_shapes"]), model=model)
     if workload is not None:
-        return for_a_workload(model, Session(settings, model=model), workload).wrap(model)
+        return for_a_workload(model, session, workload).wrap(model)
     modes = replace(Modes.now(model), has_grad=is_for_training(model, args, kwargs or {}))
-    if kind := declared_kind(model, Call("", list(args), dict(kwargs or {}), modes), dynamic_shapes):
-        return for_declared_ranges(model, Session(settings, model=model), kind).wrap(model)
+    # A file that lists no ranges was tuned for the example's own, whatever bounds `mark_dynamic` had given.
+    has_ranges = dynamic_shapes is not None or not (server := session.kernels.server) or server.export.ranges
+    if has_ranges and (kind := declared_kind(model, Call("", list(args), dict(kwargs or {}), modes), dynamic_shapes)):
+        return for_declared_ranges(model, session, kind).wrap(model)
 
-    wrapper, example = Wrapper(model, Session(settings, model=model)), Example(model, args, kwargs or {})
+    wrapper, example = Wrapper(model, session), Example(model, args, kwargs or {})
     wrapper.capture(example)
-    wrapper.session.require_tasks_on_its_device()
+    session.require_tasks_on_its_device()
     wrapper.tune(example)
     wrapper.calls = [Skeleton("", args, kwargs or {}, modes)]
     return wrapper.wrap(model)

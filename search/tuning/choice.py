@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from torch_autosched.lowering.runtime.kernel import Kernel
 
 _LEAST_MARGIN = 0.02  # for what repeats do not show, such as where memory happens to lie
+_FURTHEST_LOAN = 8  # as a ratio of work; past it, a task's own default has the better blocks
 _UNCOMPARED_NOISE = 0.03  # of times that were not taken in turns
 
 
@@ -153,10 +154,13 @@ def _result_of(task: Task, winner: Winner) -> TuneResult:
 def borrowing(result: TuneResult, others: Iterable[TuneResult]) -> TuneResult:
     """For a task that nothing was measured for, the searched schedule of the nearest size of the same operators."""
     task = result.task
+
+    def distance(other: TuneResult) -> float:
+        programs = other.task.program, task.program
+        return max(abs(log(max(1, a) / max(1, b))) for a, b in zip(*((p.bytes_moved, p.flops) for p in programs)))
+
     similar = (o for o in others if o.source == "search" and (o.task.ops, o.task.target) == (task.ops, task.target))
-    nearest = min(
-        similar, key=lambda other: abs(log(other.task.program.bytes_moved / task.program.bytes_moved)), default=None
-    )
+    nearest = min((other for other in similar if distance(other) <= log(_FURTHEST_LOAN)), key=distance, default=None)
     is_unmeasured = result.source != "search" and not (result.generated_us or result.library_us or result.error)
     if nearest and nearest.schedule and is_unmeasured:
         with suppress(ScheduleError, LoweringError):

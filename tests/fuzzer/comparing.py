@@ -33,12 +33,46 @@ def failure_of(program, target, database):
     modes = program.modes
     options = {"target": target, "trials": 0, "freeze": modes.freeze, "library": modes.library, "database": database}
 
+    device = "cuda" if target == "cuda" else "cpu"
+
+    def workload(function):
+        """All but the last call, which may then be past its ranges."""
+        for call in program.calls[:-1] or program.calls:
+            with suppress(RuntimeError, IndexError):
+                function(*program.arguments(call, device)[0].values())
+
     def compiled(function, args):
         if modes.entry == "optimize":
             return tas.optimize(function, args, dynamic=modes.dynamic, **options)
+        if modes.entry in ("workload", "package"):
+            fast = tas.optimize(function, workload=workload, dynamic=modes.dynamic, **options)
+            return _packaged(fast, database.with_name("package")) if modes.entry == "package" else fast
         return torch.compile(function, backend="autosched", dynamic=modes.dynamic, options=options)
 
-    return _first_failure(program, compiled, "cuda" if target == "cuda" else "cpu")
+    return _first_failure(program, compiled, device)
+
+
+def _packaged(fast, path):
+    """What the package takes must give the tuned model's very results, which are then compared with eager's."""
+    try:
+        tas.package(fast, path)
+    except tas.PackageError:
+        return fast
+    run = tas.load(path)
+
+    def call(*args):
+        try:
+            results = run(*args)
+        except tas.PackageError:
+            return fast(*args)
+        with warnings.catch_warnings(record=True) as untraced:  # a package takes any strides, and the model does not
+            warnings.simplefilter("always", tas.MissingKernelWarning)
+            expected = fast(*args)
+        if not untraced:
+            torch.testing.assert_close(results, expected, equal_nan=True, rtol=0, atol=0)
+        return expected
+
+    return call
 
 
 def is_pytorchs_too(program, target, failure):

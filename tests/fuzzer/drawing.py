@@ -33,6 +33,8 @@ def draw_program(seed):
         schedules=rng.choice(["default", "default", "rules", "primitives"]),
         changes_weights=rng.random() < 0.3,
     )
+    if modes.entry == "optimize" and seed % 3 == 0:
+        modes = replace(modes, entry="package" if seed % 2 and modes.autograd != "backward" else "workload")
     with modes.entered("cpu"), warnings.catch_warnings(action="ignore"):
         return Builder(rng, seed, modes).program()
 

@@ -96,3 +96,19 @@ def test_the_tuned_sizes_keep_their_kernels_after_a_call_with_others(database, l
     session = fast._autosched_wrapper.session
     tuned, in_range, again = (graph.extraction.sites[0].task for graph in session.graphs)
     assert again.key == tuned.key and in_range.program.sizes
+
+
+@torch.no_grad()
+def test_what_follows_a_linear_layer_fuses_with_it_though_batch_and_tokens_vary(target, database, launches):
+    def block(x, weight, bias):
+        y = F.gelu(F.linear(x, weight, bias)) + x
+        return F.layer_norm(y, [16]), y * y.square().mean(-1, keepdim=True).rsqrt()
+
+    x, weight, bias = on_target(target, (torch.randn(3, 5, 16), torch.randn(16, 16) / 4, torch.randn(16)))
+    for dim in (0, 1):
+        torch._dynamo.mark_dynamic(x, dim)
+    fast = tas.optimize(block, (x, weight, bias), target=target, trials=0, library=False, database=database)
+    assert "addmm_gelu_add" in fast.report.to_dict()["tasks"][0]["name"]
+    other = on_target(target, torch.randn(2, 7, 16))
+    assert_matches(fast(other, weight, bias), block, other, weight, bias)
+    assert launches

@@ -72,6 +72,17 @@ def parser() -> ArgumentParser:
     export.add_argument("--sources", metavar="FOLDER", help="write Triton or C that runs without this package")
     _add_options(export)
 
+    package = command(
+        "tuning:package",
+        "write a model's graphs, weights and compiled kernels to one file, after tuning it unless --kernels is given",
+        "model.pt2 --freeze -o model.package",
+        "model.py:build --kernels model.kernels.json -o model.package",
+    )
+    package.add_argument("model", metavar="MODEL", help=_MODEL)
+    package.add_argument("-o", "--output", metavar="FILE", required=True, help="the package to write")
+    package.add_argument("--kernels", metavar="FILE", default=SUPPRESS, help="use this exported file, strictly")
+    _add_options(package, searches=True)
+
     verify = command(
         "verifying:verify",
         "check that an exported file covers a model and gives its results; this fills the compile cache",
@@ -102,7 +113,9 @@ def parser() -> ArgumentParser:
 def _add_options(command: ArgumentParser, searches: bool = False, stores: bool = True) -> None:
     """An option that is not given is left out of the settings, so that its default is the library's."""
     add = command.add_argument_group("a Hugging Face model's inputs").add_argument
-    shape = "such as input_ids=1x128 or pixel_values=8x3x224x224:float16; repeat it for each input"
+    shape = (
+        "such as input_ids=1x128, input_ids=1..32x1..512 or pixel_values=8x3x224x224:float16; repeat it for each input"
+    )
     add("--input", "--shape", action="append", default=[], metavar="[NAME=]SHAPE[:DTYPE]", help=shape)
     add("--dtype", choices=("float32", "float16", "bfloat16"), help="of its weights (default: as they were saved)")
 

@@ -20,8 +20,14 @@ import torch
 from torch_autosched.api import optimize
 from torch_autosched.cli.hub import hub_model
 from torch_autosched.comparing.example import Example
+from torch_autosched.exports.file import Export
+from torch_autosched.graph.nodes import value_of
+from torch_autosched.graph.sizes import expression
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.options import KERNELS_VARIABLE, Options
+from torch_autosched.torch_internals import tree_leaves
+
+_ASSUMED_LEAST = 2  # torch.export gives this to a size with no lower bound, and then lets it be 1 all the same
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class Model:
     function: Any
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
+    dynamic_shapes: Any = None
 
     @property
     def example(self) -> Example:
@@ -36,7 +43,8 @@ class Model:
 
     def optimized(self, settings: Namespace, **options: Any) -> Any:
         os.environ.pop(KERNELS_VARIABLE, None)  # a command that serves names its file
-        return optimize(self.function, self.args, self.kwargs, **given_options(settings) | options)
+        options = given_options(settings) | options
+        return optimize(self.function, self.args, self.kwargs, dynamic_shapes=self.dynamic_shapes, **options)
 
 
 def given_options(settings: Namespace) -> dict[str, Any]:
@@ -58,7 +66,7 @@ def load_model(text: str, settings: Namespace) -> Model:
         elif not Path(file).is_file():
             raise AutoschedError(f"there is no file {file}")
         else:
-            model = _from_script(Path(file), function) if file.endswith(".py") else _from_archive(Path(file))
+            model = _from_script(Path(file), function) if file.endswith(".py") else _from_archive(Path(file), settings)
     with users_fault(f"{text} fails on its inputs"):
         model.example.run(lambda function: function)
     return model
@@ -98,7 +106,7 @@ def _from_script(path: Path, function: str) -> Model:
     raise AutoschedError(f"{path}:{function} must return (model, args) or (model, args, kwargs), with args a tuple")
 
 
-def _from_archive(path: Path) -> Model:
+def _from_archive(path: Path, settings: Namespace) -> Model:
     if not zipfile.is_zipfile(path) or any(name.endswith("/data.pkl") for name in zipfile.ZipFile(path).namelist()):
         raise AutoschedError(f"{path} is truncated, or was not written by torch.export.save")
     program = torch.export.load(path)
@@ -106,4 +114,33 @@ def _from_archive(path: Path) -> Model:
         raise AutoschedError(f"{path} holds no example inputs; load it in a file.py:function that adds them")
     module = program.module()
     module.training = False  # its mode was fixed when it was exported, and `eval` refuses
-    return Model(module, *program.example_inputs)
+    # A file that lists no ranges was tuned for the example's sizes alone.
+    is_fixed = getattr(settings, "dynamic", None) is False or (
+        "kernels" in settings and not Export.read(settings.kernels).ranges
+    )
+    return Model(module, *program.example_inputs, None if is_fixed else _exported_ranges(program))
+
+
+def _exported_ranges(program: Any) -> torch.export.ShapesCollection | None:
+    dimensions = {}
+    for symbol, bounds in program.range_constraints.items():
+        if symbol.is_Symbol:
+            least = int(bounds.lower) if bounds.lower > _ASSUMED_LEAST else 1
+            most = int(bounds.upper) if bounds.upper.is_Integer else None
+            dimensions[symbol] = torch.export.Dim(symbol.name, min=least, max=most)
+
+    def dimension(size: Any) -> Any:
+        """A size is a symbol, or a multiple of one plus a constant."""
+        (symbol,) = size.free_symbols
+        factor, offset = int(size.coeff(symbol)), int(size.subs(symbol, 0))
+        scaled = dimensions[symbol] if factor == 1 else factor * dimensions[symbol]
+        return scaled + offset if offset else scaled
+
+    names = [spec.arg.name for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
+    traced = {node.name: value_of(node) for node in program.graph.find_nodes(op="placeholder")}
+    shapes, has_ranges = torch.export.ShapesCollection(), False
+    for name, example in zip(names, tree_leaves(program.example_inputs)):
+        sizes = enumerate(map(expression, traced[name].shape)) if isinstance(example, torch.Tensor) else ()
+        if varying := {dim: dimension(size) for dim, size in sizes if not isinstance(size, int)}:
+            shapes[example], has_ranges = varying, True
+    return shapes if has_ranges else None

@@ -1,4 +1,4 @@
-"""`tune`, and the commands that read what it left: `report`, `show` and `export`."""
+"""`tune` and `package`, and the commands that read what tuning left: `report`, `show` and `export`."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
+from torch_autosched.api import package as package_model
 from torch_autosched.cli.models import load_model, names_a_model
 from torch_autosched.cli.outcome import Outcome
 from torch_autosched.exports.entry import Entry
@@ -25,13 +26,26 @@ from torch_autosched.reporting.report import Report
 from torch_autosched.search.store.sqlite import SqliteDatabase, default_database_path
 
 
+def _require_writable(path: str) -> None:
+    """Now, and not after the search."""
+    if Path(path).expanduser().is_dir():
+        raise AutoschedError(f"cannot write {path}: it is a folder")
+    folder = next(parent for parent in Path(path).expanduser().absolute().parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise AutoschedError(f"cannot write {path}: {folder} is not a writable folder")
+
+
+def package(settings: Namespace) -> Outcome:
+    _require_writable(settings.output)
+    fast = load_model(settings.model, settings).optimized(settings, strict="kernels" in settings)
+    package_model(fast, settings.output)
+    size = Path(settings.output).expanduser().stat().st_size
+    return Outcome(f"Wrote {settings.output}, of {size / 1e6:,.1f} MB.", {"output": settings.output, "bytes": size})
+
+
 def tune(settings: Namespace) -> Outcome:
-    for path in filter(None, (settings.output, settings.html)):  # now, and not after the search
-        if Path(path).expanduser().is_dir():
-            raise AutoschedError(f"cannot write {path}: it is a folder")
-        folder = next(parent for parent in Path(path).expanduser().absolute().parents if parent.exists())
-        if not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise AutoschedError(f"cannot write {path}: {folder} is not a writable folder")
+    for path in filter(None, (settings.output, settings.html)):
+        _require_writable(path)
     if settings.output and is_for_database(settings.output):
         raise AutoschedError(f"-o takes an exported file's name; for measurements in {settings.output}, use --database")
     fast = load_model(settings.model, settings).optimized(settings)

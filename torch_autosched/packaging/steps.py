@@ -38,6 +38,8 @@ def steps_of(graph: Substituted, inputs: Sequence[Any], contents: Contents) -> t
         if isinstance(value, Node):
             return encoded(values[value])
         if isinstance(value, Weight):
+            if isinstance(inputs[value.position], Reference):
+                raise refusal("it is frozen, and takes a parameter as an argument")
             return encoded(inputs[value.position])
         if isinstance(value, Recipe) and value not in recipes:
             recipes[value] = contents.frozen(step(value.function, value.args, value.kwargs))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import sympy
@@ -9,6 +10,7 @@ import torch
 
 from torch_autosched import __version__
 from torch_autosched.capture.wrapper import Wrapper
+from torch_autosched.exports.file import is_export
 from torch_autosched.graph.nodes import value_of
 from torch_autosched.graph.passes.pipeline import PASSES
 from torch_autosched.graph.runtime.substitution import Substituted, substitute
@@ -23,6 +25,7 @@ from torch_autosched.packages.values import to_json
 from torch_autosched.packaging.contents import Contents
 from torch_autosched.packaging.steps import Reference, steps_of
 from torch_autosched.packaging.watching import Parameters, Seen, place_of, refusal, watch_calls
+from torch_autosched.search.store.schema import is_database
 from torch_autosched.session.graphs import Compiled
 from torch_autosched.session.sources import Source
 from torch_autosched.torch_internals import as_python
@@ -32,6 +35,8 @@ def write_package(wrapper: Wrapper, model: Any, path: AnyPath) -> None:
     session, contents, graphs = wrapper.session, Contents(), list[tuple[int, Json]]()
     if wrapper.keeps_original and session.has_differed:
         raise refusal("its graph does not match eager; its report says how")
+    if (existing := Path(path).expanduser()).is_file() and (is_database(existing) or is_export(existing)):
+        raise file.PackageError(f"cannot write a package to {path}: it holds tuned kernels, and was left untouched")
     session.background.wait()
     calls = watch_calls(wrapper, model)
     with session.lock:

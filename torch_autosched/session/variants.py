@@ -12,12 +12,14 @@ from torch_autosched.choices import ON_A_VARIANT
 from torch_autosched.comparing.race import race
 from torch_autosched.graph.writes import has_other_mutations, written_inputs
 from torch_autosched.log import LOGGER
+from torch_autosched.lowering.backends.interface import backend_of
 from torch_autosched.lowering.errors import surviving
 from torch_autosched.search.store.records import Verdict
 from torch_autosched.session.graphs import Compiled
 from torch_autosched.session.session import Session
 
 _MOST_LOSS = 0.03
+_WORK_FOR_A_SECOND = 2e7  # of one task, for each second of the budget and each thread
 _RACE_SECONDS = 1.0  # for each variant
 
 
@@ -29,6 +31,19 @@ def drop_unproven_variants(session: Session) -> None:
             verdict = session.kernels.database.verdict(_key(session, smaller, larger))
         if not (verdict and _gains(verdict)):
             _drop(session, smaller, larger)
+
+
+def leave_out_what_is_too_slow_to_search(session: Session) -> None:
+    """On the host, checking and timing the kernels for a large range once could take the whole budget."""
+    if (seconds := session.budget.seconds) is None or session.budget.is_spent:
+        return
+    for larger in dict.fromkeys(larger for _, larger in _pairs(session)):
+        target = larger.setting.target
+        heaviest = max((site.task.work for site in larger.extraction.sites), default=0)
+        if target.is_on_host and heaviest > _WORK_FOR_A_SECOND * seconds * backend_of(target).host_threads(target):
+            larger.is_searched = False
+            tops = " x ".join(map(str, larger.sizes.tops.values()))
+            session.choices.note(f"The budget is too small to search the kernels for sizes up to {tops}")
 
 
 def drop_needless_variants(session: Session, inputs: Mapping[Compiled, Sequence[Any]]) -> None:

@@ -13,7 +13,7 @@ from torch_autosched.comparing.sharing import is_plain
 from torch_autosched.graph.sizes import top_of_range
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.ir.index import ceil_div
-from torch_autosched.torch_internals import marked_ranges
+from torch_autosched.torch_internals import marked_ranges, tree_leaves
 from torch_autosched.workloads.calls import Call, Place
 from torch_autosched.workloads.kinds import CallKind, Formula
 
@@ -30,14 +30,14 @@ class _Size(NamedTuple):
 
 def declared_kind(model: Any, example: Call, dynamic_shapes: Any) -> CallKind | None:
     """None if nothing has a range."""
+    if dynamic_shapes is None and not any(map(_has_bounds, tree_leaves((example.args, example.kwargs)))):
+        return None
     tensors = {id(leaf.value): leaf.value for leaf in example.leaves if is_plain(leaf.value)}
     sizes = {
         (id(tensor), dim): _Size(_unnamed(tensor, dim), *bounds)
         for tensor in tensors.values()
         for dim, bounds in marked_ranges(tensor).items()
     }
-    if dynamic_shapes is None and all(size.most is None for size in sizes.values()):
-        return None
     for name, tensor, shape in _tensors_with_shapes(model, example, dynamic_shapes):
         sizes |= {(id(tensor), dim): size for dim, size in _sizes_of(name, tensor, shape)}
 
@@ -50,6 +50,10 @@ def declared_kind(model: Any, example: Call, dynamic_shapes: Any) -> CallKind | 
                 formulas[Place(path, dim)] = Formula({list(variables).index(size.variable): size.factor}, size.offset)
     point = tuple(value for value, _ in variables.values())
     return CallKind([example], [values for _, values in variables.values()], formulas, Counter([point]))
+
+
+def _has_bounds(value: Any) -> bool:
+    return is_plain(value) and any(most is not None for _, most in marked_ranges(value).values())
 
 
 def _unnamed(tensor: torch.Tensor, dim: int) -> Hashable:
@@ -75,6 +79,8 @@ def _bounded(size: _Size, actual: int, earlier: tuple[int, range] | None) -> tup
 
 
 def _tensors_with_shapes(model: Any, example: Call, shapes: Any) -> Iterator[tuple[str, torch.Tensor, Any]]:
+    if shapes is None:
+        return
     forward = model.forward if isinstance(model, torch.nn.Module) else model
     if isinstance(shapes, torch.export.ShapesCollection):
         tensors = (leaf for leaf in example.leaves if isinstance(leaf.value, torch.Tensor))

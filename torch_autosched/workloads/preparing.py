@@ -21,7 +21,12 @@ from torch_autosched.session.flows import noting_graph_breaks, search, time_gene
 from torch_autosched.session.graphs import Compiled
 from torch_autosched.session.session import Session
 from torch_autosched.session.survey import Survey
-from torch_autosched.session.variants import drop_needless_variants, drop_unproven_variants, unwritten
+from torch_autosched.session.variants import (
+    drop_needless_variants,
+    drop_unproven_variants,
+    leave_out_what_is_too_slow_to_search,
+    unwritten,
+)
 from torch_autosched.torch_internals import without_modes
 from torch_autosched.workloads.calls import Call
 from torch_autosched.workloads.covering import cover, example_of, is_accepted, tuned_by, visit_of
@@ -95,6 +100,7 @@ def _tune(
     session.require_tasks_on_its_device()
     if session.budget.is_spent and not is_served:
         drop_unproven_variants(session)
+    leave_out_what_is_too_slow_to_search(session)
     heaviest = max(kinds, key=lambda kind: kind.work)
     entrants = search(session, example_of(as_left, heaviest.samples[len(heaviest.samples) // 2]), tuned)
 

@@ -7,11 +7,10 @@ import shlex
 import shutil
 import signal
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
 
 from torch_autosched.lowering.backends.host import processor
@@ -35,6 +34,7 @@ FLAGS = [
 ]  # fmt: skip
 _LEAST_SOURCE = "void nothing(void) {}"
 _LONGEST_S, _VERSION_S, _TRIES = 120, 5, 3
+_serial_numbers = count(1)
 _KILLED = re.compile(r"(Killed|Terminated) signal terminated|signal (9|15) \[|unable to execute command: (Kill|Termin)")
 
 
@@ -138,12 +138,13 @@ def loaded_library(source: str, flags: tuple[str, ...] = (), mode: int = ctypes.
 
 
 def library_of(content: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
-    """From memory, since a machine that only serves may have no cache, and may forbid running temporary files."""
-    with tempfile.TemporaryDirectory() as folder, open(os.memfd_create("autosched"), "wb", buffering=0) as file:
+    """From memory, since a machine that only serves may have no folder that it can write."""
+    with open(os.memfd_create("autosched"), "wb", buffering=0) as file:
         file.write(content)
-        # The loader takes a name that it has seen for the same library, and the numbers of files are reused.
-        (link := Path(folder, "kernel.so")).symlink_to(f"/proc/self/fd/{file.fileno()}")
+        # The loader takes a name that it has seen for the same library, and the numbers of files are reused. So each
+        # library's path spells out a serial number, in steps that lead nowhere.
+        detour = "".join("./" if bit == "1" else "/" for bit in f"{next(_serial_numbers):b}")
         try:
-            return ctypes.CDLL(str(link), mode)
+            return ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}", mode)
         except OSError as error:
             raise MachineError(f"cannot load a compiled kernel: {error}") from error

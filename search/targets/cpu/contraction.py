@@ -182,8 +182,14 @@ def _build(sch: Schedule, products: list[MatmulLoops], form: _Form) -> Schedule:
     depth_block = depth if form.epilogue_per_tile else ceil_div(depth, ceil_div(depth * taps, _USUAL_DEPTH))
     panel_length = BLOCK_ELEMENTS // (depth_block * taps) if form.rows_outer else _USUAL_PANEL_LENGTH
     lane_parts = ceil_div(length, max(width, panel_length))
-    row_parts = ceil_div(height * ceil_div(length, lane_parts), BLOCK_ELEMENTS)
     is_threaded = compute.points >= 4 * THREADED_WORK
+    # A short call has only the first block along a run-time size, so the other loop must feed all threads.
+    lanes_vary, rows_vary = (_has_a_run_time_size(sch, block, loop) for loop in (form.lanes, form.rows))
+    if is_threaded and rows_vary and not lanes_vary:
+        lane_parts = _for_all_threads(lane_parts, ceil_div(length, width), cpu.threads)
+    row_parts = ceil_div(height * ceil_div(length, lane_parts), BLOCK_ELEMENTS)
+    if is_threaded and lanes_vary and not rows_vary:
+        row_parts = _for_all_threads(row_parts, ceil_div(height, rows), cpu.threads)
     batch = prod(extent(sch, loop) for loop in loops.batch)
     while is_threaded and (blocks := batch * lane_parts * row_parts) < 8 * cpu.threads and blocks % cpu.threads:
         if lane_parts < ceil_div(length, width):  # every block of rows packs the same lanes again
@@ -240,6 +246,18 @@ def _build(sch: Schedule, products: list[MatmulLoops], form: _Form) -> Schedule:
         for loop in (lane_block, row_block):
             sch.annotate(loop, "thread_schedule", "dynamic")
     return sch
+
+
+def _has_a_run_time_size(sch: Schedule, block: BlockRV, loop: LoopRV) -> bool:
+    node, var = sch.get(block), sch.get(loop).var
+    axes = (axis for guard in node.compute.store.run_time_bounds for axis in guard.index.vars)
+    return any(axis in node.bindings and var in node.bindings[axis].vars for axis in axes)
+
+
+def _for_all_threads(parts: int, tiles: int, threads: int) -> int:
+    """At least so many parts, and a number that the threads and, if that can be, the tiles divide evenly into."""
+    counts = range(ceil_div(parts, threads) * threads, min(tiles, 4 * max(parts, threads)) + 1, threads)
+    return next((count for count in counts if tiles % count == 0), min(tiles, counts.start))
 
 
 def _beside(sch: Schedule, tiling: _Tiling, twin: BlockRV, home: LoopRV) -> _Tiling:

@@ -53,6 +53,8 @@ class CpuTuner(TargetTuner):
         return "cpu"
 
     def is_worth_predicting(self, task: Task) -> bool:
+        if task.program.sizes:  # the prior judges the top of the range alone, and was trained on fixed sizes
+            return False
         return task.program.flops >= _FEWEST_PREDICTED_FLOPS
 
     def overflow_penalty(self, sch: Schedule) -> float:

@@ -12,6 +12,7 @@ from torch_autosched.graph.nodes import IS_EXCLUDED
 from torch_autosched.graph.partition.group import objection_to
 from torch_autosched.graph.passes.channels_last import use_channels_last
 from torch_autosched.graph.passes.duplicates import merge_duplicates
+from torch_autosched.graph.passes.flat_rows import flatten_rows
 from torch_autosched.graph.passes.folding import fold_weights
 from torch_autosched.graph.passes.gather_first import gather_before_log_softmax
 from torch_autosched.graph.passes.in_place import write_in_place
@@ -54,6 +55,7 @@ PASSES: dict[str, Callable[[GraphModule, Setting], GraphModule]] = {
     "fold_weights": fold_weights,
     "channels_last": use_channels_last,
     "gather_first": gather_before_log_softmax,
+    "flatten_rows": flatten_rows,
     "repeat_casts": repeat_casts,
     "write_in_place": write_in_place,  # those before it take every write to stand at the graph's end
     "siblings_first": put_siblings_first,
