@@ -51,7 +51,8 @@ def test_unseen_prompts_give_eagers_tokens_with_no_trace_or_build(build, cache, 
         generate(model, 3, 3), generate(model, 7, 5)
 
     fast = tas.optimize(model, workload=workload, freeze=True, library=False, trials=0, database=database)
-    for length, tokens in [(5, 4), (1, 3), (6, 5)]:
+    # With a static cache, transformers passes a prompt of one token with other arguments: a kind of call of its own.
+    for length, tokens in [(5, 4), (2 if cache else 1, 3), (6, 5)]:
         torch.manual_seed(length)
         expected = generate(model, length, tokens)
         torch.manual_seed(length)

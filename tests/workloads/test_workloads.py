@@ -94,6 +94,16 @@ def test_a_submodule_that_is_called_on_its_own_is_compiled_and_the_model_left_al
     assert len(launches) == 4 and fast.head is model.head and fast.state_dict().keys() == model.state_dict().keys()
 
 
+@torch.no_grad()
+def test_an_fx_module_is_served_by_the_traces_of_its_copies(options, launches):
+    model, x = torch.fx.symbolic_trace(mlp()), torch.randn(5, 16)
+    fast = tas.optimize(model, workload=calling((3,), (9,)), **options)
+    launches.clear()
+    with counting_compilations() as counts:
+        torch.testing.assert_close(fast(x), model(x))
+    assert launches and counts == Compilations() and ranges_of(fast) == [[], [16]]
+
+
 def test_tasks_count_as_often_as_the_workload_uses_them(options):
     def workload(model):
         hidden = model.stages[0](torch.randn(6, 16))
@@ -199,6 +209,7 @@ def test_a_workload_may_train_and_the_model_stays_as_it_was(options, launches):
     assert counts == Compilations() and len(launches) >= 2
 
 
+@torch.no_grad()
 def test_sizes_that_vary_together_are_one_variable_unless_by_chance():
     def kinds(shapes, function):
         recorder = Recorder()

@@ -129,7 +129,7 @@ def _whole_backend(module: GraphModule, example_inputs: Sequence[Any]) -> Callab
 def dimension_order(tensor: torch.Tensor) -> list[int]:
     """From the outermost in memory to the innermost."""
     dims = range(tensor.dim())
-    return list(dims) if tensor.is_contiguous() else sorted(dims, key=lambda dim: -tensor.stride(dim))
+    return list(dims) if tensor.is_contiguous() else sorted(dims, key=lambda dim: -tensor.stride()[dim])
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

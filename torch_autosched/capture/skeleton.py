@@ -46,5 +46,5 @@ class _Blank:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         tensor = torch.empty_strided(*self._layout, **self._options)  # type: ignore[arg-type]
-        tensor.untyped_storage().fill_(0)
+        tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
         return tensor if self._values is None else tensor.copy_(self._values)

@@ -118,7 +118,8 @@ def _from_archive(path: Path, settings: Namespace) -> Model:
     is_fixed = getattr(settings, "dynamic", None) is False or (
         "kernels" in settings and not Export.read(settings.kernels).ranges
     )
-    return Model(module, *program.example_inputs, None if is_fixed else _exported_ranges(program))
+    args, kwargs = program.example_inputs
+    return Model(module, args, kwargs, None if is_fixed else _exported_ranges(program))
 
 
 def _exported_ranges(program: Any) -> torch.export.ShapesCollection | None:

@@ -119,6 +119,7 @@ class Example:
             raise AutoschedError(
                 f"tuning runs on copies, and the model or an input cannot be copied: {error}"
             ) from error
+        _restore_classes(copies)
         function, trained = wrap(model), [t for t in copies.values() if isinstance(t, torch.Tensor) and t.requires_grad]
 
         def call() -> tuple[Any, Sequence[Any]]:
@@ -129,6 +130,13 @@ class Example:
             return results, ()
 
         return call
+
+
+def _restore_classes(copies: dict[int, Any]) -> None:
+    """Each copy of an fx module gets a class of its own, and Dynamo's traces of it would not serve the original."""
+    for original in copies.get(id(copies), ()):
+        if isinstance(original, torch.fx.GraphModule):
+            copies[id(original)].__class__ = type(original)
 
 
 def is_for_training(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:

@@ -46,7 +46,7 @@ class Archive:
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
-        self.manifest = json.loads(archive.read(_MANIFEST)) if _MANIFEST in archive.namelist() else None
+        self.manifest: Any = json.loads(archive.read(_MANIFEST)) if _MANIFEST in archive.namelist() else None
         if not isinstance(self.manifest, dict) or self.manifest.get("format") != FORMAT:
             raise PackageError("it is not a package that torch-autosched wrote")
         if (version := self.manifest["version"]) > FORMAT_VERSION:

@@ -75,6 +75,6 @@ def _launch_to_json(launch: Launch) -> Json:
 
 def _launch_from_json(data: Json, sizes: Sequence[Size]) -> Launch:
     values = {field.name: data[field.name] for field in fields(Launch) if field.name in data}
-    values |= {"arguments": tuple(data["arguments"]), "grid": tuple(data["grid"])}
     descriptors = ((n, Descriptor(_buffer(view, sizes), tuple(block))) for n, view, block in data["descriptors"])
-    return Launch(**values | {"descriptors": tuple(descriptors)})
+    values.update(arguments=tuple(data["arguments"]), grid=tuple(data["grid"]), descriptors=tuple(descriptors))
+    return Launch(**values)

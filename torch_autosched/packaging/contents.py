@@ -32,8 +32,8 @@ class Contents:
         self._kernels: dict[Hashable, Json] = {}
 
     def to_json(self) -> Json:
-        tables = {"weights": self._weights, "setup": self._setup, "tasks": self._tasks, "kernels": self._kernels}
-        return {name: list(table.values()) for name, table in tables.items()}
+        tables: tuple[dict[Any, Json], ...] = self._weights, self._setup, self._tasks, self._kernels
+        return {name: list(table.values()) for name, table in zip(("weights", "setup", "tasks", "kernels"), tables)}
 
     def weight(self, tensor: torch.Tensor) -> Json:
         if not is_plain(tensor) or tensor.is_quantized or tensor.is_meta or tensor.is_conj() or tensor.is_neg():

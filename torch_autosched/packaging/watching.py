@@ -50,6 +50,7 @@ class Seen:
     visit: Visit
     traced: dict[int, torch.Tensor]
     outputs: Sequence[Any]
+    made: Sequence[torch.Tensor]  # the outputs that are not just inputs, as a buffer is after `+=`
     result: Any = None
 
     @property
@@ -98,7 +99,7 @@ def _watched_twice(wrapper: Wrapper, model: Any, skeleton: Skeleton) -> Seen:
     except UnplainValue as error:
         raise refusal(str(error)) from None
     returned = {place_of(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)}
-    if any(isinstance(output, torch.Tensor) and place_of(output) not in returned for output in first.outputs):
+    if any(place_of(tensor) not in returned for tensor in first.made):
         raise refusal("it keeps a tensor that it computes in an attribute or an argument, and does not return it")
     return first
 
@@ -124,8 +125,11 @@ def _watched(wrapper: Wrapper, model: Any, skeleton: Skeleton) -> Seen:
             raise refusal("it has side effects other than writes to its buffers")
         traced = visit.frame.guards.traced_tensors({"args": args, "kwargs": kwargs})
         with without_modes():
-            outputs = visit.compiled.run(unwritten(visit.compiled, visit.args))  # its buffers are to stay as they are
-        calls.append(Seen(arguments, visit._replace(args=list(visit.args)), traced, list(outputs)))
+            inputs = unwritten(visit.compiled, visit.args)  # its buffers are to stay as they are
+            outputs = visit.compiled.run(list(inputs))
+        given = {place_of(tensor) for tensor in inputs if isinstance(tensor, torch.Tensor)}
+        made = [one for one in outputs if isinstance(one, torch.Tensor) and place_of(one) not in given]
+        calls.append(Seen(arguments, visit._replace(args=list(visit.args)), traced, list(outputs), made))
         return outputs
 
     with skeleton.modes.entered(model), observing(run):

@@ -8,7 +8,6 @@ from typing import Any
 import sympy
 import torch
 
-from torch_autosched import __version__
 from torch_autosched.capture.wrapper import Wrapper
 from torch_autosched.exports.file import is_export
 from torch_autosched.graph.nodes import value_of
@@ -18,6 +17,7 @@ from torch_autosched.graph.sizes import Symbols, expression
 from torch_autosched.graph.writes import written_inputs
 from torch_autosched.lowering.backends.interface import backend_of
 from torch_autosched.lowering.files import AnyPath
+from torch_autosched.lowering.versions import own_version
 from torch_autosched.packages import file
 from torch_autosched.packages.kernels import Json
 from torch_autosched.packages.structure import described, leaves_by_path
@@ -51,7 +51,7 @@ def write_package(wrapper: Wrapper, model: Any, path: AnyPath) -> None:
     target, parameters = session.extractor.main_target, Parameters.of(model)
     assert target is not None
     manifest = {
-        "versions": {"torch-autosched": __version__, "torch": str(torch.__version__)},
+        "versions": {"torch-autosched": own_version(), "torch": str(torch.__version__)},
         **{"target": target.kind, "device_index": target.device_index, "hardware": target.hardware},
         "needs": backend_of(target).needs(target),
         "positional": parameters.positional,

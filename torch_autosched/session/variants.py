@@ -53,7 +53,8 @@ def drop_needless_variants(session: Session, inputs: Mapping[Compiled, Sequence[
         if smaller not in inputs or has_other_mutations(smaller.traced.graph):
             continue
         with torch.no_grad():
-            verdict = race(*(partial(_call, graph, inputs[smaller]) for graph in (larger, smaller)), _RACE_SECONDS)
+            entrants = [partial(_call, graph, inputs[smaller]) for graph in (larger, smaller)]
+            verdict = race(entrants[0], entrants[1], _RACE_SECONDS)
         with surviving("the comparison of two ranges is not stored"):
             session.kernels.database.set_verdict(_key(session, smaller, larger), verdict)
         LOGGER.info(

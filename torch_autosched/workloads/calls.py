@@ -47,7 +47,7 @@ class Call:
 
     @cached_property
     def numbers(self) -> dict[Place, int]:
-        found = {}
+        found: dict[Place, int] = {}
         for leaf in self.leaves:
             if is_plain(leaf.value):
                 found |= {Place(leaf.path, dim): size for dim, size in enumerate(leaf.value.shape)}
@@ -60,7 +60,7 @@ class Call:
         """Equal for calls that differ only in their numbers, their values, or their use of inference mode."""
         first_paths: dict[int, Hashable] = {}  # they tell which of the tensors are one and the same
 
-        def described(leaf: Leaf) -> Hashable:
+        def described(leaf: Leaf) -> Any:
             value = leaf.value
             if is_plain(value):
                 empty_dims = tuple(size == 0 for size in value.shape)

@@ -117,7 +117,8 @@ def cover(wrapper: PreparedWrapper, survey: Survey, model: Any, kind: CallKind, 
 
 def _cover_with_breaks(kind: CallKind, run: Callable[..., bool]) -> None:
     """Each graph shows only once those before it have run. Dynamo traces each way of using inference mode apart."""
-    for call in (kind.samples[0], *map(kind.call_at, kind.corners())):
+    # Twice, as Dynamo lets a later graph's sizes vary only when it meets the second, and the first must reach it too.
+    for call in (kind.samples[0], *map(kind.call_at, 2 * kind.corners())):
         if run(call) and not call.modes.has_grad:
             for is_on, has_inference_tensors in ((False, False), (True, False), (True, True)):
                 modes = replace(call.modes, is_inference_mode=is_on)

@@ -132,8 +132,8 @@ def _sizes_of(name: str, tensor: torch.Tensor, shape: Any) -> Iterator[tuple[int
         if isinstance(given, torch.export.Dim):
             root = getattr(given, "root", given)  # of one such as `2 * n + 1`
             function = getattr(given, "fn", lambda value: value)
-            bounds = (bound if isinstance(bound, int) else None for bound in (root.min, root.max))
-            yield dim, _Size(root.__name__, *bounds, int(function(1) - function(0)), int(function(0)))  # type: ignore[call-arg,misc]
+            least, most = (bound if isinstance(bound, int) else None for bound in (root.min, root.max))
+            yield dim, _Size(root.__name__, least, most, int(function(1) - function(0)), int(function(0)))
         elif isinstance(given, type(torch.export.Dim.AUTO)):
             if given.type is not torch.export.Dim.STATIC.type:
                 yield dim, _Size(_unnamed(tensor, dim), given.min, given.max)

@@ -67,6 +67,9 @@ def for_a_workload(model: Any, session: Session, workload: Workload) -> Prepared
     with noting_graph_breaks(session), collector_paused():
         for kind in kinds:
             cover(wrapper, survey, as_left, kind, is_weighed=not recorder.has_seen(kind))
+            sample = kind.samples[0].copied()
+            if visit_of(wrapper, as_left, sample) and not visit_of(wrapper, model, sample):
+                cover(wrapper, survey, model, kind, is_weighed=False)  # Dynamo tells the model from its copy
         survey.weight = 1
         with random_state_kept():
             entrant()()

@@ -104,7 +104,8 @@ def _inferred(
     columns = {p: column for p, column in columns.items() if len(set(column)) > 1 or (p in varying and column[0] > 1)}
     groups = [part for group in _in_step(columns) for part in _untied(group, samples[0], accepts)]
     variables: list[Column] = []
-    formulas, ranges = {}, []
+    formulas: dict[Place, Formula] = {}
+    ranges = []
     for group in sorted(groups, key=lambda group: sum(columns[group[0]])):
         least = columns[group[0]]
         if len(calls) >= _FEWEST_FOR_A_SUM and (parts := _summands(least, variables)):

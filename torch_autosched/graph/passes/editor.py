@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
@@ -141,11 +142,13 @@ def _shapes(node: Node) -> list[Any]:
 
 def _layout(node: Node) -> list[Any]:
     tensors = (tensor for tensor in tensors_of(node) if tensor.layout == torch.strided)
-    return [list(map(expression, (*t.shape, *t.stride(), t.storage_offset(), _storage_bytes(t)))) for t in tensors]
+    return [[*map(expression, (*t.shape, *t.stride(), t.storage_offset())), _storage_bytes(t)] for t in tensors]
 
 
 def _storage_bytes(tensor: torch.Tensor) -> Any:
-    return tensor.untyped_storage().nbytes()
+    """Multiplied out, since PyTorch writes the same count as `a * b` here and as `(a - 1) * b + b` there."""
+    count = expression(tensor.untyped_storage().nbytes())
+    return count if isinstance(count, int) else sympy.expand(count)
 
 
 def _suits_attention(tensor: torch.Tensor) -> bool:
