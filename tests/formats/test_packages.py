@@ -101,7 +101,7 @@ def test_a_call_that_it_does_not_serve_is_refused(args, cause, package):
 def test_a_damaged_or_newer_file_gets_one_line(package, tmp_path):
     whole, path = package.read_bytes(), tmp_path / "other.package"
     with zipfile.ZipFile(package) as archive:
-        weights = whole.index(archive.read("weights/0"))
+        weights = whole.index(max((archive.read(n) for n in archive.namelist() if "weights/" in n), key=len))
     flipped = whole[:weights] + bytes([whole[weights] ^ 1]) + whole[weights + 1 :]
     newer = edited(package, path, lambda manifest: manifest.update(version=FORMAT_VERSION + 1)).read_bytes()
     cases = [(whole[: len(whole) // 2], "truncated"), (flipped, "damaged"), (b"", "truncated"), (newer, "upgrade")]
