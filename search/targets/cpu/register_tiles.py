@@ -7,6 +7,8 @@ from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.steps import choose, extent
 
 BLOCK_ELEMENTS = 1 << 16  # of a block of the result, and of a packed panel: both stay in the L2 cache
+# Eight just hide the latency of two multiply-add units. With none to spare, every late load stalls them.
+_BUSY_ACCUMULATORS = 10
 _PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 16384, 65536)
 
 
@@ -19,7 +21,7 @@ def register_tile(sch: Schedule, block: BlockRV, length: int, height: int) -> tu
 
     def cycles(pair: tuple[int, int]) -> float:
         vectors, rows = pair[0] // lanes, pair[1]
-        per_step = max(vectors * rows, 8) + (vectors + rows) / 4
+        per_step = max(vectors * rows, _BUSY_ACCUMULATORS) + (vectors + rows) / 4
         return ceil_div(length, pair[0]) * ceil_div(height, rows) * per_step
 
     fitting = [(w, h) for w in widths for h in heights if w // lanes * (h + 1) < cpu.vector_registers - 1]
