@@ -43,3 +43,19 @@ def build_decoder():
     torch.manual_seed(0)
     ids, labels = torch.randint(24, (2, 3))
     return Decoder().eval(), (ids, labels, torch.randn(3, 32), torch.randn(10, 32), torch.tensor([4, 7, 5]))
+
+
+class Residual(nn.Module):
+    """With a dynamic batch and length, its activation and its residual are epilogues now."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.norm = nn.Linear(16, 32), nn.Linear(32, 16), nn.LayerNorm(16)
+
+    def forward(self, x):
+        return self.norm(x + self.down(nn.functional.gelu(self.up(x))))
+
+
+def build_residual():
+    torch.manual_seed(0)
+    return Residual().eval(), (torch.randn(3, 13, 16),)

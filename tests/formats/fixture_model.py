@@ -1,6 +1,7 @@
 """The model that every fixture was tuned for, whose mask puts an infinity into a computation."""
 
 import json
+import zipfile
 
 import torch
 from torch import nn
@@ -26,6 +27,14 @@ def edit(path, change):
     data = json.loads(path.read_text())
     change(next(task for task in data["tasks"] if task["name"].startswith("addmm")))
     path.write_text(json.dumps(data))
+
+
+def edited_package(package, path, edit):
+    with zipfile.ZipFile(package) as old, zipfile.ZipFile(path, "w") as new:
+        edit(manifest := json.loads(old.read("manifest.json")))
+        for name in old.namelist():
+            new.writestr(name, json.dumps(manifest) if name == "manifest.json" else old.read(name))
+    return path
 
 
 def choices(report):

@@ -1,9 +1,9 @@
-import json
 import zipfile
 from pathlib import Path
 
 import pytest
 import torch
+from fixture_model import edited_package
 from helpers import on_target, run_python
 from torch import nn
 from torch.export import Dim
@@ -42,14 +42,6 @@ def packaged(path, target="cpu"):
 @pytest.fixture(scope="module")
 def package(tmp_path_factory):
     packaged(path := tmp_path_factory.mktemp("package") / "model.package")
-    return path
-
-
-def edited(package, path, edit):
-    with zipfile.ZipFile(package) as old, zipfile.ZipFile(path, "w") as new:
-        edit(manifest := json.loads(old.read("manifest.json")))
-        for name in old.namelist():
-            new.writestr(name, json.dumps(manifest) if name == "manifest.json" else old.read(name))
     return path
 
 
@@ -103,7 +95,7 @@ def test_a_damaged_or_newer_file_gets_one_line(package, tmp_path):
     with zipfile.ZipFile(package) as archive:
         weights = whole.index(max((archive.read(n) for n in archive.namelist() if "weights/" in n), key=len))
     flipped = whole[:weights] + bytes([whole[weights] ^ 1]) + whole[weights + 1 :]
-    newer = edited(package, path, lambda manifest: manifest.update(version=FORMAT_VERSION + 1)).read_bytes()
+    newer = edited_package(package, path, lambda manifest: manifest.update(version=FORMAT_VERSION + 1)).read_bytes()
     cases = [(whole[: len(whole) // 2], "truncated"), (flipped, "damaged"), (b"", "truncated"), (newer, "upgrade")]
     for content, cause in cases:
         path.write_bytes(content)
@@ -115,7 +107,9 @@ def test_a_damaged_or_newer_file_gets_one_line(package, tmp_path):
 
 
 def test_other_hardware_rebuilds_it_or_says_what_differs(package, tmp_path, monkeypatch, launches):
-    foreign = edited(package, tmp_path / "foreign.package", lambda m: m["needs"]["instructions"].append("avx2048"))
+    foreign = edited_package(
+        package, tmp_path / "foreign.package", lambda m: m["needs"]["instructions"].append("avx2048")
+    )
     args = arguments(9)
     with pytest.warns(UserWarning, match="rebuilt from their traces, as it needs instructions avx2048"):
         run = tas.load(foreign)

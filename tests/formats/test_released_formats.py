@@ -1,4 +1,4 @@
-"""A database and an exported file of each format version. The fixtures are never regenerated."""
+"""A database, an exported file and a package of each format version. The fixtures are never regenerated."""
 
 import copy
 import shutil
@@ -10,18 +10,20 @@ from pathlib import Path
 import changed_models
 import pytest
 import torch
-from fixture_model import build
+from fixture_model import build, edited_package
 
 import torch_autosched as tas
 from torch_autosched.exports import file
 from torch_autosched.exports.merging import read_either
 from torch_autosched.lowering.build import load, lower
+from torch_autosched.packages.file import FORMAT_VERSION as PACKAGE_VERSION
 from torch_autosched.search.measure.checking.accuracy import check, make_cases
 from torch_autosched.search.store import schema
 
 FIXTURES = Path(__file__).with_name("fixtures")
 DATABASES = [f"database-{version}.sqlite" for version in range(1, schema.FORMAT_VERSION + 1)]
 EXPORTS = [f"kernels-{version}.json" for version in range(1, file.FORMAT_VERSION + 1)]
+PACKAGES = [f"model-{version}.package" for version in range(1, PACKAGE_VERSION + 1)]
 
 
 @pytest.fixture
@@ -85,3 +87,33 @@ def test_it_serves_a_decoder_whose_fusions_have_changed_since(target, launches):
     ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
     torch.testing.assert_close((served(*ours), ours), (model(*theirs), theirs), rtol=1e-5, atol=1e-5)
     assert launches and served.report.to_dict()["generated_flop_share"] == 1
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpreter"])
+@torch.no_grad()
+def test_it_serves_a_range_whose_fusions_have_changed_since(target, launches):
+    model, args = changed_models.build_residual()
+    options = {"kernels": FIXTURES / "kernels-1-changed-ranges.json", "strict": True, "dynamic": True}
+    with pytest.warns(UserWarning, match="have changed"):
+        served = tas.optimize(model, args, target=target, library=False, **options)
+    for x in (*args, torch.randn(8, 16, 16), torch.randn(2, 9, 16)):
+        launches.clear()
+        torch.testing.assert_close(served(x), model(x))
+        assert launches
+    with pytest.raises(tas.MissingKernelError):
+        served(torch.randn(9, 40, 16))
+
+
+@pytest.mark.parametrize("is_foreign", [False, True])
+@pytest.mark.parametrize("fixture", PACKAGES, indirect=True)
+@torch.no_grad()
+def test_a_package_loads_and_its_kernels_can_be_rebuilt(fixture, is_foreign, tmp_path, launches):
+    if is_foreign:
+        fixture = edited_package(fixture, tmp_path / "foreign", lambda m: m["needs"]["instructions"].append("avx2048"))
+    with warnings.catch_warnings(action="ignore"):  # this machine may be foreign to it anyway
+        run = tas.load(fixture)
+    model, _ = changed_models.build_residual()
+    for x in (torch.randn(4, 20, 16), torch.randn(1, 7, 16), torch.randn(1, 1, 16)):
+        launches.clear()
+        torch.testing.assert_close(run(x), model(x))
+        assert launches

@@ -58,6 +58,12 @@ def test_correct_kernels_pass_on_inputs_in_their_domain(function):
     assert verdict(task, lower(default_schedule(task).mod)) is None
 
 
+@pytest.mark.parametrize("shape", [(), (1,), (5,)])
+def test_a_write_in_place_is_no_stray_write(shape):
+    task = only_task(lambda counter: counter.add_(1), torch.zeros(shape, dtype=torch.int64))
+    assert task.program.writes and verdict(task, lower(default_schedule(task).mod)) is None
+
+
 def test_real_inputs_measure_what_random_ones_cannot(database):
     x = torch.rand(64) + 1001
     task = only_task(lambda a: (a - 1000).sqrt(), x)

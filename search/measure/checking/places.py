@@ -17,7 +17,7 @@ class WrittenElements:
         self._write, self._inputs = write, inputs
         self._memory = self._flat(write.destination)
         self._offsets = self._offsets_of(write.place).expand(write.source.shape)
-        self._before = self._memory[self._offsets]
+        self._before = self._memory[self._offsets].clone()  # an index with no dimensions gives a view
 
     def _flat(self, buffer: Buffer) -> Tensor:
         return self._inputs[buffer].as_strided([buffer.span], [1])
