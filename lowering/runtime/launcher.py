@@ -179,15 +179,18 @@ class Launcher:
         for position, dtype in self._unguarded:
             if tensors[position].dtype is not dtype or tensors[position].shape != expected[position][0].shape:
                 _refuse(tensors[position], expected[position][0])
-        starts, copies = list[int](), dict[int, torch.Tensor]()
+        starts: list[int] = []
+        copies: dict[int, torch.Tensor] = {}
         for tensor, (buffer, alignment) in zip(tensors, expected):
             start = tensor.data_ptr()
             if tensor.stride() != buffer.strides or not start or start % alignment or tensor.is_neg():
                 copies[len(starts)] = copy = _laid_out(tensor, buffer, alignment)
                 start = copy.data_ptr()
             starts.append(start)
-        results = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in created]
-        starts += [tensor.data_ptr() for tensor in results]
+        results = []
+        for shape, strides, dtype in created:
+            results.append(tensor := torch.empty_strided(shape, strides, dtype=dtype, device=device))
+            starts.append(tensor.data_ptr())
         arena = self._backend.scratch(self._arena_bytes, device) if self._arena_bytes else None
         self._backend.prepare_results(results)
         run = self._run_by_name if self._is_profiling() else self._run

@@ -25,6 +25,7 @@ class TargetTuner:
     round_size: ClassVar[int] = 4  # candidates
     trusts_other_hardware: ClassVar[bool] = False  # with nothing measured, takes a winner of another target of its kind
     always_converts_filters: ClassVar[bool] = False  # to channels-last, even at each call
+    interruption_us: ClassVar[float] = 0  # what a library call costs among generated kernels, beyond its own time
 
     # Before anything is measured
 

@@ -204,6 +204,7 @@ def _unmeasured(task: Task, default_error: str | None, library_us: float | None)
 def _library_wins(result: TuneResult) -> bool:
     if result.generated_us is not None:
         margin = max(_LEAST_MARGIN, 2 * result.noise)
-        return result.library_us is not None and result.library_us <= result.generated_us * (1 + margin)
+        bar_us = result.generated_us * (1 + margin) - tuner_for(result.task.target).interruption_us
+        return result.library_us is not None and result.library_us <= bar_us
     products = [compute for compute in result.task.program.computes if is_product(compute)]
     return bool(products) and not tuner_for(result.task.target).beats_library_untuned(result.task, products)

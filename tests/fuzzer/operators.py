@@ -318,6 +318,8 @@ def constant(b):
         {x} + torch.arange({x}.shape[-1], device={x}.device); {x} * torch.full((1,), 3, device={x}.device)
         {x} - torch.linspace(0, 1, {x}.shape[-1], device={x}.device).cos(); torch.ones_like({x}); {x}.new_zeros(3)
         {x} * (torch.ones(1, 3, device={x}.device) @ torch.full((3, 1), 0.3, device={x}.device))[0]
+        {x} * {x}.new_ones(()); {x} + {x}.new_zeros(1, dtype=torch.int32)
+        {x}[torch.arange(len({x}), device={x}.device)]
     """
     _one_of(b, options, x=b.pick(SOME_RANK))
 

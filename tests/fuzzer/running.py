@@ -57,7 +57,8 @@ class Fuzzer:
         """Only counts what its first call reaches, which takes no compiler."""
         args, reached = program.arguments(0, "cpu")[0], set()
         with _watched(reached), program.modes.entered("cpu"), suppress(RuntimeError, IndexError):
-            tas.extract_tasks(program.function(), tuple(args.values()), target=self.target, freeze=True)
+            options = {"target": self.target, "freeze": True, "dynamic": program.modes.dynamic}
+            tas.extract_tasks(program.function(), tuple(args.values()), **options)
         self.counts.update(reached)
 
     def failure(self, program):

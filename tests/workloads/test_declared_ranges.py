@@ -1,10 +1,14 @@
+from unittest.mock import patch
+
 import pytest
 import torch
+from helpers import on_target
 from torch.export import Dim
 
 import torch_autosched as tas
 from benchmarks.compilations import Compilations, counting_compilations
 from torch_autosched.capture.modes import Modes
+from torch_autosched.lowering.runtime.launcher import Launcher
 from torch_autosched.workloads.calls import Call
 from torch_autosched.workloads.declared import declared_kind
 
@@ -88,3 +92,31 @@ def test_with_no_declared_range_a_larger_one_serves_a_smaller(database, tmp_path
     fast.export(path := tmp_path / "kernels.json")
     served = tas.optimize(torch.tanh, (x,), dynamic=True, kernels=path, strict=True)
     assert served.report.tasks.keys() == fast.report.tasks.keys()
+
+
+@torch.no_grad()
+def test_positions_and_fills_do_not_interrupt_a_run_of_kernels(target, database):
+    def masked(x):
+        positions = torch.arange(len(x), device=x.device)
+        return torch.where((positions + 1).new_ones((), dtype=torch.bool) & (positions > 1), x, positions)
+
+    options = {"target": target, "trials": 0, "library": False, "database": database}
+    fast = tas.optimize(masked, on_target(target, (torch.randn(4),)), dynamic_shapes=({0: N},), **options)
+    for x in on_target(target, [torch.randn(2), torch.randn(9)]):
+        with patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__) as runs:
+            result = fast(x)
+        assert torch.equal(result, masked(x)) and runs.call_count == 1
+    assert fast.report.to_dict()["fallbacks"] == []
+
+
+@torch.no_grad()
+def test_positions_that_the_caller_gets_are_its_own(database, launches):
+    def with_positions(x):
+        positions = torch.arange(len(x))
+        return x + positions, positions
+
+    fast = tas.optimize(with_positions, (x := torch.randn(4),), dynamic_shapes=({0: N},), trials=0, database=database)
+    fast(x)[1].zero_()
+    launches.clear()
+    torch.testing.assert_close(fast(x), with_positions(x))
+    assert launches

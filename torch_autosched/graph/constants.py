@@ -7,7 +7,7 @@ from collections.abc import Collection
 import torch
 from torch.fx import Graph, Node
 
-from torch_autosched.graph.nodes import is_item, is_mutation, is_static, shares_memory, tensors_of
+from torch_autosched.graph.nodes import is_item, is_mutation, is_static, shares_memory, tensors_of, value_of
 from torch_autosched.graph.writes import has_other_mutations
 from torch_autosched.torch_internals import OpOverload
 
@@ -22,6 +22,14 @@ def constant_nodes(graph: Graph) -> set[Node]:
         if _is_repeatable(node) and constants.issuperset(node.all_input_nodes) and not may_escape(node):
             constants.add(node)
     return constants
+
+
+def counting_nodes(graph: Graph) -> set[Node]:
+    """Those that count from 0 up to a run-time size. A kernel can read the start of a longer count in their place."""
+    if has_other_mutations(graph):
+        return set()
+    counts = graph.find_nodes(op="call_function", target=torch.ops.aten.arange.default)
+    return {node for node in counts if value_of(node).dtype is torch.int64 and not is_static(value_of(node))}
 
 
 def frozen_nodes(graph: Graph, weights: Collection[Node], constants: Collection[Node]) -> set[Node]:

@@ -138,6 +138,8 @@ class Report:
                 lines.append(f"Times are {measured.clock}.")
         if any(r.source == "library" and (r.generated_us or inf) < (r.library_us or 0) for r in rows):
             lines.append("The library keeps a task unless it loses by more than 2% and by twice the timings' noise.")
+        if any(r.source != "library" and (r.library_us or inf) < (r.generated_us or 0) for r in rows):
+            lines.append("A small task stays generated where a library call would interrupt a run of kernels.")
         for note in dict.fromkeys(row.note for row in rows if row.note):
             lines.append(f"{', '.join(row.name for row in rows if row.note == note)}: {note}.")
         for verdict in self.replays:

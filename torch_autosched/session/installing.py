@@ -59,7 +59,7 @@ def _can_replay(graph: Compiled, is_asked: bool) -> bool:
 
 def _left_to_pytorch(extraction: Extraction, kernels: Kernels) -> Counter[tuple[str, str]]:
     """By operator and reason."""
-    left = Counter((fallback.op, fallback.reason) for fallback in extraction.fallbacks)
+    left = Counter((one.op, one.reason) for one in extraction.fallbacks if not one.is_made_once)
     for site in kernels.sites_in_report(extraction):
         if error := kernels.results[site.task.identity].error:
             left.update((str(node.target), f"no generated kernel works: {error}") for node in site.nodes)

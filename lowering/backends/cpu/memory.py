@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _FEWEST_HUGE_BYTES = 4 << 20
-_MOST_KEPT_BYTES = 64 << 20
+_MOST_KEPT_BYTES = 256 << 20  # laid out for the top of a range; only the pages that calls have used are resident
 _kept = threading.local()
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]

@@ -43,6 +43,8 @@ class CpuTuner(TargetTuner):
         Phase.ELEMENTWISE: TileElementwise(),
     }
     postprocs = (FitsRegisters(),)
+    # Two starts from Python: a kernel is timed with one that it would share, and the kernels after a call need another.
+    interruption_us = 20
     timer = CpuTimer
 
     def features(self, nest: Nest) -> list[float]:

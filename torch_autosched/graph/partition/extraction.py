@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from torch_autosched.faults import Faults
+from torch_autosched.graph.constants import counting_nodes
 from torch_autosched.graph.nodes import flops, is_convolution, is_item, operator_name, tensors_of, value_of
 from torch_autosched.graph.partition.drafts import Partition
 from torch_autosched.graph.partition.group import EXCLUDED, Group
@@ -55,6 +56,7 @@ class Fallback:
     op: str
     reason: str
     flops: int = 0
+    is_made_once: bool = False  # and not at each call
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,8 +147,12 @@ def _extracted(
             return kept + [site for nodes in partitioned(settled).groups for site in sites_of(*nodes)]
         return [site for site in sites if site not in taken]
 
+    members = {node for site in sites for node in site.nodes}
+    counts = {node for node in counting_nodes(module.graph) if not _is_read_outside(node, members, parts.base_of)}
     fallbacks = [
-        Fallback(str(n.target), reason, flops(n, parts.sizes)) for n, reason in parts.reasons.items() if tensors_of(n)
+        Fallback(str(node.target), reason, flops(node, parts.sizes), node in counts)
+        for node, reason in parts.reasons.items()
+        if tensors_of(node)
     ]
     return Extraction(
         module,

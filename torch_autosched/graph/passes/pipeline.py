@@ -12,6 +12,7 @@ from torch_autosched.graph.nodes import IS_EXCLUDED
 from torch_autosched.graph.partition.group import objection_to
 from torch_autosched.graph.passes.channels_last import use_channels_last
 from torch_autosched.graph.passes.duplicates import merge_duplicates
+from torch_autosched.graph.passes.fills import detach_fills
 from torch_autosched.graph.passes.flat_rows import flatten_rows
 from torch_autosched.graph.passes.folding import fold_weights
 from torch_autosched.graph.passes.gather_first import gather_before_log_softmax
@@ -51,6 +52,7 @@ def _excluded(module: GraphModule) -> Counter[object]:
 # In order. Each leaves its argument as it was, and returns that very module if it has nothing to do.
 PASSES: dict[str, Callable[[GraphModule, Setting], GraphModule]] = {
     "merge_duplicates": lambda module, _: merge_duplicates(module),
+    "detach_fills": lambda module, _: detach_fills(module),
     "narrow_rows": narrow_rows,
     "fold_weights": fold_weights,
     "channels_last": use_channels_last,

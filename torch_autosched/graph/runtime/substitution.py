@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from torch_autosched.graph.nodes import first_argument, is_item, is_mutation, storages
+from torch_autosched.graph.constants import counting_nodes
+from torch_autosched.graph.nodes import first_argument, is_item, is_mutation, storages, value_of
 from torch_autosched.graph.partition.extraction import Extraction, Site
 from torch_autosched.graph.runtime.frozen_values import FrozenValues, Recipe, Weight
 from torch_autosched.graph.runtime.probes import Pair, Probes, as_function
@@ -105,6 +106,7 @@ class _GraphBuilder:
         self._unwritten: set[Node] = set()
         self._being_written: set[int] = set()  # the storages of the inputs that waiting kernels change
         self._constants: dict[Node, Any] = {}
+        self._counts = counting_nodes(extraction.module.graph)
 
     def add_site(self, site: Site) -> None:
         self.limits |= {found: size.hi for size, found in site.sizes.items()}
@@ -122,6 +124,8 @@ class _GraphBuilder:
             self._launch_waiting()
 
     def add_node(self, node: Node) -> None:
+        if node in self._counts:  # made on demand, if PyTorch reads it
+            return
         if self._waiting and (is_mutation(node) or node.op == "output"):
             self._launch_waiting()
         self._wait_for(node.all_input_nodes)
@@ -190,7 +194,17 @@ class _GraphBuilder:
 
     def _comes_from_pytorch(self, source: Node | Recipe) -> bool:
         """Whether nothing but an operator's fake version vouches for its shape and type."""
-        return isinstance(source, Node) and source.op != "placeholder" and source not in self._generated
+        if not isinstance(source, Node):
+            return False
+        return source.op != "placeholder" and source not in self._generated and source not in self._counts
+
+    def _argument(self, source: Node | Recipe, buffer: Buffer) -> Node:
+        if isinstance(source, Recipe):
+            return self._once(source)
+        if source in self._counts:
+            with torch.inference_mode(False):
+                return self._hold(torch.arange(buffer.span, device=value_of(source).device))
+        return self._copy(source)
 
     def _launch_waiting(self) -> None:
         sites, produced, self._waiting, self._unwritten = self._waiting, self._unwritten, [], set()
@@ -216,7 +230,7 @@ class _GraphBuilder:
         unguarded = [n for n, source in enumerate(arguments) if self._comes_from_pytorch(source)]
         returned_values = [values[node] for node in results]
         launcher = Launcher(list(arguments.values()), calls, returned_values, layouts, unguarded, is_profiling)
-        tensors = [self._once(source) if isinstance(source, Recipe) else self._copy(source) for source in arguments]
+        tensors = [self._argument(source, buffer) for source, (buffer, _) in arguments.items()]
         if self._watch:
             self._add_watch(sites[0], launcher, tensors, results)
         run = self._hold(self._around_runs(launcher))
