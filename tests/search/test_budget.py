@@ -132,11 +132,16 @@ def test_an_interrupted_search_leaves_its_best(tune, task):
     assert tune(task, Flat(), trials=0)[0].time_us == min(times) < times[0]
 
 
-@pytest.mark.parametrize(("noise", "source"), [(0.0, "default"), (0.05, "library")])
-def test_the_library_must_lose_by_more_than_the_noise(tune, task, noise, source):
+@pytest.mark.parametrize(
+    ("generated_us", "library_us", "noise", "source"),
+    [(1000, 1080, 0, "default"), (1000, 1080, 0.05, "library"), (30, 20, 0, "default"), (50, 20, 0, "library")],
+)
+def test_the_library_must_lose_by_more_than_the_noise_and_its_interruption(
+    tune, task, generated_us, library_us, noise, source
+):
     class Runner:
         def run(self, task, kernels):
-            return [tas.Measurement(100.0 if kernel else 108.0, 0.0, noise=noise) for kernel in kernels]
+            return [tas.Measurement(generated_us if kernel else library_us, 0.0, noise=noise) for kernel in kernels]
 
     assert tune(task, Runner(), trials=1, library=True)[0].source == source
 
