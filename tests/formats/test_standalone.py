@@ -61,7 +61,7 @@ def test_every_kernel_runs_without_the_package(target, tmp_path):
         for entry in fast.report.choices.entries.values():
             program = entry.task().program
             case = make_cases(program, device, None, [24 if size.hi == 32 else size.hi for size in program.sizes])[-1]
-            calls.append((f"model{number}.{entry.name}", case.inputs, {s.name: n for s, n in case.sizes.items()}))
+            calls.append((f"model{number}.{program.name}", case.inputs, {s.name: n for s, n in case.sizes.items()}))
             launcher = Launcher.of_kernel(lower(entry.schedule().mod), Signature.of(program.inputs))
             expected.append((case.expected, launcher(*case.inputs, sizes=tuple(case.sizes.values()))))
     torch.save([(name, [t.clone() for t in inputs], sizes) for name, inputs, sizes in calls], tmp_path / "calls.pt")

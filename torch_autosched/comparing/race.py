@@ -17,6 +17,7 @@ _WARM_UPS, _FEWEST_TURNS, _MOST_TURNS = 2, 3, 31  # a CUDA graph is recorded at 
 _CLEAR = 1.2  # a ratio that every turn shows needs no more turns
 _MOST_SHARE = 0.25  # of a budget
 _LEAST_SECONDS = 0.5  # one turn of a small model would be mostly noise
+_ENOUGH_SECONDS = 10  # with no budget, a slow model gets only the fewest turns
 
 Entrant = Callable[[], Callable[[], object]]  # sets up one call, which takes time that does not count
 
@@ -37,6 +38,8 @@ def race(original: Entrant, tuned: Entrant, seconds: float | None) -> Verdict:
             if turns:
                 break
             warm_ups = 0
+        if seconds is None and len(turns) >= _FEWEST_TURNS and time.monotonic() - start > _ENOUGH_SECONDS:
+            break
     return Verdict(*(median(column) * 1e6 for column in zip(*turns)))
 
 
