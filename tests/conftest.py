@@ -21,7 +21,9 @@ def pytest_configure():
 def pytest_addoption(parser):
     parser.addoption("--sequences", type=int, default=36, help="random schedules to run on each target")
     parser.addoption("--all-samples", action="store_true", help="run the OpInfo samples of every operator")
-    parser.addoption("--all-layers", action="store_true", help="run all of MiniLM on the GPU, and not just one layer")
+    parser.addoption(
+        "--all-layers", action="store_true", help="run whole models and more of them where Triton is interpreted"
+    )
 
 
 def pytest_runtest_setup(item):

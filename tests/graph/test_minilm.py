@@ -13,10 +13,11 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 @pytest.mark.slow
 @pytest.mark.parametrize(("target", "tokens"), [("cpu", 128), ("interpreter", 16)])
 @torch.no_grad()
-def test_minilm_matches_eager_on_generated_kernels(target, tokens, database, launches):
+def test_minilm_matches_eager_on_generated_kernels(target, tokens, database, launches, request):
     from transformers import AutoModel, AutoTokenizer
 
-    model = AutoModel.from_pretrained(MODEL).eval()
+    layers = 6 if target == "cpu" or request.config.getoption("--all-layers") else 2
+    model = AutoModel.from_pretrained(MODEL, num_hidden_layers=layers).eval()
     text = "Kernels are searched for, not written."
     inputs = dict(
         AutoTokenizer.from_pretrained(MODEL)(text, padding="max_length", max_length=tokens, return_tensors="pt")
@@ -27,6 +28,6 @@ def test_minilm_matches_eager_on_generated_kernels(target, tokens, database, lau
 
     report = fast.report.to_dict()
     linears = sum(isinstance(module, torch.nn.Linear) for module in model.modules())
-    assert sum(task["count"] * task["ops"].count("addmm") for task in report["tasks"]) == linears == 37
+    assert sum(task["count"] * task["ops"].count("addmm") for task in report["tasks"]) == linears == 6 * layers + 1
     assert all(task["source"] == "default" for task in report["tasks"]) and launches
     assert report["generated_flop_share"] > 0.999

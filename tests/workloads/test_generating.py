@@ -39,7 +39,7 @@ def whisper():
 @pytest.mark.parametrize(("build", "cache"), [(llama, None), (llama, "static"), (t5, None), (whisper, None)])
 def test_unseen_prompts_give_eagers_tokens_with_no_trace_or_build(build, cache, target, database, launches, request):
     if target == "cuda" and build is not llama and not request.config.getoption("--all-layers"):
-        pytest.skip("the simulator takes minutes for it; pass --all-layers")
+        pytest.skip("one family is enough for CI on the simulator; pass --all-layers")
     model = build().eval().to(on_target(target, torch.empty(1)).device)
 
     def generate(model, length, tokens):
