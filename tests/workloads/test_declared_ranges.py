@@ -120,3 +120,12 @@ def test_positions_that_the_caller_gets_are_its_own(database, launches):
     launches.clear()
     torch.testing.assert_close(fast(x), with_positions(x))
     assert launches
+
+
+@torch.no_grad()
+def test_an_expanded_input_gives_a_result_with_eagers_strides(database, launches):
+    x = torch.randn(8).expand(4, 8)
+    fast = tas.optimize(lambda x: x.sin(), (x,), dynamic_shapes=({0: N},), trials=0, database=database)
+    launches.clear()
+    torch.testing.assert_close(fast(x), x.sin(), check_stride=True)
+    assert launches

@@ -127,9 +127,12 @@ def _whole_backend(module: GraphModule, example_inputs: Sequence[Any]) -> Callab
 
 
 def dimension_order(tensor: torch.Tensor) -> list[int]:
-    """From the outermost in memory to the innermost."""
-    dims = range(tensor.dim())
-    return list(dims) if tensor.is_contiguous() else sorted(dims, key=lambda dim: -tensor.stride()[dim])
+    """From the outermost in memory to the innermost. An expanded axis has no place there, and keeps its own."""
+    dims, strides = range(tensor.dim()), tensor.stride()
+    if tensor.is_contiguous():
+        return list(dims)
+    placed = iter(sorted((dim for dim in dims if strides[dim]), key=lambda dim: -strides[dim]))
+    return [next(placed) if strides[dim] else dim for dim in dims]
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
