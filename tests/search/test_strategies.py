@@ -173,7 +173,8 @@ def test_three_empty_rounds_end_a_task(task, database):
 def test_the_library_competes(task, database, library_us, source):
     class Runner(FormulaRunner):
         def run(self, task, kernels):
-            return [FormulaRunner.run(self, task, [k])[0] if k else tas.Measurement(library_us, 0.0) for k in kernels]
+            times = [50 + FormulaRunner.run(self, task, [k])[0].time_us if k else library_us for k in kernels]
+            return [tas.Measurement(time_us, 0.0) for time_us in times]
 
     result = tune(task, database, trials=4, runner=Runner(), library=True)
     assert (result.source, result.library_us) == (source, library_us) and result.schedule is not None
