@@ -1,6 +1,7 @@
 """`workload=`: what is prepared, and that no later call traces, builds or waits."""
 
 import copy
+import gc
 import json
 import threading
 
@@ -240,3 +241,8 @@ def test_a_workload_that_cannot_be_used_says_why(options):
     ]:
         with pytest.raises(tas.AutoschedError, match=cause):
             tas.optimize(mlp(), **arguments, **options)
+
+
+def test_no_garbage_of_tracing_is_left_for_a_request_to_collect(options):
+    fast = tas.optimize(mlp(), workload=calling((2, 5), (3, 12)), **options)
+    assert fast.report.tasks and gc.collect() < 100

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -121,6 +122,7 @@ def _tune(
     wrapper.calls = [Skeleton(call.module, tuple(call.args), call.kwargs, call.modes) for call in dense]
     for call in [] if wrapper.keeps_original else calls:
         _freeze_ahead(visit_of(wrapper, model, call))
+    gc.collect()  # tracing has made a full scan overdue, and it would stop some early request for most of a second
 
 
 def _calls_that_reach_all(
