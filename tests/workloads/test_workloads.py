@@ -58,6 +58,16 @@ def test_every_size_up_to_the_largest_is_served_in_every_mode(target, options, l
     assert counts == Compilations()
 
 
+def test_a_slice_that_the_model_hands_back_is_the_callers_own(options, launches):
+    fast = tas.optimize(lambda x: {"same": x, "new": x.sin()}, workload=calling((3,), (8,)), **options)
+    x = torch.randn(5, 32)[:, ::2]
+    launches.clear()
+    with torch.no_grad():
+        result = fast(x)
+    assert result["same"] is x and len(launches) == 1
+    torch.testing.assert_close(result["new"], x.sin())
+
+
 def test_a_branch_on_a_size_between_those_seen_is_prepared(options, launches):
     def function(x):
         return x.sin() if 10 < len(x) < 14 else x.cos()

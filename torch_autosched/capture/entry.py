@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -73,9 +73,7 @@ class WholeCalls:
     def call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`UNTRACED`, with nothing done, unless such a call has been traced."""
         result = self._call(model, args, kwargs)
-        if result is UNTRACED and (dense := self._with_dense_tensors((args, kwargs))):
-            return self._call(model, *dense)
-        return result
+        return self._call_on_dense_copies(model, (args, kwargs)) if result is UNTRACED else result
 
     def trace_and_call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`UNTRACED`, with nothing done, if the call is not one graph."""
@@ -98,13 +96,22 @@ class WholeCalls:
         finally:
             _callers_keys.reset(token)
 
-    def _with_dense_tensors(self, arguments: Arguments) -> Arguments | None:
+    def _call_on_dense_copies(self, model: Any, arguments: Arguments) -> Any:
         """A slice of a larger tensor has strides of its own, and would need a trace for those."""
         tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
         if not all(frame.only_reads_its_arguments for frame in self.frames) or all(map(_is_dense, tensors)):
-            return None
-        copies = {id(tensor): tensor if _is_dense(tensor) else _dense_copy(tensor) for tensor in tensors}
-        return tree_map_only(torch.Tensor, lambda tensor: copies[id(tensor)], arguments)
+            return UNTRACED
+        originals = {id(tensor): tensor for tensor in tensors if not _is_dense(tensor)}
+        copies = {key: _dense_copy(tensor) for key, tensor in originals.items()}
+        result = self._call(model, *_replaced(arguments, copies))
+        # An argument that the model only hands back never enters the graph.
+        return _replaced(result, {id(copies[key]): tensor for key, tensor in originals.items()})
+
+
+def _replaced(tree: Any, by_id: Mapping[int, torch.Tensor]) -> Any:
+    if not any(id(leaf) in by_id for leaf in tree_leaves(tree)):
+        return tree
+    return tree_map_only(torch.Tensor, lambda tensor: by_id.get(id(tensor), tensor), tree)
 
 
 _frames: ContextVar[list[Frame]] = ContextVar("autosched_frames")  # of the `WholeCalls` that is tracing
