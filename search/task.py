@@ -37,6 +37,7 @@ class Task:
     example_inputs: tuple[Any, ...] | None = None  # real values of the program's inputs, to measure on
     inputs_token: str | None = None  # tells the runner one set of example inputs from another
     spared_bytes: int = 0  # that would be moved as well, if the library had its products
+    origins: frozenset[str] = frozenset()  # the names of its operators, and of those that they were decomposed from
 
     @property
     def name(self) -> str:

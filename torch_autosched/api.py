@@ -42,7 +42,7 @@ from torch_autosched.workloads.declared import declared_kind
 from torch_autosched.workloads.preparing import Workload, for_a_workload, for_declared_ranges
 
 _PARTS = [part.name for part in fields(TuneContext) if part.name not in ("task", "seed")]
-_ONLY_FOR_MODELS = ("dynamic", "exclude", "schedules")
+_ONLY_FOR_MODELS = ("exact_random", "dynamic", "exclude", "schedules")
 
 
 def optimize(
@@ -143,7 +143,8 @@ def define_task(
     definition(op, *(Operand(buffer, buffer.shape) for buffer in buffers))
     if len(op.results) < len(outputs):
         raise AutoschedError(f"the definition must call op.result once for each of the {len(outputs)} outputs")
-    program = Program(name, buffers, tuple(op.computes), tuple(op.results))
+    stored = tuple(dict.fromkeys([*op.results, *(write.source for write in op.writes)]))
+    program = Program(name, buffers, tuple(op.computes), stored, writes=tuple(op.writes), scans=tuple(op.scans))
     resolved = Options.parse({"target": target, "arch": arch}).target_for(inputs[0].device)
     return Task(program, resolved, Signature.of(buffers), ops=(name,))
 

@@ -83,6 +83,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "start_from": _PATH,
     "library": _FLAG,
     "freeze": _FLAG,
+    "exact_random": _FLAG,
     "cuda_graphs": _OPEN_FLAG,
     "dynamic": _OPEN_FLAG,
     "exclude": (_is_exclusion, "a task's name, an operator, a submodule or its path or class, or a list of those"),
@@ -121,6 +122,7 @@ class Options:
     ray_address: str | None = None
     exclude: Any = None
     schedules: Mapping[str, Trace | Callable[..., object]] | None = None
+    exact_random: bool = True
 
     @staticmethod
     def parse(given: Mapping[str, Any], without: Collection[str] = (), also: Collection[str] = ()) -> Options:

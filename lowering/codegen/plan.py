@@ -16,7 +16,9 @@ from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, substitut
 from torch_autosched.lowering.ir.intrinsic import Intrinsic, SummedTile, instruction_for, mismatch
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import Program
+from torch_autosched.lowering.ir.scan import Scan
 from torch_autosched.lowering.ir.tree import Block, LoopKind, Node, kernel_of, loops_around
+from torch_autosched.lowering.ir.write import Write
 
 
 @dataclass(eq=False)
@@ -39,7 +41,9 @@ class Statement:
     tile: tuple[Var, ...]
     reduce_vars: frozenset[Var]
     skippable: tuple[Guard, ...] = ()  # where these fail the result is not needed, but is harmless
-    place: Load | Gather | None = None  # in an input, where the result goes in the place of `store`
+    place: Load | Gather | None = None  # where the `write` puts the result, in the place of `store`
+    write: Write | None = None
+    scan: Scan | None = None
 
     @property
     def destination(self) -> Buffer:
@@ -175,7 +179,8 @@ def _statement(program: Program, block: Block, around: tuple[For, ...]) -> State
         block.reduce_vars,
     )
     if write := program.write_of(block.output):
-        statement.place = write.place_of(block.store.indices)
+        statement.write, statement.place = write, write.place_of(block.store.indices)
+    statement.scan = program.scan_of(block.output)
     if block.intrinsic and block.compute.reducer != "add":
         raise LoweringError(f"{block} was tensorized, and is no longer a sum; tensorize it later")
     if units := {loop.var: ZERO for loop in loops if loop.extent == 1}:

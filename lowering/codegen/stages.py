@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from torch_autosched.lowering.codegen.order import require_filled_destinations
 from torch_autosched.lowering.codegen.plan import KernelPlan, plan
 from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.expr import Buffer, free_vars, gathers, loads
@@ -27,7 +28,8 @@ class Stage:
 
     @property
     def written_inputs(self) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(s.destination for kernel in self.kernels for s in kernel.statements if s.place))
+        destinations = (s.destination for kernel in self.kernels for s in kernel.statements if s.place)
+        return tuple(buffer for buffer in dict.fromkeys(destinations) if buffer in self.inputs)
 
     @property
     def launches(self) -> list[list[KernelPlan]]:
@@ -60,6 +62,8 @@ def stages(nest: Nest) -> tuple[Stage | None, Stage]:
     program, kernels = nest.program, plan(nest)
     constant = {buffer for buffer in program.inputs if buffer.name in program.frozen}
     whole = Stage(program.name, kernels, program.inputs, program.results, program.sizes)
+    if program.writes:
+        require_filled_destinations(whole.launches)
     if not constant:
         return None, whole
     early = []

@@ -4,7 +4,7 @@ from functools import lru_cache
 from math import inf
 
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import COMPARISONS, Buffer, Const, Expr, Load, Op, nodes
+from torch_autosched.lowering.ir.expr import COMPARISONS, TO_WHOLE_NUMBERS, Buffer, Const, Expr, Load, Op, nodes
 from torch_autosched.lowering.ir.program import Program
 
 APPROXIMATED = ("div", "sqrt")  # by at most two units in the last place
@@ -41,4 +41,4 @@ def may_approximate(program: Program) -> bool:
 def _jumps(operation: Op) -> bool:
     if operation.name in COMPARISONS:  # a small relative error changes no sign, and makes no infinity
         return not any(isinstance(arg, Const) and abs(arg.value) in (0, inf) for arg in operation.args)
-    return operation.name in ("floor", "ceil") or not operation.dtype.is_float
+    return operation.name in (*TO_WHOLE_NUMBERS, "fmod") or not operation.dtype.is_float

@@ -33,8 +33,13 @@ Number = bool | int | float
 TRANSCENDENTAL = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "erf", "sin", "cos", "pow")
 COMPARISONS = ("eq", "ne", "lt", "le")
 BITWISE = ("and", "or", "xor", "not")
-_FLOAT_ONLY = (*TRANSCENDENTAL, "div", "sqrt", "floor", "ceil")
-_BINARY = (*COMPARISONS, "add", "sub", "mul", "div", "pow", "max", "min", "maxnum", "quotient", "and", "or", "xor")
+TO_WHOLE_NUMBERS = ("floor", "ceil", "rint")
+_FLOAT_ONLY = (*TRANSCENDENTAL, *TO_WHOLE_NUMBERS, "div", "sqrt", "fmod")
+_INTEGER_ONLY = (*BITWISE, "quotient", "shl", "shr")
+_BINARY = (
+    *(*COMPARISONS, "add", "sub", "mul", "div", "pow", "max", "min", "maxnum"),
+    *("quotient", "fmod", "and", "or", "xor", "shl", "shr"),
+)
 ARITY = dict.fromkeys((*_FLOAT_ONLY, "neg", "abs", "not"), 1) | dict.fromkeys(_BINARY, 2) | {"where": 3}
 
 
@@ -270,7 +275,8 @@ def apply(name: str, *args: Expr | Number) -> Expr:
     """The operation `name`. Operands must share a type; half types are widened, and numbers follow.
 
     `max` and `min` return NaN if either operand is NaN. `maxnum` may return either operand then. The `quotient`
-    of integers rounds toward zero, and its divisor must be neither 0 nor -1.
+    of integers rounds toward zero, and its divisor must be neither 0 nor -1. `fmod` is what such a quotient of floats
+    leaves. `rint` rounds ties to even. `shl` and `shr` shift by less than the type's width, and `shr` keeps the sign.
     """
     if ARITY.get(name) != len(args):
         raise DefinitionError(f"there is no operation {name!r} of {len(args)} operands")
@@ -283,7 +289,7 @@ def apply(name: str, *args: Expr | Number) -> Expr:
         found = ", ".join(sorted(map(str, types))) or "only numbers"
         raise DefinitionError(f"{name} needs operands of one type, but got {found}; convert with .to(dtype)")
     dtype = types.pop()
-    if name in ((*BITWISE, "quotient") if dtype.is_float else _FLOAT_ONLY):
+    if name in (_INTEGER_ONLY if dtype.is_float else _FLOAT_ONLY):
         raise DefinitionError(f"{name} is not defined on {dtype}; convert with .to(dtype)")
     if not dtype.is_float and any(isinstance(value, float) for value in values):
         raise DefinitionError(f"{name} mixes {dtype} with a float; convert with .to(dtype)")

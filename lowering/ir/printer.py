@@ -18,7 +18,11 @@ def format_kernels(program: Program, kernels: Sequence[Node], marked: Collection
     lines = [f"def {program.name}({inputs}) -> ({outputs}):"]
     for write in program.writes:
         element = ", ".join(axis.name for axis in write.axes)
-        lines.append(f"    # {write.source.name}[{element}] is stored at {format_expr(write.place)}")
+        how = f"is combined by {write.reducer} with" if write.reducer else "is stored at"
+        order = ", in order" if write.in_order else ""
+        lines.append(f"    # {write.source.name}[{element}] {how} {format_expr(write.place)}{order}")
+    for scan in program.scans:
+        lines.append(f"    # {scan.output.name} is scanned by {scan.combiner} along dimension {scan.dim}")
     for kernel in kernels:
         lines += _lines(kernel, 1, marked)
     return "\n".join(lines)

@@ -13,7 +13,6 @@ from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import (
     Buffer,
-    Const,
     Expr,
     Gather,
     Load,
@@ -26,7 +25,8 @@ from torch_autosched.lowering.ir.expr import (
 )
 from torch_autosched.lowering.ir.index import Extent, Guard, Size, Var, largest, variables, within
 from torch_autosched.lowering.ir.interning import DEFINING
-from torch_autosched.lowering.ir.write import Write
+from torch_autosched.lowering.ir.scan import SCAN_IDENTITIES, Scan
+from torch_autosched.lowering.ir.write import WRITE_REDUCERS, Write, has_atomic
 
 REDUCERS = ("add", "max", "min", "maxnum")
 PRECISIONS = ("ieee", "tf32")
@@ -131,7 +131,8 @@ class Program:
 
     `precision` says whether float32 products may be rounded to TF32 on tensor cores. `trusted_positions`
     names the inputs that the library would use unchecked as indices, each with the size that it indexes.
-    `frozen` names the inputs that are the same at every call. `writes` send some of the outputs into inputs.
+    `frozen` names the inputs that are the same at every call. `writes` send some of the outputs into inputs or
+    into other outputs, and `scans` make running totals of some.
     """
 
     name: str
@@ -142,6 +143,7 @@ class Program:
     trusted_positions: Mapping[str, int] = field(default_factory=dict)
     frozen: frozenset[str] = frozenset()
     writes: tuple[Write, ...] = ()
+    scans: tuple[Scan, ...] = ()
 
     def __post_init__(self) -> None:
         buffers = [*self.inputs, *(compute.output for compute in self.computes)]
@@ -163,20 +165,33 @@ class Program:
             _check(compute, buffers[: len(self.inputs) + position])
         if not self.outputs or not set(self.outputs) <= set(buffers[len(self.inputs) :]):
             raise DefinitionError(f"the outputs of {self.name} must be results of its computations")
-        for gather in self._lookups:
-            if gather.table.buffer not in self.inputs or None in map(self._sources_of_position, gather.args):
-                raise DefinitionError(f"{self.name} may gather only from inputs, at positions read from inputs")
+        tables = (gather.table.buffer for compute in self.computes for gather in gathers(compute.body))
+        positions = (position for gather in self._lookups for position in gather.args)
+        if not set(tables) <= set(self.inputs) or None in map(self._sources_of_position, positions):
+            raise DefinitionError(f"{self.name} may gather only from inputs, at positions read from inputs")
         for write in self.writes:
             self._check_write(write)
+        for scan in self.scans:
+            self._require_only_stored(scan.output, "is scanned")
+            if scan.combiner not in SCAN_IDENTITIES or scan.output.dtype is DType.bool or self.write_of(scan.output):
+                raise DefinitionError(f"a scan gives a result of numbers, by one of {tuple(SCAN_IDENTITIES)}")
+
+    def _require_only_stored(self, output: Buffer, because: str) -> None:
+        is_read = any(output in compute.reads for compute in self.computes)
+        if output not in self.outputs or is_read or self._producers[output].reducer:
+            raise DefinitionError(f"{output.name} {because}, so it must be a plain copy that nothing reads")
 
     def _check_write(self, write: Write) -> None:
-        is_read = any(write.source in compute.reads for compute in self.computes)
-        if write.source not in self.outputs or is_read or self._producers[write.source].reducer:
-            raise DefinitionError(
-                f"{write.source.name} goes into an input, so it must be a plain copy that nothing reads"
-            )
-        if not {write.destination, *(load.buffer for load in loads(write.place))} <= set(self.inputs):
-            raise DefinitionError(f"{self.name} may write only to inputs, at positions that are inputs")
+        self._require_only_stored(write.source, "goes into another tensor")
+        if write.destination not in self.inputs:
+            self._require_only_stored(write.destination, "is written into")
+        positions = write.place.args if isinstance(write.place, Gather) else ()
+        if not all(isinstance(position, Load) and position.buffer in self.inputs for position in positions):
+            raise DefinitionError(f"{self.name} may write only at positions that are inputs")
+        if write.reducer not in (*WRITE_REDUCERS, None):
+            raise DefinitionError(f"the reducer of a write must be one of {WRITE_REDUCERS}")
+        if write.reducer and not write.in_order and not has_atomic(write.reducer, write.source.dtype):
+            raise DefinitionError(f"no processor has an atomic {write.reducer} of {write.source.dtype}; write in order")
 
     @cached_property
     def _producers(self) -> dict[Buffer, Compute]:
@@ -186,6 +201,23 @@ class Program:
     def results(self) -> tuple[Buffer, ...]:
         """The outputs that are new tensors."""
         return tuple(buffer for buffer in self.outputs if not self.write_of(buffer))
+
+    @cached_property
+    def returned(self) -> tuple[Buffer, ...]:
+        """The outputs that a caller sees: new tensors, and what is written into inputs."""
+        return tuple(b for b in self.outputs if not (write := self.write_of(b)) or write.destination in self.inputs)
+
+    def is_apart(self, output: Buffer) -> bool:
+        """Whether it wants a kernel of its own: it is scanned, its elements may collide, or it goes into a result."""
+        if write := self.write_of(output):
+            return bool(write.reducer) or write.in_order or write.destination not in self.inputs
+        return self.scan_of(output) is not None
+
+    def scan_of(self, output: Buffer) -> Scan | None:
+        return next((scan for scan in self.scans if scan.output == output), None)
+
+    def write_into(self, destination: Buffer) -> Write | None:
+        return next((write for write in self.writes if write.destination == destination), None)
 
     def write_of(self, output: Buffer) -> Write | None:
         return next((write for write in self.writes if write.source == output), None)
@@ -207,10 +239,13 @@ class Program:
         return [gather for value in values for gather in gathers(value)]
 
     def _sources_of_position(self, position: Expr) -> list[Buffer] | None:
-        """The inputs that it is picked from. None if it is worked out, as a check could then not draw legal ones."""
+        """The inputs that it is picked from. None if it is worked out, as a check could then not draw legal ones.
+
+        One that follows from indices alone is picked from none.
+        """
+        if not any(isinstance(node, Load | Gather) for node in nodes(position)):
+            return []
         match position:
-            case Const():
-                return []
             case Load(buffer) if buffer in self._producers:
                 producer = self._producers[buffer]
                 return None if producer.reducer else self._sources_of_position(producer.body)
@@ -254,8 +289,8 @@ class Program:
     @cached_property
     def bytes_moved(self) -> int:
         read = {buffer for compute in self.computes for buffer in compute.reads}
-        only_written = {write.destination for write in self.writes} - read
-        moved = (buffer for buffer in self.inputs + self.outputs if buffer not in only_written)
+        read |= {load.buffer for write in self.writes for load in loads(write.place)}
+        moved = (*(buffer for buffer in self.inputs if buffer in read), *self.outputs)
         return sum(min(prod(b.shape), b.span) * b.dtype.bytes for b in moved)
 
 

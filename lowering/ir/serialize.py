@@ -19,6 +19,7 @@ from torch_autosched.lowering.ir.expr import (
 )
 from torch_autosched.lowering.ir.index import Div, Index, Scaled, Size, Var, as_index, less_than, weighted_sum
 from torch_autosched.lowering.ir.program import Compute, Program
+from torch_autosched.lowering.ir.scan import Scan
 from torch_autosched.lowering.ir.write import Write
 
 
@@ -34,6 +35,7 @@ def program_to_json(program: Program) -> dict[str, Any]:
         **({"multiples": multiples} if multiples else {}),
         **({"frozen": sorted(program.frozen)} if program.frozen else {}),
         **({"writes": list(map(_write_to_json, program.writes))} if program.writes else {}),
+        **({"scans": [[s.output.name, s.dim, s.combiner] for s in program.scans]} if program.scans else {}),
     }
 
 
@@ -49,12 +51,14 @@ def program_from_json(data: dict[str, Any]) -> Program:
     outputs = tuple(buffers[name] for name in data["outputs"])
     frozen = frozenset(data.get("frozen", ()))
     writes = tuple(_write_from_json(entry, buffers, sizes) for entry in data.get("writes", ()))
-    return Program(data["name"], inputs, tuple(computes), outputs, data["precision"], frozen=frozen, writes=writes)
+    scans = tuple(Scan(buffers[name], int(dim), combiner) for name, dim, combiner in data.get("scans", ()))
+    return Program(data["name"], inputs, tuple(computes), outputs, data["precision"], {}, frozen, writes, scans)
 
 
 def _write_to_json(write: Write) -> dict[str, Any]:
     axes = [[axis.name, axis.extent] for axis in write.axes]
-    return {"source": write.source.name, "axes": axes, "place": _expr_to_json(write.place)}
+    plain = {"source": write.source.name, "axes": axes, "place": _expr_to_json(write.place)}
+    return plain | ({"reducer": write.reducer, "in_order": write.in_order} if write.reducer or write.in_order else {})
 
 
 def _write_from_json(data: dict[str, Any], buffers: dict[str, Buffer], sizes: dict[str, Size]) -> Write:
@@ -62,7 +66,7 @@ def _write_from_json(data: dict[str, Any], buffers: dict[str, Buffer], sizes: di
     place = _expr_from_json(data["place"], buffers, {axis.name: axis for axis in (*axes, *sizes.values())})
     if not isinstance(place, Load | Gather):
         raise DefinitionError(f"the place of {data['source']} is no element of an input")
-    return Write(buffers[data["source"]], axes, place)
+    return Write(buffers[data["source"]], axes, place, data.get("reducer"), bool(data.get("in_order")))
 
 
 def buffer_to_json(buffer: Buffer) -> dict[str, Any]:

@@ -37,7 +37,8 @@ def specialise(program: Program, values: Mapping[Size, int]) -> Program:
         copy = computes[write.source]
         place = rewrite(substitute(write.place_of(copy.store.indices), constants), leaf)
         assert isinstance(place, Load | Gather)
-        return Write(copy.output, copy.axes, place)
+        return replace(write, source=copy.output, axes=copy.axes, place=place)
 
     writes = tuple(map(fixed_write, program.writes))
-    return replace(program, inputs=inputs, computes=tuple(computes.values()), outputs=outputs, writes=writes)
+    scans = tuple(replace(scan, output=scan.output.at(values)) for scan in program.scans)
+    return replace(program, inputs=inputs, computes=(*computes.values(),), outputs=outputs, writes=writes, scans=scans)

@@ -48,8 +48,9 @@ class Kernel:
         for buffer in program.divisors:
             check_divisor(self._view(buffer, tensors))
         results = dict(zip(program.results, self._launch(*tensors)))
-        results |= {write.source: self._view(write.destination, tensors) for write in program.writes}
-        outputs = [results[buffer] for buffer in program.outputs]
+        in_place = (write for write in program.writes if write.destination in program.inputs)
+        results |= {write.source: self._view(write.destination, tensors) for write in in_place}
+        outputs = [results[buffer] for buffer in program.returned]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _view(self, buffer: Buffer, tensors: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -25,6 +25,7 @@ def join_launch(nest: Nest, block: Block, other: Block) -> None:
         end += 1
     passed = {member for kernel in kernels[first:position] for member in blocks_under(kernel)}
     written = {member.output for member in ours}
+    written |= {write.destination for write in nest.program.writes if write.source in written}
     for earlier in passed:
         if earlier.output in written or any(earlier in nest.producers(member) for member in ours):
             raise Refusal(f"{block} needs {earlier} to be finished; join only independent kernels", block, earlier)

@@ -141,7 +141,7 @@ class Bench:
         if not self.timer.reuses_outputs:
             return partial(Launcher.of_part(kernel), sizes=sizes), list(map(kernel.select, copies))
 
-        outputs = dict(zip(case.program.outputs, case.poisoned_outputs()))
+        outputs = dict(zip(case.program.returned, case.poisoned_outputs()))
         written = [outputs[buffer].tensor for buffer in case.program.results]
         written += [allocate(buffer.at(case.sizes), device) for buffer in kernel.workspaces]
 

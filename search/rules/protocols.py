@@ -29,6 +29,7 @@ class Phase(Enum):
     WINDOWS = "small sliding windows that mix no channels"
     LONG_REDUCTIONS = "reductions with too few results to fill the machine"
     ROWS = "the other reductions, with what follows them row by row"
+    SEQUENCES = "scans, and writes whose elements may have one place"
     ELEMENTWISE = "blocks that reduce nothing"
 
     @property

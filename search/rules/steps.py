@@ -93,7 +93,8 @@ def attach_consumers(sch: Schedule, loop: LoopRV, accept: Callable[[Block], bool
     """Move under `loop` each accepted block that can follow what is computed there."""
     attached = []
     for block in sch.state.blocks:
-        if is_untouched(block) and accept(block) and sch.state.producers(block):
+        is_free = is_untouched(block) and not sch.state.program.is_apart(block.output)
+        if is_free and accept(block) and sch.state.producers(block):
             handle = sch.get_block(block.name)
             with suppress(ScheduleError):
                 if not _would_round_partial_results(sch, handle, loop):

@@ -59,3 +59,45 @@ class Residual(nn.Module):
 def build_residual():
     torch.manual_seed(0)
     return Residual().eval(), (torch.randn(3, 13, 16),)
+
+
+class Messages(nn.Module):
+    """All but its linear layer stayed with PyTorch, and has kernels now."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(6, 8)
+
+    def forward(self, x, target, image):
+        gathered = x.new_zeros(5, 8).index_add(0, target, self.linear(x))
+        return gathered.cumsum(0).logsumexp(1), nn.functional.pad(image, (1, 2, 1, 2), "reflect").round()
+
+
+def build_messages(rows=12):
+    torch.manual_seed(0)
+    return Messages().eval(), (torch.randn(rows, 6), torch.randint(5, (rows,)), torch.randn(2, 3, 4, 4))
+
+
+def training_step(model, ids):
+    model.zero_grad()
+    model(ids).backward()
+    return [parameter.grad for parameter in model.parameters()]
+
+
+class Learner(nn.Module):
+    """What its forward pass saves, its attention's gradients and its loss are other tasks now."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.norm = nn.Embedding(24, 32), nn.LayerNorm(32)
+        self.qkv, self.head = nn.Linear(32, 96), nn.Linear(32, 24)
+
+    def forward(self, ids):
+        q, k, v = self.qkv(self.norm(self.embedding(ids))).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+        return nn.functional.cross_entropy(self.head(nn.functional.gelu(mixed)).flatten(0, 1), ids.flatten())
+
+
+def build_learner():
+    torch.manual_seed(0)
+    return Learner(), (torch.randint(24, (3, 7)),)

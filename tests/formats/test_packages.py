@@ -22,7 +22,7 @@ class Model(nn.Module):
 
     def forward(self, x, extras, scale=2.0):
         self.calls += 1
-        y = (self.q(x) @ self.k(x).t()).cumsum(1) * scale + extras["bias"] + self.calls
+        y = (self.q(x) @ self.k(x).t()).asinh() * scale + extras["bias"] + self.calls
         return {"y": y.view(len(x) * len(x)), "both": (y.relu(), None)}
 
 

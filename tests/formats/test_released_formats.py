@@ -104,6 +104,27 @@ def test_it_serves_a_range_whose_fusions_have_changed_since(target, launches):
         served(torch.randn(9, 40, 16))
 
 
+@torch.no_grad()
+def test_it_serves_a_model_whose_operators_have_kernels_since(launches):
+    options = {"kernels": FIXTURES / "kernels-1-changed-operators.json", "strict": True, "library": False}
+    model, args = changed_models.build_messages()
+    with pytest.warns(UserWarning, match="have changed"):
+        served = tas.optimize(model, args, **options)
+    torch.testing.assert_close(served(*args), model(*args))
+    assert launches and not served.report.fallbacks
+    with pytest.raises(tas.MissingKernelError):
+        tas.optimize(*changed_models.build_messages(rows=13), **options)
+
+
+def test_it_serves_a_training_step_whose_graphs_have_changed_since(launches):
+    model, args = changed_models.build_learner()
+    wanted = changed_models.training_step(model, *args)
+    with pytest.warns(UserWarning, match="have changed"):
+        served = tas.optimize(model, args, kernels=FIXTURES / "kernels-1-changed-training.json", strict=True)
+    torch.testing.assert_close(changed_models.training_step(served, *args), wanted)
+    assert launches
+
+
 @pytest.mark.parametrize("is_foreign", [False, True])
 @pytest.mark.parametrize("fixture", PACKAGES, indirect=True)
 @torch.no_grad()

@@ -36,6 +36,7 @@ def unary(b):
         F.gelu({x}); F.gelu({x}, approximate="tanh"); F.silu({x}); F.mish({x}); F.elu({x}); F.softplus({x})
         F.leaky_relu({x}, 0.2); F.hardswish({number}); F.hardsigmoid({x}); F.hardtanh({x}); F.relu6({x}); F.celu({x})
         F.threshold({x}, 0.5, 2); {x}.isnan(); ~{x}; {x}.logical_not(); {x}.clone(); {x}.contiguous(); {x}.detach()
+        {x}.round(); {x}.trunc(); {x}.frac(); {x}.round(decimals=1); {x}.nan_to_num()
     """
     x = b.pick()
     # At NaN, the gradient of PyTorch's hardswish depends on whether a vector or a scalar loop comes to that element.
@@ -48,6 +49,7 @@ def with_a_number(b):
         {x} + {n}; {x} * {n}; {n} - {x}; {x} / {n}; {x} / 2; {x} * {n} + {m}; {x} > {n}; {x} == {n}; {x} <= {n}
         {x}.clamp({n}, {m}); {x}.clamp(min={n}); {x}.clamp_max({n}); {x} // {n}; {x} % {n}; {x} & 6; {x} | 1
         {x} * {x}.numel(); {x}.add({n}, alpha=2); {x}.masked_fill({x} < 0, {n}); torch.where({x} > 0, {x}, {n})
+        {x}.fmod({n}); {x}.div({n}, rounding_mode="trunc"); {x} << 2; {x} >> 1; torch.full_like({x}, {n})
     """
     _one_of(b, options, x=b.pick(), n=b.rng.choice(_NUMBERS), m=b.rng.choice(_NUMBERS))
 
@@ -57,7 +59,8 @@ _BINARY = """
     torch.maximum({x}, {y}); torch.minimum({y}, {x}); {x} < {y}; {x} >= {y}; {x} != {y}; {x} ^ {y}; {x} // {y}
     torch.add({x}, {y}, alpha=3); torch.addcmul({x}, {y}, {x}, value=2); torch.where({y} > 0, {x}, {y})
     torch.logical_and({x}, {y}); {x}.clamp(min={y}); {x}.masked_fill({y} > 0, 2)
-    F.mse_loss({x}, {y}.expand_as({x}))
+    F.mse_loss({x}, {y}.expand_as({x})); F.smooth_l1_loss({x}, {y}.expand_as({x}))
+    F.huber_loss({x}, {y}.expand_as({x})); {x}.lerp({y}, 0.3); {x}.lerp({y}, {y}.sigmoid()); {x} % {y}; {x}.fmod({y})
 """
 
 
@@ -125,7 +128,8 @@ def reduction(b):
         {x}.var({d}, correction=0, keepdim={keep}); {x}.std({d}, keepdim={keep}); torch.var_mean({x}, {d})[{i}]
         {x}.max({d}, {keep})[{i}]; {x}.min({d}, {keep})[{i}]; {x}.argmax({d}, {keep}); {x}.argmin()
         {x}.sum(); {x}.mean(); {x}.max(); {x}.sum((0, -1), {keep}); {x}.any({d}); {x}.all({d}, {keep})
-        {x} - {x}.mean({d}, True); {x} / ({x}.abs().amax({d}, True) + 1)
+        {x} - {x}.mean({d}, True); {x} / ({x}.abs().amax({d}, True) + 1); {x}.logsumexp({d}, {keep})
+        {x}.norm(2, {d}, {keep}); {x}.norm(1, {d}); torch.linalg.vector_norm({x}, torch.inf); F.normalize({x}, dim={d})
     """
     _one_of(b, options, x=x, d=b.dim(x), keep=b.rng.random() < 0.5, i=b.rng.randrange(2))
 
@@ -262,9 +266,55 @@ def pooling(b):
     options = """
         F.max_pool2d({x}, 2); F.max_pool2d({x}, 3, 2, 1); F.avg_pool2d({x}, 2, ceil_mode=True)
         F.avg_pool2d({x}, 3, 1, 1, count_include_pad=False); F.adaptive_avg_pool2d({x}, 1)
-        {x}.contiguous(memory_format=torch.channels_last)
+        {x}.contiguous(memory_format=torch.channels_last); F.adaptive_avg_pool2d({x}, (3, 2))
+        F.adaptive_max_pool2d({x}, 2); F.max_pool3d({x}, 2, 1, 1); F.avg_pool3d({x}, 2, 2, 1)
+        F.adaptive_avg_pool3d({x}, 2); F.adaptive_max_pool3d({x}, (1, 2, 3))
     """
     _one_of(b, options, x=b.pick((3, 4), floating=True))
+
+
+@operator(2)
+def resizing(b):
+    options = """
+        F.interpolate({x}, scale_factor=2); F.interpolate({x}, 5, mode="nearest-exact")
+        F.interpolate({x}, 3, mode="area"); F.interpolate({x}, scale_factor=1.5, mode={linear!r})
+        F.interpolate({x}, 7, mode={linear!r}, align_corners=True); F.interpolate({x}, 6, mode="bicubic")
+        F.pad({x}, (1, 2, 0, 1), "reflect"); F.pad({x}, (2, 1, 3, 0), "replicate")
+        F.pixel_shuffle({x}, 2); F.pixel_unshuffle({x}, 2); F.prelu({x}, {slopes})
+    """
+    x = b.pick((3, 4), floating=True)
+    slopes = b.weight([b.rng.choice([1, x.fixed_size(1)])], x.dtype)
+    _one_of(b, options, x=x, linear="linear" if x.rank == 3 else "bilinear", slopes=slopes)
+
+
+@operator(2)
+def scan(b):
+    options = """
+        {x}.cumsum({d}); {x}.cumsum({d}); {x}.clamp(-2, 2).cumprod({d}); {x}.logcumsumexp({d})
+        {x}.detach().topk({k}, {d}, {largest})[0]
+    """  # PyTorch leaves open which of equal elements `topk` takes, and so its positions and its gradient
+    _one_of(b, options, x=(x := b.pick(SOME_RANK)), d=b.dim(x), k=b.rng.randint(1, 3), largest=b.rng.random() < 0.7)
+
+
+@operator(3)
+def scattering(b):
+    """Several values may have one place."""
+    x, rng = b.pick(SOME_RANK), b.rng
+    dim, length = b.dim(x) % x.rank, rng.choice(_WIDTHS)
+    held = b.input([[*shape[:dim], length, *shape[dim + 1 :]] for shape in x.shapes], x.dtype)
+    limits, is_whole = (length,) * b.count, rng.random() < 0.5
+    at = b.input([shape if is_whole else [shape[dim]] for shape in x.shapes], torch.int64, limits)
+    by_element = """
+        {h}.scatter_add({d}, {i}, {x}); torch.zeros_like({h}).scatter_add({d}, {i}, {x}); {h}.scatter({d}, {i}, 2)
+        {h}.scatter_reduce({d}, {i}, {x}, {reduce!r}, include_self={keeps})
+    """
+    by_slice = """
+        {h}.index_add({d}, {i}, {x}); torch.zeros_like({h}).index_add({d}, {i}, {x}, alpha=2)
+        {h}.transpose(0, {d}).index_put(({i} - 1,), {x}.transpose(0, {d}), accumulate=True); {h}.index_fill({d}, {i}, 3)
+        {h}.select_scatter({x}.select({d}, 0), {d}, -1); {h}.slice_scatter({x}.narrow({d}, 0, 1), {d}, 0, 1)
+    """
+    settings = {"reduce": rng.choice(["sum", "mean", "amax", "amin"]), "keeps": rng.random() < 0.5}
+    _one_of(b, by_element if is_whole else by_slice, h=held, d=dim, i=at, x=x, **settings)
 
 
 @operator(5)
@@ -307,7 +357,7 @@ def moving(b):
     options = """
         torch.cat([{x}, {y}], {d}); torch.cat([{y}, {x}, {x}], {d}); torch.stack([{x}, {y}], {d}); {x}.flip({d})
         F.pad({x}, (1, 2)); F.pad({x}, (2, -1), value=3); {x}.repeat(2, *[1] * ({x}.dim() - 1), 2)
-        {x}.tril(); {x}.triu(1); F.glu({x}, {d})
+        {x}.tril(); {x}.triu(1); F.glu({x}, {d}); {x}.roll(1, {d})
     """
     _one_of(b, options, x=x, y=b.partner(x), d=b.dim(x))
 
@@ -334,7 +384,7 @@ def of_weights_alone(b):
 @operator(2)
 def left_to_pytorch(b):
     x = b.pick(SOME_RANK)
-    _one_of(b, "{x}.cumsum({d}); {x}.sort({d})[0]; {x}.roll(1, {d}); {x}.atan(); {x}.round()", x=x, d=b.dim(x))
+    _one_of(b, "{x}.cummax({d})[0]; {x}.sort({d})[0]; {x}.atan(); {x}.asinh()", x=x, d=b.dim(x))
 
 
 @operator(3)

@@ -75,14 +75,11 @@ def cnn():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("make", "batch", "scatters"),
-    [
-        (Transformer, lambda: torch.randint(10, (4, 6)), {"aten.embedding_dense_backward.default"}),
-        (cnn, lambda: torch.randn(4, 3, 12, 12), set()),
-    ],
+    ("make", "batch"),
+    [(Transformer, lambda: torch.randint(10, (4, 6))), (cnn, lambda: torch.randn(4, 3, 12, 12))],
     ids=["transformer", "cnn"],
 )
-def test_twenty_training_steps_follow_eager(make, batch, scatters, database, launches):
+def test_twenty_training_steps_follow_eager(make, batch, database, launches):
     model = make()
     twin = copy.deepcopy(model)
     fast = tas.optimize(model, (batch(),), trials=0, library=False, database=database)
@@ -96,4 +93,4 @@ def test_twenty_training_steps_follow_eager(make, batch, scatters, database, lau
             optimizer.step()
         torch.testing.assert_close(*losses, rtol=1e-4, atol=0)
     torch.testing.assert_close(fast.state_dict(), twin.state_dict(), rtol=1e-3, atol=1e-4)
-    assert len(launches) >= 40 and left_to_pytorch(fast) == scatters
+    assert len(launches) >= 40 and left_to_pytorch(fast) == set()

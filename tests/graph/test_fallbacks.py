@@ -87,7 +87,7 @@ def test_a_wrong_kernel_is_found_and_dropped(untuned, target, monkeypatch, launc
         return replace(spoilt(lowered), launches=tuple(map(spoilt, lowered.launches)))
 
     def function(x, w):
-        return ((x @ w).cumsum(0) * 0.375).cumsum(1).tanh(), x.softmax(0)
+        return ((x @ w).asinh() * 0.375).asinh().tanh(), x.softmax(0)
 
     lower, args = kernel.lower, on_target(target, (R(4, 6), R(6, 5)))
     monkeypatch.setattr(kernel, "lower", miscompiled)

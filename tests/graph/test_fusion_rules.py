@@ -56,6 +56,10 @@ CASES = {
         (lambda x, w, v: x - x.amax(1, keepdim=True), ["amax sub"]),
         (lambda x, w, v: x - v.amax(), ["amax", "sub"]),
     ],
+    "terms_of_a_sequence": [
+        (lambda x, w, v: x.exp().cumsum(1), ["exp cumsum"]),
+        (lambda x, w, v: x.cumsum(1).exp(), ["cumsum", "exp"]),
+    ],
     "siblings": [
         (lambda x, w, v: ((x @ w).tanh(), x @ w[:, :4]), ["mm tanh mm"]),
         (lambda x, w, v: ((y := x @ w), x @ y), ["mm", "mm"]),

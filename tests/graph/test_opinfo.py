@@ -26,6 +26,19 @@ FAMILIES = {
     "pooling": "F.max_pool1d F.max_pool2d F.avg_pool1d F.avg_pool2d F.adaptive_avg_pool2d",
     "indexing": "F.embedding gather index_select cat stack constant_pad_nd flip repeat tril triu",
     "attention": "F.scaled_dot_product_attention",
+    "scatters": "scatter scatter_add scatter_reduce index_add index_put index_copy index_fill index_reduce "
+    "slice_scatter select_scatter gather index_select F.embedding F.embedding_bag",
+    "scans": "cumsum cumprod logcumsumexp topk",
+    "images": "F.interpolate F.pad F.pixel_shuffle F.pixel_unshuffle F.max_pool3d F.avg_pool3d F.adaptive_avg_pool2d "
+    "F.adaptive_avg_pool3d F.adaptive_max_pool1d F.adaptive_max_pool2d F.adaptive_max_pool3d roll",
+    "rounding": "round trunc frac fmod remainder floor_divide div bitwise_left_shift bitwise_right_shift",
+    "others": "F.prelu F.normalize linalg.vector_norm lerp logsumexp nan_to_num F.smooth_l1_loss F.huber_loss "
+    "F.binary_cross_entropy_with_logits F.nll_loss F.glu zeros_like ones_like full_like new_zeros new_ones new_full",
+}
+_WITH_GRADIENTS = {
+    name.replace("F.", "nn.functional.")
+    for family in ("attention", "scatters", "scans", "images", "rounding", "others")
+    for name in FAMILIES[family].split()
 }
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 _MOST_PER_OPERATOR = 40  # for each type; the pooling operators have thousands
@@ -34,8 +47,6 @@ _NOTHING_TO_COMPUTE = "there is nothing to compute"  # such as a cast to the sam
 # In the slice, any other reason for a sample to run in PyTorch is a failure.
 _KNOWN_GAPS = {
     _NOTHING_TO_COMPUTE,
-    "aten.div.Tensor_mode: no definition",
-    "aten.zeros_like.default: no definition",
     "aten.repeat.default: a tensor is empty",
 }
 
@@ -50,7 +61,10 @@ def operators(family):
 
 def samples(info, dtype, rng):
     torch.manual_seed(0)
-    every = [s for s in info.sample_inputs("cpu", dtype) if not s.kwargs.get("dropout_p")]
+    has_gradients = info.name in _WITH_GRADIENTS and dtype in info.supported_backward_dtypes("cpu")
+    every = [s for s in info.sample_inputs("cpu", dtype, has_gradients) if not s.kwargs.get("dropout_p")]
+    if info.name == "topk" and dtype is not torch.float32:  # PyTorch leaves open which of equal elements it takes
+        return []
     return [(info, sample) for sample in rng.sample(every, min(len(every), _MOST_PER_OPERATOR))]
 
 
@@ -70,11 +84,20 @@ def assert_as_accurate_as_eager(got, eager, exact):
 def check(info, sample, target, database, launches):
     """Returns why generated kernels did not do all the work, or None if they did."""
 
-    def copies(convert=torch.clone):
+    def copy(tensor):
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+    def copies(convert=copy):
         return tree_map_only(torch.Tensor, convert, ((sample.input, *sample.args), sample.kwargs))
 
     def call(function, args, kwargs):
-        return tree_leaves(function(*args, **kwargs))
+        """Its results, and then the gradients of a sum in which each element has another weight."""
+        results = tree_leaves(function(*args, **kwargs))
+        leaves = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.requires_grad]
+        ends = [result for result in results if result.requires_grad]
+        weights = [(torch.arange(end.numel()) % 7 - 2).view(end.shape).to(end.dtype) for end in ends]
+        gradients = torch.autograd.grad(ends, leaves, weights, allow_unused=True) if ends else ()
+        return [x.detach() for x in (*results, *gradients) if x is not None]
 
     torch.compiler.reset()
     launches.clear()
@@ -85,8 +108,8 @@ def check(info, sample, target, database, launches):
     def function(*args, **kwargs):
         return operator(*args, **kwargs)
 
-    fast = tas.optimize(function, *copies(), target=target, trials=0, library=False, database=database)
-    exact = call(function, *copies(lambda t: t.double() if t.is_floating_point() else t.clone()))
+    fast = tas.optimize(function, *copies(), target=target, trials=0, library=False, database=database, verbose=False)
+    exact = call(function, *copies(lambda t: copy(t.double() if t.is_floating_point() else t)))
     for results in zip(call(fast, *copies()), call(function, *copies()), exact, strict=True):
         assert_as_accurate_as_eager(*results)
     if fast.report.fallbacks:

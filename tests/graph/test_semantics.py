@@ -92,7 +92,7 @@ def test_calls_from_several_threads(untuned, launches):
 @pytest.mark.parametrize("target", ["cpu"])
 def test_repeated_work_is_done_once_but_results_stay_apart(untuned):
     def function(a, b):
-        return torch.sort(a.exp())[0], torch.cumsum(a.exp(), 0), b * 2, b * 2
+        return torch.sort(a.exp())[0], torch.atan(a.exp()), b * 2, b * 2
 
     fast = untuned(function, R(5), R(3))
     *_, first, second = fast(R(5), R(3))

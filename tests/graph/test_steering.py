@@ -75,11 +75,11 @@ def test_decisions_are_logged(untuned, monkeypatch, request):
     monkeypatch.setattr(logger, "handlers", [handler])
     logger.setLevel(logging.DEBUG)
     request.addfinalizer(lambda: logger.setLevel(logging.NOTSET))
-    fast = untuned(lambda x: x.sin().cumsum(0), R(8))
+    fast = untuned(lambda x: x.sin().atan(), R(8))
     (task,) = fast.report.to_dict()["tasks"]
     messages = {record.getMessage(): record.levelno for record in handler.buffer}
     assert any(text.startswith(f"{task['name']} on cpu") and ": default, after 0 trials" in text for text in messages)
-    assert messages["aten.cumsum.default stays with PyTorch: no definition"] == logging.INFO
+    assert messages["aten.atan.default stays with PyTorch: no definition"] == logging.INFO
     assert messages[f"the trace of {task['name']}:\n{task['trace']}"] == logging.DEBUG
 
 
@@ -192,7 +192,7 @@ def test_a_given_schedule_is_used_unsearched_and_exported(as_trace, untuned, tar
 def test_compare_gives_each_kernels_error_and_times_and_changes_nothing(untuned, target):
     def step(x, w, cache, at):
         cache.index_copy_(0, at, (x @ w).softmax(-1))
-        return (cache.cumsum(0) @ w.t()).tanh()
+        return (cache.atan() @ w.t()).tanh()
 
     def arguments(rows):
         return on_target(target, (R(rows, 6), R(6, 8), R(9, 8), torch.arange(rows)))

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 from functools import cached_property
 
+from torch_autosched.exports import first_release
 from torch_autosched.exports.entry import Entry
 from torch_autosched.exports.file import Export
 from torch_autosched.lowering.errors import CompileError, LoweringError, ScheduleError
@@ -21,7 +22,10 @@ from torch_autosched.search.tuning.choice import replay, require_fit
 
 
 class EarlierTasks:
-    """A file holds tasks, not graphs. So a task is taken for the same model's if all its tensors are known there."""
+    """A file holds tasks, not graphs. So a task is taken for the same model's if all its tensors are known there.
+
+    One with an operator that the release left to PyTorch cannot be known there, and is taken on trust.
+    """
 
     def __init__(self, export: Export) -> None:
         self._export = export
@@ -39,7 +43,9 @@ class EarlierTasks:
         buffers = (b for program in programs for b in (*program.inputs, *(c.output for c in program.computes)))
         has_its_options = not task.program.frozen or any(program.frozen for program in programs)
         has_its_options &= task.program.precision == "ieee" or any(p.precision != "ieee" for p in programs)
-        return has_its_options and bool(programs) and set(map(_outline, buffers)) >= set(map(_outline, _telling(task)))
+        is_new = not task.origins <= first_release.OPERATORS and not _writes_an_input(task)
+        is_known = set(map(_outline, buffers)) >= set(map(_outline, _telling(task)))
+        return has_its_options and bool(programs) and (is_new or is_known)
 
     def nearest(self, task: Task) -> tuple[Entry, Schedule] | None:
         """The most similar entry whose decisions can be carried over, and the schedule that they give."""
@@ -58,6 +64,11 @@ class EarlierTasks:
                     require_fit(schedule := replay(task, trace))
                     return entry, schedule
         return None
+
+
+def _writes_an_input(task: Task) -> bool:
+    """What it computes on the way still tells one model from another."""
+    return any(write.destination in task.program.inputs for write in task.program.writes)
 
 
 def _telling(task: Task) -> list[Buffer]:

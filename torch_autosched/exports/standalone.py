@@ -79,7 +79,7 @@ class _Module:
             helpers.append(support._size)
         if self._program.divisors:
             helpers.append(support._check_divisor)
-        if self._program.writes:
+        if self._lowered.written:
             helpers.append(support._write_back)
         sections = [
             f"{_DOCSTRING}\n\n{self._own.heading()}\nTUNED_FOR = {self._target.key!a}\n",

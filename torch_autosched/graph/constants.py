@@ -11,7 +11,7 @@ from torch_autosched.graph.nodes import is_item, is_mutation, is_static, shares_
 from torch_autosched.graph.writes import has_other_mutations
 from torch_autosched.torch_internals import OpOverload
 
-_MOST_ELEMENTS = 1 << 16  # a constant stays in memory for as long as the model does
+MOST_CONSTANT_ELEMENTS = 1 << 16  # a constant stays in memory for as long as the model does
 
 
 def constant_nodes(graph: Graph) -> set[Node]:
@@ -41,7 +41,7 @@ def frozen_nodes(graph: Graph, weights: Collection[Node], constants: Collection[
         sources = node.all_input_nodes
         if frozen.isdisjoint(sources) or not all(source in frozen or source in constants for source in sources):
             continue
-        room = max(_MOST_ELEMENTS, sum(tensor.numel() for source in sources for tensor in tensors_of(source)))
+        room = max(MOST_CONSTANT_ELEMENTS, sum(tensor.numel() for source in sources for tensor in tensors_of(source)))
         is_free = is_item(node) or (_is_builtin(node) and shares_memory(node, sources[0]))
         if (is_free or _is_repeatable(node, room)) and not may_escape(node) and all(map(is_static, tensors_of(node))):
             frozen.add(node)
@@ -57,7 +57,7 @@ def _is_builtin(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target.namespace == "aten"
 
 
-def _is_repeatable(node: Node, room: int = _MOST_ELEMENTS) -> bool:
+def _is_repeatable(node: Node, room: int = MOST_CONSTANT_ELEMENTS) -> bool:
     tensors = tensors_of(node)
     if not tensors or not all(is_static(tensor) and tensor.numel() <= room for tensor in tensors):
         return False

@@ -96,6 +96,12 @@ def operator_name(node: Node) -> str:
     return "attention" if name.startswith("scaled_dot_product_") else name.partition("_legit")[0]
 
 
+def origins(node: Node) -> set[str]:
+    """The name of its operator, and of any that tracing decomposed into it."""
+    operators = (node.target, node.meta.get("original_aten"))
+    return {operator.overloadpacket.__name__ for operator in operators if isinstance(operator, OpOverload)}
+
+
 def flops(node: Node, sizes: Sizes) -> int:
     """Two for each multiply-add of a product; for other operators, one for each element of the result."""
     touched = [tensor for other in (node, *node.all_input_nodes) for tensor in tensors_of(other)]

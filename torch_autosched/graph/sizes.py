@@ -114,6 +114,10 @@ class Sizes:
             return False
         return (found := self.varying(value)) is None or 0 < self.example(found) <= self.largest(value)
 
+    def is_formula(self, value: object) -> bool:
+        """Whether it is some other number that follows from the sizes."""
+        return isinstance(value, torch.SymInt | torch.SymFloat) and value.node.expr.free_symbols <= self.tops.keys()
+
     def varying(self, number: Number) -> Any:
         """The expression of a number that is not the same throughout the range, else None."""
         return None if isinstance(found := expression(number), int) or found.free_symbols <= self.fixed else found
@@ -144,9 +148,16 @@ class Parameters:
     def extent(self, number: Number) -> Extent:
         if (found := self._sizes.varying(number)) is None:
             return self._sizes.largest(number)
+        return self._size(found, self._sizes.largest(number))
+
+    def of_symbol(self, symbol: sympy.Symbol) -> Extent:
+        top = self._sizes.tops[symbol]
+        return top if symbol in self._sizes.fixed else self._size(symbol, top)
+
+    def _size(self, found: Any, most: int) -> Size:
         content = found.as_content_primitive()[0]  # 16 for 16 * s + 32
         multiple = math.gcd(int(content), ALIGNMENT) if content.is_integer and found.is_polynomial() else 1
-        size = Size(f"size_{len(self.by_expression)}", self._sizes.largest(number) + 1, multiple)
+        size = Size(f"size_{len(self.by_expression)}", most + 1, multiple)
         return self.by_expression.setdefault(found, size)
 
     def buffer(self, name: str, tensor: torch.Tensor, keep_strides: bool = False) -> Buffer:

@@ -3,13 +3,19 @@
 # Importing a family registers it.
 from torch_autosched.ops import (  # noqa: F401
     activations,
+    adaptive_pooling,
     attention,
     convolution,
+    division,
     elementwise,
+    fills,
     indexing,
     matmul,
     normalization,
+    padding,
     pooling,
     reductions,
+    scans,
+    selection,
     writing,
 )

@@ -21,6 +21,11 @@ def leaky_relu(x: Expr, negative_slope: Number = 0.01) -> Expr:
     return where(x > 0, x, x * negative_slope)
 
 
+@elementwise(aten._prelu_kernel.default, operands=2)
+def prelu(x: Expr, slope: Expr) -> Expr:
+    return where(x > 0, x, x * slope)
+
+
 @elementwise(aten.elu.default)
 def elu(x: Expr, alpha: Number = 1, scale: Number = 1, input_scale: Number = 1) -> Expr:
     return where(x > 0, x * scale, apply("expm1", x * input_scale) * (alpha * scale))

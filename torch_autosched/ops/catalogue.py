@@ -9,9 +9,11 @@ from torch_autosched.ops.definition import DEFINITIONS
 def table() -> str:
     rows: dict[str, set[str]] = defaultdict(set)
     for operator, definition in DEFINITIONS.items():
-        if definition.__module__.startswith(f"{__package__}."):
-            rows[definition.__module__.rpartition(".")[2].capitalize()].add(operator.overloadpacket.__name__)
-    decomposed = {operator.overloadpacket.__name__ for operator in decompositions()}
+        module = getattr(definition, "func", definition).__module__  # of a `partial`, its function's
+        if module.startswith(f"{__package__}."):
+            family = module.rpartition(".")[2].replace("_", " ").capitalize()
+            rows[family].add(operator.overloadpacket.__name__)
+    decomposed = {operator.overloadpacket.__name__ for operator in decompositions() if operator.namespace == "aten"}
     listed = [*sorted(rows.items()), ("Decomposed into these", decomposed)]
     lines = [f"| {family} | {', '.join(f'`{name}`' for name in sorted(names))} |" for family, names in listed]
     return "\n".join(["| Family | ATen operators |", "|---|---|", *lines])

@@ -3,10 +3,18 @@
 from collections.abc import Iterable
 from functools import reduce
 
+from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Expr, IndexValue, Number
 from torch_autosched.lowering.ir.index import Guard, Index
 from torch_autosched.ops.functions import named, where
+
+
+def narrow_position(index: Index) -> Expr:
+    """An index along one dimension of an image, as a value."""
+    if max(-index.lo, index.hi) >= 1 << 31:
+        raise DefinitionError("a dimension has more than a billion elements")
+    return IndexValue(index, DType.int32)
 
 
 def below(index: Index, bound: int) -> Expr:

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_autosched.ops.definition import DEFINITIONS
+from torch_autosched.ops.index_decompositions import index_decompositions
 from torch_autosched.ops.layouts import with_eagers_layouts
-from torch_autosched.ops.rejection import rejection
+from torch_autosched.ops.rejection import rejection, unless_rejected
 from torch_autosched.torch_internals import get_decompositions
 
 aten = torch.ops.aten
@@ -33,7 +34,6 @@ _FROM_PYTORCH = [
     "_softmax_backward_data",
     "_log_softmax_backward_data",
     "_safe_softmax",
-    "_adaptive_avg_pool2d",
     "nll_loss_forward",
     "nll_loss2d_forward",
     "mse_loss",
@@ -52,7 +52,16 @@ _FROM_PYTORCH = [
     "hardsigmoid_backward",
     "softplus_backward",
     "mish_backward",
+    "_prelu_kernel_backward",
     "glu",
+    "glu_backward",
+    "logsumexp",
+    "nan_to_num",
+    "binary_cross_entropy_with_logits",
+    "smooth_l1_loss",
+    "smooth_l1_loss_backward",
+    "huber_loss",
+    "huber_loss_backward",
     "celu",
     "stack",
     "tril",
@@ -63,26 +72,29 @@ _FROM_PYTORCH = [
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """A user's definition of an operator goes before PyTorch's decomposition."""
     table = {operator: rule for operator, rule in _from_pytorch().items() if operator not in DEFINITIONS}
-    return with_eagers_layouts(table) | {
-        aten.cat.default: _cat_without_empty_parts,
-        aten._transformer_encoder_layer_fwd.default: _encoder_layer,
-        aten.nll_loss_backward.default: _nll_loss_backward,
-        aten.mse_loss.default: _mse_loss,
-        aten.hardsigmoid_backward.default: _hardsigmoid_backward,
-        aten.select_backward.default: _select_backward,
-        aten.convolution_backward.default: _convolution_backward,
-        aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
-    }
+    if hasattr(torch.ops.prims, "fma"):  # Dynamo registers it when it first turns an optimizer's step into one
+        table[torch.ops.prims.fma.default] = lambda a, b, c: a * b + c
+    return (
+        with_eagers_layouts(table)
+        | index_decompositions()
+        | {
+            aten.cat.default: _cat_without_empty_parts,
+            aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+            aten.nll_loss_backward.default: _nll_loss_backward,
+            aten.mse_loss.default: _mse_loss,
+            aten.hardsigmoid_backward.default: _hardsigmoid_backward,
+            aten._adaptive_avg_pool2d.default: _adaptive_avg_pool,
+            aten.nll_loss2d_backward.default: _nll_loss_backward,
+            aten.convolution_backward.default: _convolution_backward,
+            aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
+        }
+    )
 
 
 @cache
 def _from_pytorch() -> dict[Any, Callable[..., Any]]:
     rules = get_decompositions([getattr(aten, name) for name in _FROM_PYTORCH])
-    return {operator: partial(_unless_rejected, operator, rule) for operator, rule in rules.items()}
-
-
-def _unless_rejected(operator: Any, rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return NotImplemented if rejection(operator, args, kwargs) else rule(*args, **kwargs)
+    return {operator: partial(unless_rejected, operator, rule) for operator, rule in rules.items()}
 
 
 def _cat_without_empty_parts(tensors: Sequence[Tensor], dim: int = 0) -> Any:
@@ -109,19 +121,27 @@ def _hardsigmoid_backward(gradient: Tensor, x: Tensor) -> Tensor:
     return torch.where((x > -3) & (x < 3), gradient * float(np.float32(1 / 6)), 0)
 
 
-def _select_backward(grad: Tensor, sizes: Sequence[int], dim: int, index: int) -> Tensor:
-    start = index % sizes[dim]
-    return aten.slice_backward.default(grad.unsqueeze(dim), sizes, dim, start, start + 1, 1)
+def _adaptive_avg_pool(x: Tensor, counts: Sequence[int]) -> Any:
+    """Windows that divide the sizes evenly are those of a plain pooling."""
+    sizes = x.shape[-len(counts) :]
+    if not all(isinstance(n, int) and n for n in (*sizes, *counts)) or any(a % b for a, b in zip(sizes, counts)):
+        return NotImplemented
+    window, pool = [size // count for size, count in zip(sizes, counts)], {2: F.avg_pool2d, 3: F.avg_pool3d}
+    return NotImplemented if rejection(aten.mean.default, (x,), {}) else pool[len(counts)](x, window, window)
 
 
 def _nll_loss_backward(
     grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int, total: Tensor
 ) -> Tensor:
     """A comparison with each class, where PyTorch's decomposition would scatter."""
-    target = target.reshape(*x.shape[:-1], 1)
-    is_label = (torch.arange(x.shape[-1], device=x.device) == target) & (target != ignore_index)
-    grad = grad / total if reduction == _MEAN else grad.reshape(-1, 1) if x.dim() > 1 else grad
-    return torch.where(is_label, -grad if weight is None else -grad * weight, 0)
+    dim = min(1, x.dim() - 1)  # of the classes
+    target, along_classes = target.reshape(*x.shape[:dim], 1, *x.shape[dim + 1 :]), (..., *[None] * (x.dim() - dim - 1))
+    is_label = (torch.arange(x.shape[dim], device=x.device)[along_classes] == target) & (target != ignore_index)
+    if reduction == _MEAN:
+        grad = grad / total
+    elif x.dim() > 1:
+        grad = grad.reshape(target.shape if grad.dim() else (1, 1))
+    return torch.where(is_label, -grad if weight is None else -grad * weight[along_classes], 0)
 
 
 def _convolution_backward(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer, Expr, Gather, Load, Number, contiguous_strides
 from torch_autosched.lowering.ir.index import ZERO, Extent, Index, as_index, largest, weighted_sum, within
 from torch_autosched.lowering.ir.program import Compute, define
+from torch_autosched.lowering.ir.scan import Scan
 from torch_autosched.lowering.ir.write import Write
 from torch_autosched.lowering.names import Names
 from torch_autosched.ops.conditions import guarded
@@ -83,10 +84,13 @@ class Operand:
         return guarded(bounds, self.anywhere(indices), fill)
 
     def gather(self, indices: Sequence[Index | int | Expr], wraps: bool = False) -> Expr:
-        """The element at `indices`, of which some are elements of other inputs. If it `wraps`, they may be negative."""
+        """The element at `indices`, of which some are values: elements of other inputs, or worked out from indices.
+
+        If it `wraps`, they may be negative.
+        """
         positions = {dim: index for dim, index in enumerate(indices) if isinstance(index, Expr)}
         table = self[[ZERO if isinstance(index, Expr) else index for index in indices]]
-        return Gather(table, tuple(positions), tuple(positions.values()), wraps)
+        return Gather(table, tuple(positions), tuple(positions.values()), wraps) if positions else table
 
     def anywhere(self, indices: Sequence[Index | int]) -> Load:
         """The element at `indices`, or an arbitrary value where they are out of bounds."""
@@ -114,6 +118,8 @@ class OpBuilder:
         self.computes: list[Compute] = []
         self.results: list[Buffer] = []
         self.writes: list[Write] = []
+        self.scans: list[Scan] = []
+        self.in_memory: set[Buffer] = set()
         self.trusted_positions: dict[str, int] = {}
         self.device = device
         self._layouts = layouts
@@ -178,17 +184,35 @@ class OpBuilder:
         value: Callable[..., Expr],
         place: Callable[..., Expr],
         order: Sequence[int],
+        reducer: str | None = None,
+        in_order: bool = False,
     ) -> None:
-        """For an operator that changes an input. Over `shape`, each `value` goes to a `place`, which is its element."""
+        """Over `shape`, each `value` goes to a `place`, which is an element of an input or of an earlier result.
+
+        With a `reducer` ("add", "mul", "max" or "min") it is combined with what is there. Values that have one place
+        arrive there in any order, unless they go `in_order`.
+        """
+        dtype = place(*[ZERO] * len(shape)).dtype
         steps = dict(zip(order, contiguous_strides(tuple(largest(shape[dim]) for dim in order))))
         strides = [steps[dim] for dim in range(len(shape))]
-        copy = define(self._block_name(""), shape, value, dtype=self.dtype, strides=strides)
+        copy = define(self._block_name(""), shape, value, dtype=dtype, strides=strides)
         element = place(*copy.store.indices)
         if not isinstance(element, Load | Gather):
             raise DefinitionError(f"{self.name} must write to elements of an input")
+        write = Write(copy.output, copy.axes, element, reducer)
         self.computes.append(copy)
-        self.results.append(copy.output)
-        self.writes.append(Write(copy.output, copy.axes, element))
+        if write.destination not in self.results:
+            self.results.append(copy.output)
+        self.writes.append(replace(write, in_order=in_order and bool(reducer or write.colliding_dims)))
+
+    def scan(self, body: Callable[..., Expr], dim: int, combiner: str = "add") -> None:
+        """The next result, as the running totals of `body` along `dim`, by "add", "mul" or "logaddexp"."""
+        result = self.result(body)
+        self.scans.append(Scan(result.buffer, dim % len(result.shape), combiner))
+
+    def needs_in_memory(self, x: Operand) -> None:
+        """The operator that gives `x` is then not fused into this one."""
+        self.in_memory.add(x.buffer)
 
     def _block_name(self, suffix: str) -> str:
         if suffix or any(compute.name == self.name for compute in self.computes):

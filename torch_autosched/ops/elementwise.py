@@ -14,18 +14,28 @@ from torch_autosched.lowering.ir.index import Index, Size, largest
 from torch_autosched.lowering.ir.target import HOST
 from torch_autosched.lowering.runtime.launcher import torch_dtype
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
-from torch_autosched.ops.functions import equal, named, not_equal, position, where
+from torch_autosched.ops.functions import named, position, where
 
 aten = torch.ops.aten
 Formula = Callable[..., Expr]
 
 
-def element(value: Operand | Number | Size, dtype: DType, indices: Sequence[Index]) -> Expr:
+# These read their numbers through `element`, and so take one that is worked out from run-time sizes.
+TAKING_FORMULAS = frozenset(
+    overload
+    for packet in (aten.add, aten.sub, aten.rsub, aten.mul, aten.div)
+    for overload in (packet.Tensor, packet.Scalar)
+) | {aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default, aten.full_like.default}
+
+
+def element(value: Operand | Number | Size | Expr, dtype: DType, indices: Sequence[Index]) -> Expr:
     """An operand's element, promoted to `dtype`. A Python number keeps the precision of the arithmetic."""
     if isinstance(value, Operand):
         return value.broadcast(indices).to(dtype).to(dtype.arithmetic)
     if isinstance(value, Size):
         return position(value.index).to(dtype.arithmetic)
+    if isinstance(value, Expr):
+        return value.to(dtype.arithmetic)
     if isinstance(value, complex):
         raise DefinitionError("complex numbers are not supported")
     return const(value, dtype.arithmetic)
@@ -71,11 +81,13 @@ elementwise(aten.reciprocal.default)(lambda x: 1 / x)
 elementwise(aten.rsqrt.default)(lambda x: 1 / apply("sqrt", x))
 elementwise(aten.floor.default)(lambda x: apply("floor", x) if x.dtype.is_float else x)
 elementwise(aten.ceil.default)(lambda x: apply("ceil", x) if x.dtype.is_float else x)
-elementwise(aten.sign.default)(lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
+elementwise(aten.round.default)(lambda x: apply("rint", x) if x.dtype.is_float else x)
+elementwise(aten.frac.default)(lambda x: x - truncated(x))
+elementwise(aten.sign.default, aten.sgn.default)(lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
 elementwise(aten.pow.Tensor_Tensor, aten.pow.Scalar, operands=2)(named("pow"))
 
 
-def _scaling(name: str) -> Callable[..., None]:
+def scaling(name: str) -> Callable[..., None]:
     def definition(op: OpBuilder, x: Operand | Number, factor: Operand | Number) -> None:
         # PyTorch's CPU kernels do not round a one-element factor to a half type, where it might overflow.
         is_scalar = isinstance(factor, Operand) and set(factor.shape) <= {1} and op.device.type == HOST
@@ -85,23 +97,46 @@ def _scaling(name: str) -> Callable[..., None]:
     return definition
 
 
-define_op(aten.mul.Tensor, aten.mul.Scalar)(_scaling("mul"))
-define_op(aten.div.Tensor, aten.div.Scalar)(_scaling("div"))
+define_op(aten.mul.Tensor, aten.mul.Scalar)(scaling("mul"))
+define_op(aten.div.Tensor, aten.div.Scalar)(scaling("div"))
 
 
-def _floored(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    """The quotient of integers, rounded down, and the remainder, which takes the divisor's sign."""
-    if a.dtype.is_float or (isinstance(b, Const) and not b.value):
-        raise DefinitionError("it is defined for integers, and divisors other than zero")
-    by_minus_one = equal(b, -1) & (b < 0)  # the processor traps on the smallest integer over -1
-    quotient = where(by_minus_one, -a, apply("quotient", a, where(by_minus_one | equal(b, 0), 1, b)))
-    rest = a - quotient * b
-    overshot = not_equal(rest, 0) & apply("xor", rest < 0, b < 0)
-    return where(overshot, quotient - 1, quotient), where(overshot, rest + b, rest)
+@elementwise(aten.trunc.default)
+def truncated(x: Expr) -> Expr:
+    return where(x < 0, apply("ceil", x), apply("floor", x)) if x.dtype.is_float else x
 
 
-elementwise(aten.floor_divide.default, operands=2)(lambda a, b: _floored(a, b)[0])
-elementwise(aten.remainder.Tensor, aten.remainder.Scalar, operands=2)(lambda a, b: _floored(a, b)[1])
+@elementwise(aten.round.decimals)
+def _round(x: Expr, decimals: int) -> Expr:
+    scale = 10.0 ** abs(decimals)
+    return apply("rint", x * scale) / scale if decimals >= 0 else apply("rint", x / scale) * scale
+
+
+@elementwise(aten.lerp.Scalar, aten.lerp.Tensor, operands=3)
+def _lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
+    """From the nearer end, so that both ends are exact."""
+    if isinstance(weight, Const):
+        return start + weight * (end - start) if abs(weight.value) < 0.5 else end - (end - start) * (1 - weight)
+    return where(abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
+
+
+def _shift(name: str) -> Formula:
+    def formula(x: Expr, count: Expr) -> Expr:
+        """Past the type's width every bit has left, which a processor's own shift does not promise."""
+        last = x.dtype.bits - 1
+        is_within = (count >= 0) & (count <= last)
+        shifted = apply(name, x, where(is_within, count, last))
+        return shifted if name == "shr" and x.dtype is not DType.uint8 else where(is_within, shifted, 0)
+
+    return formula
+
+
+for _name, _packets in {
+    "shl": (aten.bitwise_left_shift, aten.__lshift__),
+    "shr": (aten.bitwise_right_shift, aten.__rshift__),
+}.items():
+    _overloads = (_packets[0].Tensor, _packets[0].Tensor_Scalar, _packets[1].Tensor, _packets[1].Scalar)
+    elementwise(*_overloads, operands=2)(_shift(_name))
 
 
 @elementwise(aten.pow.Tensor_Scalar)

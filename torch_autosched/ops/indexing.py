@@ -9,15 +9,17 @@ import torch
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Expr, Number, const
-from torch_autosched.lowering.ir.index import ZERO, Extent, Index, as_index, largest, less_than
+from torch_autosched.lowering.ir.index import ZERO, Extent, Index, as_index, largest, less_than, within
 from torch_autosched.ops.conditions import guarded
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
+from torch_autosched.ops.division import floored
+from torch_autosched.ops.functions import position
 
 aten = torch.ops.aten
 _MOST_PARTS = 16  # each element of a concatenation tests every part
 
 
-def replaced(at: Sequence[Index], dim: int, index: Any) -> list[Any]:
+def replaced(at: Sequence[Any], dim: int, index: Any) -> list[Any]:
     return [index if position == dim % len(at) else old for position, old in enumerate(at)]
 
 
@@ -66,7 +68,7 @@ class Indexing:
         return self._x.gather(indices, wraps=True)
 
 
-@define_op(aten.index.Tensor)
+@define_op(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(op: OpBuilder, x: Operand, indices: Sequence[Operand | None]) -> None:
     op.result(Indexing(x, indices).element)
 
@@ -97,21 +99,80 @@ def pad(op: OpBuilder, x: Operand, pad: Sequence[int], value: Number = 0) -> Non
 def slice_backward(
     op: OpBuilder, grad: Operand, sizes: Sequence[int], dim: int, start: int, end: int, step: int
 ) -> None:
-    first = slice(start, end).indices(sizes[dim])[0]
+    op.result(lambda *at: _in_a_slice(grad, at, dim, _first(start, sizes[dim]), step, 0))
 
-    def body(*at: Index) -> Expr:
-        value = grad.padded(replaced(at, dim, (at[dim] - first) // step), 0)
-        return guarded(less_than((at[dim] - first) % step, 1), value, 0)
 
-    op.result(body)
+@define_op(aten.slice_scatter.default)
+def slice_scatter(
+    op: OpBuilder, x: Operand, source: Operand, dim: int = 0, start: int | None = None, end: Any = None, step: int = 1
+) -> None:
+    if source.dtype is not x.dtype:
+        raise DefinitionError("its tensors differ in type")
+    op.result(lambda *at: _in_a_slice(source, at, dim, _first(start or 0, x.shape[dim]), step, x[at]))
+
+
+@define_op(aten.select_scatter.default)
+def select_scatter(op: OpBuilder, x: Operand, source: Operand, dim: int, index: int) -> None:
+    dim, first = dim % len(x.shape), _first(index, x.shape[dim])
+    op.result(lambda *at: guarded(within(at[dim] - first, 1), source[at[:dim] + at[dim + 1 :]].to(x.dtype), x[at]))
+
+
+def _first(start: Extent, size: Extent) -> Index:
+    if isinstance(start, int) and isinstance(size, int):
+        return as_index(slice(start, None).indices(size)[0])
+    if isinstance(start, int) and start < 0:
+        raise DefinitionError("it starts some way before an end that is known only at run time")
+    return as_index(start)
+
+
+def _in_a_slice(
+    part: Operand, at: Sequence[Index], dim: int, first: Index, step: int, otherwise: Expr | Number
+) -> Expr:
+    value = part.padded(replaced(at, dim, (at[dim] - first) // step), otherwise)
+    return guarded(less_than((at[dim] - first) % step, 1), value, otherwise)
 
 
 @define_op(aten.flip.default)
 def flip(op: OpBuilder, x: Operand, dims: Sequence[int]) -> None:
     flipped = {dim % len(x.shape) for dim in dims if x.shape}
-    op.result(lambda *at: x[[x.shape[dim] - 1 - index if dim in flipped else index for dim, index in enumerate(at)]])
+    lasts = [as_index(size) - 1 for size in x.shape]
+    op.result(lambda *at: x[[lasts[dim] - index if dim in flipped else index for dim, index in enumerate(at)]])
+
+
+@define_op(aten.roll.default)
+def roll(op: OpBuilder, x: Operand, shifts: Sequence[int], dims: Sequence[int] = ()) -> None:
+    if not x.shape or (not dims and len(x.shape) > 1):
+        raise DefinitionError("it is defined along given dimensions")
+
+    def source(dim: int, index: Index) -> Index | Expr:
+        moves = [as_index(shift) for shift, along in zip(shifts, dims or [0]) if along % len(x.shape) == dim]
+        shifted, size = index - sum(moves, ZERO), x.shape[dim]
+        if isinstance(size, int):
+            return shifted % size
+        return floored(position(shifted), position(size.index))[1] if moves else index
+
+    op.result(lambda *at: x.gather([source(dim, index) for dim, index in enumerate(at)]))
+
+
+@define_op(aten.pixel_shuffle.default)
+def pixel_shuffle(op: OpBuilder, x: Operand, factor: int) -> None:
+    def body(*at: Index) -> Expr:
+        *outer, c, i, j = at
+        return x[*outer, (c * factor + i % factor) * factor + j % factor, i // factor, j // factor]
+
+    op.result(body)
+
+
+@define_op(aten.pixel_unshuffle.default)
+def pixel_unshuffle(op: OpBuilder, x: Operand, factor: int) -> None:
+    def body(*at: Index) -> Expr:
+        *outer, c, i, j = at
+        return x[*outer, c // factor**2, i * factor + c // factor % factor, j * factor + c % factor]
+
+    op.result(body)
 
 
 @define_op(aten.repeat.default)
 def repeat(op: OpBuilder, x: Operand, repeats: Sequence[int]) -> None:
-    op.result(lambda *at: x[[index % size for index, size in zip(at[len(at) - len(x.shape) :], x.shape)]])
+    dims = list(zip(range(-len(x.shape), 0), x.shape))
+    op.result(lambda *at: x[[at[dim] if repeats[dim] == 1 else at[dim] % size for dim, size in dims]])

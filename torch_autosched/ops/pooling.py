@@ -1,14 +1,15 @@
 """Maximum and average pooling, and their gradients."""
 
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce, wraps
+from math import prod
 from operator import mul
 
 import torch
 
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Expr, const
-from torch_autosched.lowering.ir.index import Extent, Index, as_index, largest, within
+from torch_autosched.lowering.ir.expr import Expr, const, contiguous_strides
+from torch_autosched.lowering.ir.index import Extent, Index, as_index, largest, weighted_sum, within
 from torch_autosched.ops.conditions import guarded
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
 from torch_autosched.ops.functions import equal, maximum, minimum, not_equal, position, where
@@ -19,12 +20,37 @@ aten = torch.ops.aten
 Sizes = Sequence[int] | int
 
 
-def _flat_position(i: Index, j: Index, width: Extent) -> Expr:
-    return position(i * width + j) if isinstance(width, int) else position(i) * position(width.index) + position(j)
+def _of_each_rank(name: str) -> Callable[[Callable[..., None]], None]:
+    """Registers a definition whose first argument is the number of pooled dimensions."""
+
+    def register(definition: Callable[..., None]) -> None:
+        for rank in (2, 3):
+            define_op(getattr(aten, name.format(rank)).default)(wraps(definition)(partial(definition, rank)))
+
+    return register
 
 
-@define_op(aten.max_pool2d_with_indices.default)
+def _flat_position(at: Indices, sizes: Sequence[Extent]) -> Expr:
+    if all(isinstance(size, int) for size in sizes[1:]):
+        return position(weighted_sum(tuple(zip(at, contiguous_strides(tuple(map(largest, sizes)))))))
+    flat = position(at[0])
+    for index, size in zip(at[1:], sizes[1:]):
+        flat = flat * position(as_index(size)) + position(index)
+    return flat
+
+
+def rank_of_tap(value: Expr, peak: Expr, flat: Expr, past_the_end: int) -> Expr:
+    """The least wins. PyTorch picks the first maximum, but the last NaN. So NaNs rank below zero, in reverse."""
+    return where(is_extreme(value, peak), where(not_equal(value, value), -1 - flat, flat), past_the_end)
+
+
+def winning_position(rank: Expr) -> Expr:
+    return where(rank < 0, -1 - rank, rank)
+
+
+@_of_each_rank("max_pool{}d_with_indices")
 def max_pool(
+    rank: int,
     op: OpBuilder,
     x: Operand,
     kernel_size: Sizes,
@@ -33,28 +59,26 @@ def max_pool(
     dilation: Sizes = 1,
     ceil_mode: bool = False,
 ) -> None:
-    windows = Windows(2, kernel_size, stride or kernel_size, padding, dilation)
-    source, (height, width) = windows.padded(op, x, op.shape[-2:], x.dtype.limits[0], ceil_mode), x.shape[-2:]
-    past_the_end = largest(height) * largest(width)
+    windows = Windows(rank, kernel_size, stride or kernel_size, padding, dilation)
+    source, sizes = windows.padded(op, x, op.shape[-rank:], x.dtype.limits[0], ceil_mode), x.shape[-rank:]
+    past_the_end = prod(map(largest, sizes))
 
     def tap(*at: Index) -> Expr:
-        return source[*at[:-4], *windows.taps(at[-4:-2], at[-2:])]
+        return source[*at[: -2 * rank], *windows.taps(at[-2 * rank : -rank], at[-rank:])]
 
-    def rank_of_tap(*at: Index) -> Expr:
-        """PyTorch picks the first maximum, but the last NaN. So NaNs rank below zero, in reverse."""
-        i, j = (index - window.padding for index, window in zip(windows.taps(at[-4:-2], at[-2:]), windows.each))
-        flat, value = _flat_position(i, j, width), tap(*at)
-        rank = where(not_equal(value, value), -1 - flat, flat)
-        chosen = where(is_extreme(value, peak[at[:-2]]), rank, past_the_end)
-        return guarded(within(i, height) + within(j, width), chosen, past_the_end)
+    def ranked(*at: Index) -> Expr:
+        place = [i - w.padding for i, w in zip(windows.taps(at[-2 * rank : -rank], at[-rank:]), windows.each)]
+        own = rank_of_tap(tap(*at), peak[at[:-rank]], _flat_position(place, sizes), past_the_end)
+        return guarded([guard for index, size in zip(place, sizes) for guard in within(index, size)], own, past_the_end)
 
     peak = op.result(tap, over=windows.sizes, reducer="max")
-    best = op.stage("rank", op.shape, rank_of_tap, over=windows.sizes, reducer="min", order=x.dimension_order)
-    op.result(lambda *at: where(best[at] < 0, -1 - best[at], best[at]), suffix="indices")
+    best = op.stage("rank", op.shape, ranked, over=windows.sizes, reducer="min", order=x.dimension_order)
+    op.result(lambda *at: winning_position(best[at]), suffix="indices")
 
 
-@define_op(aten.max_pool2d_with_indices_backward.default)
+@_of_each_rank("max_pool{}d_with_indices_backward")
 def max_pool_backward(
+    rank: int,
     op: OpBuilder,
     grad: Operand,
     x: Operand,
@@ -65,16 +89,16 @@ def max_pool_backward(
     ceil_mode: bool,
     indices: Operand,
 ) -> None:
-    windows = Windows(2, kernel_size, stride or kernel_size, padding, dilation)
-    op.trusted_positions[indices.buffer.name] = largest(x.shape[-2]) * largest(x.shape[-1])
+    windows = Windows(rank, kernel_size, stride or kernel_size, padding, dilation)
+    op.trusted_positions[indices.buffer.name] = prod(map(largest, x.shape[-rank:]))
 
     def term(outer: Indices, window: Indices, offsets: Indices) -> Expr:
-        i, j = (n * w.stride + offset - w.padding for n, offset, w in zip(window, offsets, windows.each))
-        has_won = equal(indices.anywhere([*outer, *window]), _flat_position(i, j, x.shape[-1]))
+        place = [n * w.stride + offset - w.padding for n, offset, w in zip(window, offsets, windows.each)]
+        has_won = equal(indices.anywhere([*outer, *window]), _flat_position(place, x.shape[-rank:]))
         return where(has_won, grad.padded([*outer, *window], 0), 0)
 
-    total = windows.sum_over_windows(op, x.shape[:-2], term)
-    op.result(lambda *at: total(at[:-2], at[-2:]))
+    total = windows.sum_over_windows(op, x.shape[:-rank], term)
+    op.result(lambda *at: total(at[:-rank], at[-rank:]))
 
 
 def _divisor(
@@ -84,7 +108,7 @@ def _divisor(
     if override is not None:
         return const(override, dtype)
     lengths = []
-    for index, window, size in zip(at, windows.each, x.shape[-2:]):
+    for index, window, size in zip(at, windows.each, x.shape[-windows.rank :]):
         start, margin = index * window.stride - window.padding, window.padding * count_padding
         if isinstance(size, int) and start.lo >= -margin and start.hi + window.size <= size + margin:
             lengths.append(const(window.size, dtype))
@@ -94,8 +118,9 @@ def _divisor(
     return reduce(mul, lengths)
 
 
-@define_op(aten.avg_pool2d.default)
+@_of_each_rank("avg_pool{}d")
 def avg_pool(
+    rank: int,
     op: OpBuilder,
     x: Operand,
     kernel_size: Sizes,
@@ -105,18 +130,21 @@ def avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> None:
-    windows = Windows(2, kernel_size, stride or kernel_size, padding, 1)
-    source = windows.padded(op, x, op.shape[-2:], 0, ceil_mode)
+    windows = Windows(rank, kernel_size, stride or kernel_size, padding, 1)
+    source = windows.padded(op, x, op.shape[-rank:], 0, ceil_mode)
 
     def tap(*at: Index) -> Expr:
-        return source[*at[:-4], *windows.taps(at[-4:-2], at[-2:])]
+        return source[*at[: -2 * rank], *windows.taps(at[-2 * rank : -rank], at[-rank:])]
 
     total = op.stage("sum", op.shape, tap, over=windows.sizes, order=op.dimension_order)
-    op.result(lambda *at: total[at] / _divisor(windows, at[-2:], x, count_include_pad, divisor_override, total.dtype))
+    op.result(
+        lambda *at: total[at] / _divisor(windows, at[-rank:], x, count_include_pad, divisor_override, total.dtype)
+    )
 
 
-@define_op(aten.avg_pool2d_backward.default)
+@_of_each_rank("avg_pool{}d_backward")
 def avg_pool_backward(
+    rank: int,
     op: OpBuilder,
     grad: Operand,
     x: Operand,
@@ -127,15 +155,15 @@ def avg_pool_backward(
     count_include_pad: bool,
     divisor_override: int | None,
 ) -> None:
-    windows = Windows(2, kernel_size, stride or kernel_size, padding, 1)
+    windows = Windows(rank, kernel_size, stride or kernel_size, padding, 1)
 
     def share(*at: Index) -> Expr:
-        return grad[at] / _divisor(windows, at[-2:], x, count_include_pad, divisor_override, grad.dtype.arithmetic)
+        return grad[at] / _divisor(windows, at[-rank:], x, count_include_pad, divisor_override, grad.dtype.arithmetic)
 
     def term(outer: Indices, window: Indices, offsets: Indices) -> Expr:
         is_inside = (guard for offset, size in zip(offsets, windows.sizes) for guard in within(offset, size))
         return guarded(is_inside, shares.padded([*outer, *window], 0), 0)
 
     shares = op.stage("share", grad.shape, share, order=grad.dimension_order)
-    total = windows.sum_over_windows(op, x.shape[:-2], term)
-    op.result(lambda *at: total(at[:-2], at[-2:]))
+    total = windows.sum_over_windows(op, x.shape[:-rank], term)
+    op.result(lambda *at: total(at[:-rank], at[-rank:]))

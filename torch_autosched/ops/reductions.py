@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
-from math import prod
+from math import inf, isinf, prod
 from typing import Any
 
 import torch
@@ -69,6 +69,27 @@ def mean(op: OpBuilder, x: Operand, dim: Dims = None, keepdim: bool = False, dty
     rows = Rows(x.shape, dim)
     total = op.stage("sum", op.shape, rows.term(lambda *at: x[at].to(op.dtype.arithmetic), keepdim), over=rows.over)
     op.result(lambda *at: rows.mean(total[at]))
+
+
+@define_op(aten.linalg_vector_norm.default)
+def vector_norm(
+    op: OpBuilder, x: Operand, ord: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
+) -> None:
+    rows, wide = Rows(x.shape, dim), op.dtype.arithmetic
+
+    def term(*at: Index) -> Expr:
+        value = x[at].to(wide)
+        if ord in (0, 2):
+            return value * value if ord else not_equal(value, 0).to(wide)
+        return abs(value) if ord == 1 or isinf(ord) else abs(value) ** ord
+
+    if ord in (0, 1) or isinf(ord):
+        op.result(rows.term(term, keepdim), over=rows.over, reducer={inf: "max", -inf: "min"}.get(ord, "add"))
+    elif all(size == 1 for size in rows.over):  # its power might overflow
+        op.result(lambda *at: abs(x[at if keepdim else rows.kept(at)].to(wide)))
+    else:
+        total = op.stage("sum", op.shape, rows.term(term, keepdim), over=rows.over)
+        op.result(lambda *at: sqrt(total[at]) if ord == 2 else total[at] ** (1 / ord))
 
 
 def _extremum(reducer: str) -> Callable[..., None]:

@@ -19,6 +19,8 @@ from torch_autosched.torch_internals import tree_leaves, without_autocast, witho
 
 _UNKNOWN = object()  # a number that depends on data
 _MOST_ELEMENTS = 1 << 12  # a call with a larger tensor is tried with all its sizes cut down
+# Their meta kernels check no sizes, so it would not show that cutting has spoilt a call. They take any type.
+_WITH_UNCHECKED_SIZES = ("aten::slice_scatter", "aten::select_scatter")
 _CUT_SIZE = 2  # a size of 1 would broadcast
 
 
@@ -50,6 +52,9 @@ def rejection(operator: Any, args: Any, kwargs: Any) -> str | None:
         return None
     is_cut = any(prod(map(_traced, tensor.shape)) > _MOST_ELEMENTS for tensor in tensors)
 
+    if is_cut and operator.name() in _WITH_UNCHECKED_SIZES:
+        return None
+
     def described(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return _traced(value)
@@ -58,6 +63,11 @@ def rejection(operator: Any, args: Any, kwargs: Any) -> str | None:
 
     arguments = map_aggregate((args, kwargs), described)
     return _rejection(_Call(repr((operator, arguments)), operator, arguments), is_cut)
+
+
+def unless_rejected(operator: Any, rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A decomposition could replace a call that must raise with others that do not."""
+    return NotImplemented if rejection(operator, args, kwargs) else rule(*args, **kwargs)
 
 
 def _traced(value: Any) -> Any:

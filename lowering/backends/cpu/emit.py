@@ -13,6 +13,7 @@ from torch_autosched.lowering.backends.cpu.lanes import SCALAR, assign_lanes
 from torch_autosched.lowering.backends.cpu.pairs import PAIR_PRODUCTS, Pairs, join_pairs
 from torch_autosched.lowering.backends.cpu.panels import allocate_panels
 from torch_autosched.lowering.backends.cpu.prefetch import prefetches
+from torch_autosched.lowering.backends.cpu.scans import RunningTotals
 from torch_autosched.lowering.backends.cpu.values import (
     VectorWriter,
     format_first_failure,
@@ -24,6 +25,7 @@ from torch_autosched.lowering.backends.cpu.values import (
 from torch_autosched.lowering.backends.cpu.vectors import C_TYPES, Library
 from torch_autosched.lowering.codegen.bounds import common_guards, ends, unmasked_guards
 from torch_autosched.lowering.codegen.lowered import Lowered
+from torch_autosched.lowering.codegen.order import loops_in_sequence, may_race
 from torch_autosched.lowering.codegen.plan import For, KernelPlan, Statement, Step, statements_in
 from torch_autosched.lowering.codegen.stages import Stage
 from torch_autosched.lowering.codegen.writer import Writer, bare
@@ -108,6 +110,10 @@ class KernelEmitter:
         self._known: tuple[Guard, ...] = ()
         self._transposed: dict[Load, str] = {}
         self._is_threaded = False
+        self._scans = {s: RunningTotals(s, self._lanes[s].var, out, self._writer) for s in kernel.statements if s.scan}
+        for statement in kernel.statements:
+            if statement.write and statement.write.in_order:
+                loops_in_sequence(statement, statement.write.colliding_dims, [self._lanes[statement].var])
 
     def emit(self) -> None:
         self._body(None, self._kernel.body)
@@ -123,6 +129,8 @@ class KernelEmitter:
             starting = [s for s in statements_in([step]) if s.reducer and (*self._tiles[s].loops, s)[0] is step]
             for statement in starting:
                 self._open_accumulators(statement)
+            for totals in (totals for totals in self._scans.values() if totals.start is step):
+                totals.open()
             if isinstance(step, For):
                 self._loop(step)
             elif step.reducer:
@@ -244,8 +252,13 @@ class KernelEmitter:
         with self._guarded(statement.guards, lanes.var) as (writer, lane_guards):
             writer.active = statement.guards + statement.skippable
             (value,) = writer.values([statement.value], {load: self._transposed[load] for load in lanes.transposed})
-            value = writer.convert(value, statement.value.dtype, statement.store.dtype, then_stored=True)
-            writer.store(statement.place or statement.store, value, lane_guards)
+            reducer, totals = statement.write and statement.write.reducer, self._scans.get(statement)
+            value = writer.convert(value, statement.value.dtype, statement.store.dtype, not (reducer or totals))
+            value = totals.of(value, lane_guards) if totals else value
+            if statement.place and reducer:
+                writer.combine(statement.place, value, lane_guards, reducer, is_atomic=may_race(statement))
+            else:
+                writer.store(statement.place or statement.store, value, lane_guards)
             if statement.block.role == "rescale" and statement.store.buffer in self._carries:
                 carry = carry_of(statement.store)
                 alike = replace(statement)

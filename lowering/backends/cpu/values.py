@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 
 from torch_autosched.lowering.backends.cpu.pairs import Pairs
-from torch_autosched.lowering.backends.cpu.vectors import Library, Vector
+from torch_autosched.lowering.backends.cpu.vectors import C_TYPES, Library, Vector
 from torch_autosched.lowering.codegen.bounds import as_guards, first_failure
 from torch_autosched.lowering.codegen.writer import Writer, bare
 from torch_autosched.lowering.ir.dtype import DType
@@ -32,8 +32,13 @@ from torch_autosched.lowering.ir.expr import (
 )
 from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, as_index, substitute_guards, within
 
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "/", "and": "&", "or": "|", "xor": "^"}
+_INFIX = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "/",
+    "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>",
+}  # fmt: skip
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+_ON_TRUTH_VALUES = {"add": "or", "max": "or", "mul": "and", "min": "and"}
+_RELAXED = "__ATOMIC_RELAXED"
 _LONGEST_INLINE = 50
 
 
@@ -203,6 +208,10 @@ class VectorWriter:
         ]
         return reduce("at_most({}, {})".format, counts)
 
+    def lane_end(self, guards: Sequence[Guard]) -> str:
+        """Where a loop over the lanes that pass the guards ends."""
+        return f"at_most({self.lane_count(guards)}, {self._lane.extent})" if guards else str(self._lane.extent)
+
     def lane_mask(self, guards: Sequence[Guard]) -> str:
         count = f"at_least(at_most({self.lane_count(guards)}, {self._lane.extent}), 0)"
         return f"({self.call('lane_numbers', DType.int32)} < (int){count})"
@@ -251,10 +260,37 @@ class VectorWriter:
             return
         name, lane = self._out.names.fresh("scattered"), identifier(self._out, self._lane)
         memory_type = self._library.memory_type(self.vector(store.dtype))
-        end = f"at_most({count[0]}, {self._lane.extent})" if count else self._lane.extent
+        end = self.lane_end(guards)
         self._out.line(f"{memory_type} {name} = {self.call('narrow', store.dtype, value)};")
         assignment = f"*({self._address(store, ())}{shift}) = {name}[{lane}];"
         self._out.line(f"for (long {lane} = 0; {lane} < {end}; {lane}++) {condition}{assignment}")
+
+    def combine(self, place: Load | Gather, value: str, guards: Sequence[Guard], reducer: str, is_atomic: bool) -> None:
+        """As `store`, but each lane is combined with what its place holds, after the lanes before it."""
+        access, dtype, shift, varies, legal = accessed(place), place.dtype, "", False, "1"
+        if isinstance(place, Gather):
+            shift, varies, legal = self._looked_up(place, dict(zip(place.args, self.values(place.args))))
+        out, terms, lane = self._out, self.assign("terms", dtype, value), identifier(self._out, self._lane)
+        reducer = _ON_TRUTH_VALUES[reducer] if dtype is DType.bool else reducer
+        if not (varies or is_atomic) and access.offset.stride(self._lane) == 1:
+            with out.indented(f"if ({legal}) {{", "}"):
+                address = self._address(access.substitute({self._lane: ZERO}), ()) + shift
+                count, suffix = ([self.lane_count(guards)], "_first") if guards else ([], "")
+                total = self.operation(reducer, dtype, self.call(f"load{suffix}", dtype, address, *count), terms)
+                out.line(f"{self.call(f'store{suffix}', dtype, address, total, *count)};")
+            return
+        one = VectorWriter(out, self._library, Var("#one", 1), self._known)
+        with out.indented(f"for (long {lane} = 0; {lane} < {self.lane_end(guards)}; {lane}++) if ({legal}) {{", "}"):
+            at, held, total = map(out.names.fresh, ("place", "held", "total"))
+            combined = one.operation(
+                reducer, dtype, one.call("load", dtype, f"&{held}"), one.call("splat", dtype, f"{terms}[{lane}]")
+            )
+            out.line(f"{C_TYPES[dtype]} *{at} = {self._address(access, ())}{shift}, {held} = *{at}, {total};")
+            if is_atomic:
+                out.line(f"do {one.call('store', dtype, f'&{total}', combined)};")
+                out.line(f"while (!__atomic_compare_exchange({at}, &{held}, &{total}, 1, {_RELAXED}, {_RELAXED}));")
+            else:
+                out.line(f"{one.call('store', dtype, at, combined)};")
 
     def _each_lane(self, dtype: DType, scalar: str) -> str:
         name, lane = self._out.names.fresh("gathered"), identifier(self._out, self._lane)

@@ -51,6 +51,11 @@ _HELPERS = {
     "min": "$V $F($V a, $V b) { return @select(__builtin_convertvector((a < b) | (a != a), $M), a, b); }",
     "maxnum": "$V $F($V a, $V b) { return @select(__builtin_convertvector(a > b, $M), a, b); }",
     "minnum": "$V $F($V a, $V b) { return @select(__builtin_convertvector(a < b, $M), a, b); }",
+    "logaddexp": """
+        $V $F($V a, $V b) {  // two like infinities are 0 apart
+            $V high = @max(a, b), distance = @select(__builtin_convertvector(a == b, $M), ($V){0}, @min(a, b) - high);
+            return high + @log1p(@exp(distance));
+        }""",
     "pair_products": """
         $V $F($B a, $B b, $V c) {  // c, plus the products of the two bfloat16 halves of each lane
             return @fma(($V)(a << 16), ($V)(b << 16), @fma(($V)(a & ~0xffff), ($V)(b & ~0xffff), c));
@@ -265,7 +270,7 @@ def _template(helper: str, vector: Vector) -> str:
                 return a * b + c;
             #endif
             }}"""
-    parameters, operands = ("$V x, $V y", "x[lane], y[lane]") if helper == "pow" else ("$V x", "x[lane]")
+    parameters, operands = ("$V x, $V y", "x[lane], y[lane]") if helper in ("pow", "fmod") else ("$V x", "x[lane]")
     return f"""
         $V $F({parameters}) {{
             _Pragma("omp simd")

@@ -27,6 +27,7 @@ from torch_autosched.lowering.backends.triton.reductions import (
     terms,
 )
 from torch_autosched.lowering.backends.triton.registers import Match, match_tile
+from torch_autosched.lowering.backends.triton.scans import RunningTotals
 from torch_autosched.lowering.backends.triton.tiles import (
     Scope,
     Tile,
@@ -37,6 +38,7 @@ from torch_autosched.lowering.backends.triton.tiles import (
     shape_of,
     type_name,
 )
+from torch_autosched.lowering.backends.triton.writes import store_colliding, with_winning_nans
 from torch_autosched.lowering.codegen.bounds import ends, first_failure, unmasked_guards
 from torch_autosched.lowering.codegen.plan import For, KernelPlan, Statement, Step, statements_in
 from torch_autosched.lowering.codegen.writer import bare
@@ -51,6 +53,7 @@ from torch_autosched.lowering.ir.expr import (
     nodes,
 )
 from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var
+from torch_autosched.lowering.ir.program import Program
 from torch_autosched.lowering.ir.tree import stem
 
 _MASKED_FIRST = 2  # as the value of `peel`
@@ -78,10 +81,11 @@ def _other_indices(kernel: KernelPlan) -> Iterator[Index]:
 class KernelEmitter:
     """`stored` are the buffers that it writes to memory, and `accessed` all that it needs there."""
 
-    def __init__(self, kernel: KernelPlan, gpu: Gpu, precision: str, scope: Scope) -> None:
+    def __init__(self, kernel: KernelPlan, gpu: Gpu, program: Program, scope: Scope) -> None:
         self._gpu = gpu
         self._kernel = kernel
-        self._precision = precision
+        self._precision = precision = program.precision
+        self._later_writes = {write.destination: write for write in program.writes}
         self._scope, self._out = scope, scope.out
         self._results: dict[Buffer, Tile] = {}
         self._accumulators: dict[Statement, Tile] = {}
@@ -91,6 +95,7 @@ class KernelEmitter:
         for statement in kernel.statements:
             pad_tiles(statement)
         self._long_sums = {s: blocks for s in kernel.statements if (blocks := blocks_of_sum(s, precision))}
+        self._scans = {s: RunningTotals(s, self._out) for s in kernel.statements if s.scan}
         self._totals: dict[Buffer, Tile] = {}  # of the long sums' finished blocks
         self._matches: dict[tuple[Statement, Load], Match] = {}
         self.stored = [s.destination for s in kernel.statements if s.block.is_producer and self._needs_store(s)]
@@ -187,6 +192,8 @@ class KernelEmitter:
                     else statement.store.vars | statement.reduce_vars
                 )
                 self._open_accumulator(statement, tuple(var for var in statement.tile if var in kept))
+        for totals in (totals for totals in self._scans.values() if totals.loops[:1] == [loop]):
+            totals.open()
         for statement in statements_in(loop.body):  # once, and not in each iteration
             self._fence_before(statement)
         if loop.kind == "unrolled":
@@ -364,10 +371,17 @@ class KernelEmitter:
             boxes = self._boxes(statement, stores, "tma_store")
         tiles = TileWriter(self._scope, statement.tile, boxes=boxes, active=statement.guards)
         text = convert(value.text, statement.value.dtype, buffer.dtype)
+        if totals := self._scans.get(statement):
+            value = totals.of(Tile(convert(text, buffer.dtype, totals.dtype), value.dims), tiles)
+            text = convert(value.text, totals.dtype, buffer.dtype)
+        if (later := self._later_writes.get(buffer)) and later.reducer:
+            text = with_winning_nans(text, buffer.dtype, later.reducer)
         is_settled = text.isidentifier() and statement.block.role != "running"  # an accumulator changes later
         result = Tile(text if is_settled else tiles.assign(statement.block.name, text), value.dims)
         self._results[buffer] = result
-        if statement.place:
+        if statement.write and (statement.write.reducer or statement.write.in_order):
+            store_colliding(statement, result, tiles, self._out)
+        elif statement.place:
             tiles.store(statement.place, result, statement.guards)
         elif buffer in self.stored:
             tiles.store(statement.store, result, statement.guards)

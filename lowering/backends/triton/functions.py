@@ -1,6 +1,7 @@
 """A scheduled nest as Triton source: one jitted function for each launch."""
 
 import keyword
+import re
 from collections.abc import Sequence
 from itertools import accumulate
 from math import prod
@@ -9,19 +10,21 @@ from torch_autosched.lowering.backends.triton.emit import KernelEmitter
 from torch_autosched.lowering.backends.triton.gpus import gpu_of
 from torch_autosched.lowering.backends.triton.limits import MAX_GRID, check_annotations, launch_option, split_grid
 from torch_autosched.lowering.backends.triton.reductions import COMBINERS, sums_products_into_a_matrix
+from torch_autosched.lowering.backends.triton.scans import LOGADDEXP
 from torch_autosched.lowering.backends.triton.tiles import Scope
 from torch_autosched.lowering.codegen.lowered import Descriptor, Launch, Lowered
 from torch_autosched.lowering.codegen.plan import KernelPlan
 from torch_autosched.lowering.codegen.stages import Stage
 from torch_autosched.lowering.codegen.writer import Writer
 from torch_autosched.lowering.errors import LoweringError
-from torch_autosched.lowering.ir.expr import TRANSCENDENTAL, Buffer, gathers
+from torch_autosched.lowering.ir.expr import TO_WHOLE_NUMBERS, TRANSCENDENTAL, Buffer, gathers
 from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.ir.nest import Nest
 
 HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
-_RESERVED = (*keyword.kwlist, *COMBINERS, "triton", "tl", "libdevice", "range", "float", "interpreter_semantic")
-_FLUSHED_BY_THE_LIBRARY = frozenset(("floor", "ceil", "sqrt", "erf", *TRANSCENDENTAL)) - {"exp", "exp2"}
+_HELPERS = {**COMBINERS, "logaddexp": LOGADDEXP}
+_RESERVED = (*keyword.kwlist, *_HELPERS, "triton", "tl", "libdevice", "range", "float", "interpreter_semantic")
+_FLUSHED_BY_THE_LIBRARY = frozenset((*TO_WHOLE_NUMBERS, "fmod", "sqrt", "erf", *TRANSCENDENTAL)) - {"exp", "exp2"}
 
 
 def lower(nest: Nest, stage: Stage) -> Lowered:
@@ -41,7 +44,8 @@ def lower(nest: Nest, stage: Stage) -> Lowered:
 
 def preamble(launches: Sequence[Launch]) -> str:
     """The imports, and the helpers that these launches call."""
-    called = (source for name, source in COMBINERS.items() if any(f", {name})" in one.source for one in launches))
+    words = {word for launch in launches for word in re.findall(r"\w+", launch.source)}
+    called = (source for name, source in _HELPERS.items() if name in words)
     return HEADER + "".join(f"\n\n{source}" for source in called)
 
 
@@ -52,11 +56,11 @@ class _Function:
         self._kernels, self._out = kernels, Writer(_RESERVED)
         self._descriptors: dict[tuple[Buffer, Descriptor], str] = {}
         self._is_fast = bool(launch_option(kernels, "fast_math", 0))
-        gpu, precision = gpu_of(nest.target), nest.program.precision
+        gpu = gpu_of(nest.target)
         has_matrices = any(sums_products_into_a_matrix(s) for kernel in kernels for s in kernel.statements)
         self._may_call = not (has_matrices and gpu.has_warp_groups)
         scopes = (Scope(self._out, self._descriptors, self._is_fast, self._may_call) for _ in kernels)
-        self.emitters = [KernelEmitter(kernel, gpu, precision, scope) for kernel, scope in zip(kernels, scopes)]
+        self.emitters = [KernelEmitter(kernel, gpu, nest.program, scope) for kernel, scope in zip(kernels, scopes)]
 
     def launch(self, name: str, buffers: Sequence[Buffer], sizes: Sequence[Size]) -> Launch:
         out, accessed = self._out, {buffer for emitter in self.emitters for buffer in emitter.accessed}

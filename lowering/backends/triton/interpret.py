@@ -22,7 +22,7 @@ from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.index import Size
 
 _LIBDEVICE = {
-    **{name: getattr(np, name) for name in ("tanh", "expm1", "log1p", "log2")},
+    **{name: getattr(np, name) for name in ("tanh", "expm1", "log1p", "log2", "rint", "fmod")},
     "pow": np.power,
     "log10": lambda x: np.log10(x.astype(np.float64)).astype(x.dtype),  # NumPy's float32 one misses powers of ten
 }

@@ -29,7 +29,7 @@ from torch_autosched.lowering.ir.index import Guard, Index, Var, as_index, varia
 
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "//", "and": "&", "or": "|", "xor": "^",
-    "eq": "==", "ne": "!=", "lt": "<", "le": "<=",
+    "shl": "<<", "shr": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<=",
 }  # fmt: skip
 _CALLS = {
     "max": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
@@ -39,10 +39,11 @@ _CALLS = {
     "not": "(~{})",
     "neg": "({} * -1)",  # Triton's minus is 0 - x, which loses the sign of zero
     "pow": "libdevice.pow({}, {})",
+    "fmod": "libdevice.fmod({}, {})",  # Triton's own is inexact
     **{
         name: f"tl.{name}({{}})" for name in ("abs", "exp", "exp2", "log", "erf", "sin", "cos", "sqrt", "floor", "ceil")
     },
-    **{name: f"libdevice.{name}({{}})" for name in ("tanh", "expm1", "log1p", "log2", "log10")},
+    **{name: f"libdevice.{name}({{}})" for name in ("tanh", "expm1", "log1p", "log2", "log10", "rint")},
 }
 # Triton's defaults for these are approximate in float32.
 _FLOAT32_CALLS = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
@@ -272,13 +273,17 @@ class TileWriter:
             self._out.line(self._through(box, access.buffer, "store", text))
             return
         frame = self.frame({*self.dims(place), *value.dims, *variables(guard.index for guard in guards)})
+        address, mask = self.destination(place, guards, frame)
+        self._out.line(f"tl.store({address}, {value.within(frame)}{mask})")
+
+    def destination(self, place: Load | Gather, guards: Sequence[Guard], frame: Sequence[Var]) -> tuple[str, str]:
+        """An address for each element of `frame`, and the argument that masks them, with its comma."""
         shift, tests = "", [self.mask(guards, frame)] if guards else []
         if isinstance(place, Gather):  # an illegal position must leave the destination as it was
             shift, legal = self._looked_up(place, {at: self.value(at, frame) for at in place.args}, frame)
             tests = [f"({test})" for test in tests] + legal
         mask = f", mask={' & '.join(tests)}" if tests else ""
-        address = self.address(access, guards, frame, full=True) + shift
-        self._out.line(f"tl.store({address}, {value.within(frame)}{mask})")
+        return self.address(accessed(place), guards, frame, full=True) + shift, mask
 
     def _through(self, box: Box, buffer: Buffer, method: str, *rest: str) -> str:
         key = buffer, box.descriptor
@@ -322,7 +327,7 @@ def _operation(node: Op, texts: Mapping[Expr, str], is_fast: bool) -> str:
     if node.name == "cast":
         return convert(texts[node.args[0]], node.args[0].dtype, node.dtype)
     values = node.args[1:] if node.name == "where" else node.args
-    has_tensor = node.name != "pow" and any(not isinstance(value, Const) for value in values)
+    has_tensor = node.name not in ("pow", "fmod") and any(not isinstance(value, Const) for value in values)
 
     def operand(arg: Expr) -> str:
         # Beside a tensor a plain number reads better, where Triton gives it the right type.

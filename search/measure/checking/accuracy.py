@@ -20,8 +20,8 @@ from torch_autosched.search.measure.checking import draws
 from torch_autosched.search.measure.checking.bounded import roundings_per_term
 from torch_autosched.search.measure.checking.expectation import Expectation
 from torch_autosched.search.measure.checking.fences import POISON, Fenced, memory_for
+from torch_autosched.search.measure.checking.final_values import FinalValues
 from torch_autosched.search.measure.checking.places import WrittenElements
-from torch_autosched.search.measure.checking.reference import Reference
 from torch_autosched.search.measure.checking.room import Room, room_for, tensor_bytes
 from torch_autosched.search.measure.checking.slicing import Box, volume
 from torch_autosched.search.measure.checking.thinning import boxes_to_check
@@ -44,11 +44,11 @@ class _Setting(NamedTuple):
     def of(program: Program, values: Sequence[int], device: str) -> _Setting:
         sizes = dict(zip(program.sizes, values))
         fixed = specialise(program, sizes)
-        return _Setting(sizes, fixed, [boxes_to_check(fixed, output, device) for output in fixed.outputs])
+        return _Setting(sizes, fixed, [boxes_to_check(fixed, output, device) for output in fixed.returned])
 
     @property
     def expected_bytes(self) -> int:
-        return sum(2 * b.dtype.bytes * sum(map(volume, boxes)) for b, boxes in zip(self.program.outputs, self.boxes))
+        return sum(2 * b.dtype.bytes * sum(map(volume, boxes)) for b, boxes in zip(self.program.returned, self.boxes))
 
 
 class _Memory:
@@ -56,7 +56,7 @@ class _Memory:
 
     def __init__(self, program: Program, device: str) -> None:
         self.inputs = [memory_for(buffer, device) for buffer in program.inputs]
-        self.outputs = [memory_for(buffer, device) for buffer in program.outputs]
+        self.outputs = [memory_for(buffer, device) for buffer in program.returned]
         self.filled_for: tuple[_Setting, draws.Fill] | None = None
         self.placed: list[Fenced] = []
 
@@ -78,11 +78,11 @@ class Case:
         self._setting, self._fill, self.memory = setting, fill, memory
         self.sizes, self.program = setting.sizes, (program := setting.program)
 
-        def reference() -> Reference:
-            return Reference(program, [fenced.tensor for fenced in memory.filled(setting, fill)], room.working)
+        def reference() -> FinalValues:
+            return FinalValues(program, [fenced.tensor for fenced in memory.filled(setting, fill)], room.working)
 
         self.expected, left = list[Expectation](), room.kept
-        for output, boxes in zip(program.outputs, setting.boxes):
+        for output, boxes in zip(program.returned, setting.boxes):
             self.expected.append(Expectation(output, boxes, reference, left))
             left -= self.expected[-1].bytes
 
@@ -100,7 +100,7 @@ class Case:
         return [fenced.tensor for fenced in self.place()]
 
     def poisoned_outputs(self) -> list[Fenced]:
-        return [Fenced(*pair, _WRITE_FENCE) for pair in zip(self._setting.program.outputs, self.memory.outputs)]
+        return [Fenced(*pair, _WRITE_FENCE) for pair in zip(self._setting.program.returned, self.memory.outputs)]
 
     @property
     def decisive_share(self) -> float:
@@ -179,11 +179,12 @@ def _terms(compute: Compute) -> int:
 def check(lowered: Lowered, entry: Entry, case: Case) -> str | None:
     """Run the kernel once, after its preparation. Returns what it did wrong, if anything."""
     program = case.program
-    if program.writes:
+    in_place = [write for write in program.writes if write.destination in program.inputs]
+    if in_place:
         case.place_afresh()
     device, values = case.inputs[0].device, case.inputs
-    outputs = dict(zip(program.outputs, case.poisoned_outputs()))
-    places = {write.source: WrittenElements(write, dict(zip(program.inputs, values))) for write in program.writes}
+    outputs = dict(zip(program.returned, case.poisoned_outputs()))
+    places = {write.source: WrittenElements(write, dict(zip(program.inputs, values))) for write in in_place}
 
     def fresh(buffer: Buffer) -> Fenced:
         fixed = buffer.at(case.sizes)

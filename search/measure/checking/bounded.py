@@ -17,7 +17,7 @@ from torch import Tensor
 from torch_autosched.lowering.ir.approximation import APPROXIMATED
 from torch_autosched.lowering.ir.contraction import as_contraction, reuses_a_factor
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Load, Op, nodes
+from torch_autosched.lowering.ir.expr import TO_WHOLE_NUMBERS, Load, Op, nodes
 from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.runtime.launcher import torch_dtype
 
@@ -28,12 +28,13 @@ _TF32_ERROR = 2.0**-10  # tensor cores truncate
 _MONOTONIC: dict[str, Callable[..., Tensor]] = {
     name: getattr(torch, name)
     for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "erf", "sqrt", "floor", "ceil")
-}
+} | {"rint": torch.round}
 _EXACT: dict[str, Callable[..., Tensor]] = {
     "add": torch.add, "sub": torch.sub, "mul": torch.mul, "neg": torch.neg, "abs": torch.abs,
     "max": torch.maximum, "maxnum": torch.maximum, "min": torch.minimum,
     "and": torch.bitwise_and, "or": torch.bitwise_or, "xor": torch.bitwise_xor, "not": torch.bitwise_not,
-    "quotient": partial(torch.div, rounding_mode="trunc"),
+    "quotient": partial(torch.div, rounding_mode="trunc"), "shl": torch.bitwise_left_shift,
+    "shr": torch.bitwise_right_shift,
     "eq": torch.eq, "ne": torch.ne, "lt": torch.lt, "le": torch.le,
 }  # fmt: skip
 
@@ -163,6 +164,8 @@ def apply(node: Op, operands: Sequence[Bounded], approximates: bool = False) -> 
         worst = 1.0 if node.dtype is DType.bool else torch.inf
         return Bounded(value, torch.zeros_like(value, dtype=torch.float64).masked_fill(is_close & (doubt > 0), worst))
 
+    if name == "fmod":
+        return _remainder(a, b)
     roundings: Tensor | int = 1
     if name in ("add", "sub"):
         value, error = _EXACT[name](a.value, b.value), a.error + b.error
@@ -175,11 +178,27 @@ def apply(node: Op, operands: Sequence[Bounded], approximates: bool = False) -> 
             error = error.masked_fill((pole.error >= pole.value.abs()) & (pole.error > 0), torch.inf)
         if approximates and name in APPROXIMATED:
             roundings = _APPROXIMATE_ROUNDINGS
-        elif name not in ("mul", "div", "sqrt", "floor", "ceil"):
+        elif name not in ("mul", "div", "sqrt", *TO_WHOLE_NUMBERS):
             # A GPU computes exp as exp2(x * log2(e)), so the rounding of that product grows with x.
             roundings = _FUNCTION_ROUNDINGS + (2 * a.value.abs().clamp(max=1000) if name == "exp" else 0)
     rounding = roundings * _roundoff(dtype) * (value.abs() + error) + _tiny(dtype)
-    if name in ("add", "sub", "mul", "floor", "ceil"):  # these leave alone a result that their type can hold
+    if name in ("add", "sub", "mul", *TO_WHOLE_NUMBERS):  # these leave alone a result that their type can hold
         rounding = rounding.masked_fill((error == 0) & (value == value.round()) & (value.abs() < 1 << 24), 0)
     settled = _settled(value, error + rounding, dtype)
     return Bounded(settled.value, settled.error.masked_fill(error.isinf(), torch.inf))
+
+
+def _remainder(a: Bounded, b: Bounded) -> Bounded:
+    """It rounds nothing, but jumps wherever the quotient is a whole number."""
+    value = torch.fmod(a.value, b.value)
+    error = a.error + ((a.value / b.value).abs() * b.error).nan_to_num(0, torch.inf)
+    to_the_next_jump = torch.minimum(value.abs(), b.value.abs() - b.error - value.abs())
+    return Bounded(value, error.masked_fill((error > 0) & ~(error < to_the_next_jump), torch.inf))
+
+
+def after_roundings(value: Tensor, inherited: Tensor, magnitude: Tensor, count: Tensor, dtype: DType) -> Bounded:
+    """Of terms that were combined by `count` operations, none of whose results exceeded `magnitude`."""
+    if not dtype.is_float:
+        return Bounded(value, inherited.masked_fill(inherited > 0, torch.inf))
+    rounding = 2 * count * (_roundoff(dtype) * (magnitude + inherited) + _tiny(dtype))
+    return _settled(value, inherited + rounding, dtype)

@@ -21,6 +21,7 @@ from torch_autosched.search.targets.cpu.elementwise import TileElementwise
 from torch_autosched.search.targets.cpu.features import cpu_features
 from torch_autosched.search.targets.cpu.limits import FitsRegisters
 from torch_autosched.search.targets.cpu.rows import FuseRows, SplitLongRows
+from torch_autosched.search.targets.cpu.sequences import FollowSequences
 from torch_autosched.search.targets.cpu.timer import CpuTimer
 from torch_autosched.search.targets.cpu.windows import TileWindows
 from torch_autosched.search.targets.cpu.winograd import TransformWindows
@@ -40,6 +41,7 @@ class CpuTuner(TargetTuner):
         Phase.WINDOWS: TileWindows(),
         Phase.LONG_REDUCTIONS: SplitLongRows(),
         Phase.ROWS: FuseRows(),
+        Phase.SEQUENCES: FollowSequences(),
         Phase.ELEMENTWISE: TileElementwise(),
     }
     postprocs = (FitsRegisters(),)

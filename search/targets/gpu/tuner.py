@@ -26,6 +26,7 @@ from torch_autosched.search.targets.gpu.inlining import InlineIntoLoads
 from torch_autosched.search.targets.gpu.limits import FitsRegisters, FitsSharedMemory, idleness, overflow
 from torch_autosched.search.targets.gpu.long_rows import SplitLongRows
 from torch_autosched.search.targets.gpu.rows import FuseRows
+from torch_autosched.search.targets.gpu.sequences import FollowSequences
 from torch_autosched.search.targets.gpu.timer import GpuTimer, InterpreterTimer, least_gpu_us
 from torch_autosched.search.targets.gpu.windows import UnrollWindows
 from torch_autosched.search.targets.interface import TargetTuner
@@ -42,6 +43,7 @@ class TritonTuner(TargetTuner):
         Phase.WINDOWS: UnrollWindows(),
         Phase.LONG_REDUCTIONS: SplitLongRows(),
         Phase.ROWS: FuseRows(),
+        Phase.SEQUENCES: FollowSequences(),
         Phase.ELEMENTWISE: TileElementwise(),
     }
     postprocs = (FitsRegisters(), FitsSharedMemory())

@@ -23,12 +23,14 @@ class Draft:
     is_copy: bool = False
     has_lookups: bool = False  # it gathers, or divides integers
     is_open: bool = True
+    ends_apart: bool = False  # in a scan or a scatter, whose result is whole only when its kernel has ended
 
     def take_in(self, producer: Draft, order: Mapping[Node, int]) -> None:
         self.nodes = sorted(producer.nodes + self.nodes, key=order.__getitem__)
         self.has_product |= producer.has_product
         self.has_reduction |= producer.has_reduction
         self.has_lookups |= producer.has_lookups
+        self.ends_apart |= producer.ends_apart
         self.is_copy &= producer.is_copy
         self.is_cheap = False
 

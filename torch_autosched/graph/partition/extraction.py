@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from torch_autosched.faults import Faults
 from torch_autosched.graph.constants import counting_nodes
-from torch_autosched.graph.nodes import flops, is_convolution, is_item, operator_name, tensors_of, value_of
+from torch_autosched.graph.nodes import flops, is_convolution, is_item, operator_name, origins, tensors_of, value_of
 from torch_autosched.graph.partition.drafts import Partition
 from torch_autosched.graph.partition.group import EXCLUDED, Group
 from torch_autosched.graph.partition.grouping import partition
@@ -186,6 +186,7 @@ def _site(group: Group, parts: Partition, target: Target, weights: Collection[No
         example_sizes=tuple(parts.sizes.example(sizes[size]) for size in program.sizes),
         weights=tuple(n for n, (argument, _) in enumerate(signature.views) if arguments[argument] in weights),
         spared_bytes=_spared_bytes(group, outputs, parts),
+        origins=frozenset(name for node in group.nodes for name in origins(node)),
     )
     positions = {node: program.results.index(group.results[node]) for node in results}
     divisors = [node for node, buffer in group.inputs.items() if buffer in program.divisors]

@@ -179,6 +179,13 @@ def row_statistic(edge: Edge) -> bool:
     return edge.size <= _largest_tensor(edge.producer, edge.parts.sizes)
 
 
+def terms_of_a_sequence(edge: Edge) -> bool:
+    """A scan or a scatter works out its terms as it goes, and a scatter also the values that it starts from."""
+    is_read_once = all(edge.parts.sizes.numel(view) == edge.parts.sizes.numel(result) for view, result in edge.tensors)
+    is_plain = not edge.producer.has_reduction and not any(map(is_write, edge.producer.nodes))
+    return edge.consumer.ends_apart and is_plain and (is_read_once or edge.producer.is_cheap)
+
+
 RULES: list[Callable[[Edge], bool]] = [
     attention,
     epilogue,
@@ -191,6 +198,7 @@ RULES: list[Callable[[Edge], bool]] = [
     small_vector,
     positions,
     row_statistic,
+    terms_of_a_sequence,
 ]
 
 
@@ -199,6 +207,8 @@ def fusing_rule(edge: Edge) -> str | None:
     if not _can_be_one_task(edge):
         return None
     rules = RULES
+    if edge.consumer.ends_apart:
+        rules = [rule for rule in rules if rule is terms_of_a_sequence]
     if edge.reads_a_slice:
         rules = [rule for rule in rules if rule is halves]
     if edge.gives_positions:

@@ -13,17 +13,20 @@ from torch.fx import Node, map_arg
 
 from torch_autosched.graph.nodes import IS_EXCLUDED, is_item, operator_name, tensors_of, value_of
 from torch_autosched.graph.partition.task_algebra import only_needed, products_last, scaling_last, within_halves
+from torch_autosched.graph.size_formulas import formula
 from torch_autosched.graph.sizes import Parameters, Sizes, expression
 from torch_autosched.graph.writes import is_write
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.contraction import is_product
-from torch_autosched.lowering.ir.expr import Buffer
+from torch_autosched.lowering.ir.expr import Buffer, Expr
 from torch_autosched.lowering.ir.index import Extent
 from torch_autosched.lowering.ir.program import Compute, Program
+from torch_autosched.lowering.ir.scan import Scan
 from torch_autosched.lowering.ir.signature import Signature
 from torch_autosched.lowering.ir.write import Write
 from torch_autosched.lowering.names import Names
 from torch_autosched.ops.definition import DEFINITIONS, OpBuilder, Operand
+from torch_autosched.ops.elementwise import TAKING_FORMULAS
 from torch_autosched.ops.rejection import rejection
 from torch_autosched.torch_internals import OpOverload, schema_of, tree_map_only
 
@@ -43,6 +46,8 @@ class Group:
         self.results: dict[Node, Buffer] = {}
         self.inputs: dict[Node, Buffer] = {}  # every node that stands for an input, some for the same one
         self.writes: list[Write] = []
+        self.scans: list[Scan] = []
+        self.in_memory: set[Buffer] = set()
         self._base_of = base_of
         self._names = Names()
         self._trusted_positions: dict[str, int] = {}
@@ -73,14 +78,17 @@ class Group:
         self._trusted_positions |= op.trusted_positions
         self.computes += op.computes
         self.writes += op.writes
+        self.scans += op.scans
+        self.in_memory |= op.in_memory
 
     def _argument(self, name: str, value: Any) -> Any:
         return tree_map_only(Node, lambda node: self._operand("input" if name == "self" else name, node), value)
 
-    def _operand(self, name: str, node: Node) -> Operand | Extent:
+    def _operand(self, name: str, node: Node) -> Operand | Extent | Expr:
         tensor, base = value_of(node), self._base_of.get(node, node)
         if not isinstance(tensor, torch.Tensor):
-            return self.parameters.extent(tensor)
+            is_extent = self._sizes.is_extent(tensor)
+            return self.parameters.extent(tensor) if is_extent else formula(tensor.node.expr, self.parameters)
         offset = self._sizes.largest(tensor.storage_offset() - value_of(base).storage_offset())
         layout = self.parameters.buffer("view", tensor)
         if base in self.results:
@@ -91,7 +99,7 @@ class Group:
         return Operand(self.inputs[node], layout.extents)
 
     def program(self, outputs: Sequence[Node], precision: str, frozen: Collection[Node] = ()) -> Program:
-        stored = tuple(dict.fromkeys(self.results[node] for node in outputs))
+        stored = tuple(dict.fromkeys([*(self.results[node] for node in outputs), *(w.source for w in self.writes)]))
         live = within_halves(only_needed(list(scaling_last(self.computes, self._names.copy())), stored))
         heaviest = max(live, key=lambda compute: compute.points)
         sizes = "x".join(str(axis.extent) for axis in heaviest.all_axes if axis.extent > 1) or "1"
@@ -99,7 +107,8 @@ class Group:
         inputs = tuple(self._views.values())
         fixed = frozenset(buffer.name for (base, _, _), buffer in self._views.items() if base in frozen)
         computes = tuple(products_last(live))
-        return Program(name, inputs, computes, stored, precision, self._trusted_positions, fixed, tuple(self.writes))
+        writes, scans = tuple(self.writes), tuple(self.scans)
+        return Program(name, inputs, computes, stored, precision, self._trusted_positions, fixed, writes, scans)
 
     def _operator_names(self) -> list[str]:
         """The many steps of a norm before a product would crowd that out."""
@@ -128,8 +137,9 @@ def unsupported_reason(node: Node, device: torch.device, sizes: Sizes) -> str | 
         return "no definition"
     if node.meta.get(IS_EXCLUDED):
         return EXCLUDED
-    values = map(value_of, node.all_input_nodes)
-    if not all(isinstance(value, torch.Tensor) or sizes.is_extent(value) for value in values):
+    numbers = (value for value in map(value_of, node.all_input_nodes) if not isinstance(value, torch.Tensor))
+    takes_formulas = node.target in TAKING_FORMULAS and not any(isinstance(arg, Node) for arg in node.kwargs.values())
+    if not all(sizes.is_extent(number) or (takes_formulas and sizes.is_formula(number)) for number in numbers):
         return "an argument is known only at run time"
     # Operators return empty tensors in the place of results that nobody asked for.
     used = [node] if isinstance(value_of(node), torch.Tensor) else [user for user in node.users if user.users]

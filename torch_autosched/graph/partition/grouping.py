@@ -114,11 +114,12 @@ def _draft(node: Node, device: torch.device, result: Partition, faults: Faults, 
     reductions = [compute for compute in group.computes if compute.reducer]
     result.products.update(group.products)
     lookups = [gather for compute in group.computes for gather in gathers(compute.body)]
-    in_memory = {*program.divisors, *(gather.table.buffer for gather in lookups)}
+    in_memory = {*group.in_memory, *program.divisors, *(gather.table.buffer for gather in lookups)}
     in_memory |= {load.buffer for write in program.writes for load in (accessed(write.place), *loads(write.place))}
     positions = {load.buffer for gather in lookups for load in loads(gather)}
     result.tables[node] = {argument for argument, buffer in group.inputs.items() if buffer in in_memory}
     result.positions[node] = {argument for argument, buffer in group.inputs.items() if buffer in positions}
+    ends_apart = any(map(program.is_apart, program.outputs))
     return Draft(
         [node],
         has_product=any(map(is_product, reductions)),
@@ -126,6 +127,8 @@ def _draft(node: Node, device: torch.device, result: Partition, faults: Faults, 
         is_cheap=not reductions and all(map(is_cheap_to_repeat, group.computes)),
         is_copy=not reductions and all(isinstance(compute.body, Load) for compute in group.computes),
         has_lookups=bool(lookups or program.divisors),
+        is_open=not ends_apart,
+        ends_apart=ends_apart,
     )
 
 

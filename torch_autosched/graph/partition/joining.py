@@ -38,7 +38,7 @@ def norm_before_decoding(drafts: Sequence[Draft], parts: Partition, order: Order
     for draft in drafts:
         operand = _shared_operand(draft, parts)
         norm = draft_of.get(parts.owner(operand)) if operand else None
-        if not operand or not norm or norm is draft or norm.has_product or norm.has_lookups:
+        if not operand or not norm or norm is draft or norm.has_product or norm.has_lookups or norm.ends_apart:
             continue
         is_small = max(map(parts.sizes.numel, _read_whole(norm)), default=0) <= parts.sizes.numel(value_of(operand))
         has_few_rows = parts.sizes.largest(value_of(operand).shape[0]) <= _MOST_DECODED_ROWS

@@ -48,6 +48,8 @@ class LibraryCall:
         def visit(node: Node) -> Any:
             if isinstance(number := node.meta.get("val"), torch.SymInt):
                 return sizes.largest(number)
+            if isinstance(number, torch.SymFloat):
+                return float(number.node.expr.subs(sizes.tops))
             if node not in positions:
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), visit)
                 args, kwargs = tree_map_only(torch.memory_format, lambda given: _Format(str(given)), (args, kwargs))
