@@ -176,7 +176,8 @@ def left_to_pytorch(name: str, device: str, **options) -> tuple[int, Counter]:
     reports = [one.report.to_dict() for one in tuned]
     left = Counter()
     for fallback in (fallback for report in reports for fallback in report["fallbacks"]):
-        left[f"{fallback['op']}: {fallback['reason']}"] += fallback["count"]
+        if fallback["op"] != "Python code":  # a graph break, such as the one that each optimizer's step begins with
+            left[f"{fallback['op']}: {fallback['reason']}"] += fallback["count"]
     return sum(len(report["tasks"]) for report in reports), left
 
 

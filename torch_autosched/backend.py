@@ -9,6 +9,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from torch_autosched.capture.dynamo import SESSIONS_BY_PLACE, Frame
+from torch_autosched.capture.tracing import Tracing
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.options import MODES, Options
 from torch_autosched.search.tuning.scheduler import Budget
@@ -35,7 +36,7 @@ def autosched(
     def allowance() -> Budget:
         return allowance_for_graph(session, more_may_follow, frame.is_repeatable)
 
-    frame = Frame(session, None if is_recompile else allowance)
+    frame = Frame(Tracing.of(session.options), session, None if is_recompile else allowance)
     return _the_faster(module.forward, frame.compile(module, example_inputs), frame, session)
 
 

@@ -151,6 +151,13 @@ def with_flat_inputs(module: GraphModule, inputs: Sequence[Any], compiler: Calla
     return flatten_graph_inputs(module, inputs, compiler)
 
 
+def indexing_under_vmap() -> AbstractContextManager[Any]:
+    """Meanwhile `table[position]` works where `vmap` has made the position a scalar."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()
+
+
 def graph_breaks() -> Counter[str]:
     """How often Dynamo has given each reason so far."""
     from torch._dynamo.utils import counters
@@ -294,16 +301,23 @@ def through_autograd(
     backward: Callable[..., Any],
     decompositions: Any,
     keeps_mutations: bool,
+    before_partition: Callable[[GraphModule], None],
 ) -> Callable[..., Any]:
-    """`forward` and `backward` compile its ATen graphs.
+    """`forward` and `backward` compile its ATen graphs. A minimum cut decides what one saves and the other repeats.
 
     Dynamo's own `aot_autograd` would import much of Inductor, only to set up its logging.
     """
     from torch._functorch import config
     from torch._functorch._aot_autograd import graph_compile
     from torch._functorch.aot_autograd import aot_module_simplified
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        before_partition(joint)
+        return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
     compilers: dict[str, Any] = {"fw_compiler": forward, "inference_compiler": forward, "bw_compiler": backward}
+    compilers["partition_fn"] = partition
     # By default the backward graph appears at the first backward pass, too late to share the search. Compiled so
     # early, it would be promised what the forward saves, and a backward pass that retains the graph be refused.
     with (

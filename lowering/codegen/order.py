@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 
 from torch_autosched.lowering.codegen.plan import For, KernelPlan, Statement
 from torch_autosched.lowering.errors import LoweringError
-from torch_autosched.lowering.ir.expr import contiguous_strides
-from torch_autosched.lowering.ir.index import Index, Var, weighted_sum
+from torch_autosched.lowering.ir.expr import Buffer, Load, contiguous_strides, loads
+from torch_autosched.lowering.ir.index import ZERO, Index, Var, weighted_sum
 
 
 def place_in_sequence(statement: Statement, dims: Sequence[int]) -> Index:
@@ -53,3 +53,26 @@ def require_filled_destinations(launches: Sequence[Sequence[KernelPlan]]) -> Non
                     "finished; leave it in a later kernel"
                 )
         unfinished -= {statement.store.buffer for statement in statements}
+
+
+def require_reads_before_writes(launches: Sequence[Sequence[KernelPlan]], contested: Collection[Buffer]) -> None:
+    """Each element of these inputs must be read, by all that need it, before it is overwritten."""
+    placed = [(n, kernel, s) for n, kernels in enumerate(launches) for kernel in kernels for s in kernel.statements]
+    for position, (launch, kernel, writer) in enumerate(placed):
+        if not isinstance(writer.place, Load) or writer.destination not in contested:
+            continue
+        for other, (its_launch, its_kernel, reader) in enumerate(placed):
+            reads = [load for load in loads(reader.value) if load.buffer == writer.destination]
+            if reader is writer or its_launch < launch or not reads:
+                continue
+            shared = {loop.var for loop in reader.loops if loop in writer.loops}
+            starts = {_start_of_tile(access, shared) for access in (*reads, writer.place)}
+            if its_kernel is not kernel or other > position or len(starts) > 1:
+                raise LoweringError(
+                    f"{reader.block} needs {writer.destination.name} before {writer.block} overwrites it; "
+                    "leave it in an earlier kernel, or before that block in the same tile"
+                )
+
+
+def _start_of_tile(access: Load, outer: Collection[Var]) -> Index:
+    return access.offset.substitute({var: ZERO for var in access.offset.vars if var not in outer})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from torch_autosched.lowering.codegen.order import require_filled_destinations
+from torch_autosched.lowering.codegen.order import require_filled_destinations, require_reads_before_writes
 from torch_autosched.lowering.codegen.plan import KernelPlan, plan
 from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.expr import Buffer, free_vars, gathers, loads
@@ -64,6 +64,7 @@ def stages(nest: Nest) -> tuple[Stage | None, Stage]:
     whole = Stage(program.name, kernels, program.inputs, program.results, program.sizes)
     if program.writes:
         require_filled_destinations(whole.launches)
+        require_reads_before_writes(whole.launches, program.contested_inputs)
     if not constant:
         return None, whole
     early = []

@@ -141,11 +141,17 @@ class Expr(Symbolic):
     def __pow__(self, other: Expr | Number) -> Expr:
         return apply("pow", self, other)
 
-    def __and__(self, other: Expr) -> Expr:
+    def __and__(self, other: Expr | Number) -> Expr:
         return apply("and", self, other)
 
     def __or__(self, other: Expr) -> Expr:
         return apply("or", self, other)
+
+    def __xor__(self, other: Expr | Number) -> Expr:
+        return apply("xor", self, other)
+
+    def __rshift__(self, other: Expr | Number) -> Expr:
+        return apply("shr", self, other)
 
     def __invert__(self) -> Expr:
         return apply("not", self)

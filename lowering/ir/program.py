@@ -207,6 +207,17 @@ class Program:
         """The outputs that a caller sees: new tensors, and what is written into inputs."""
         return tuple(b for b in self.outputs if not (write := self.write_of(b)) or write.destination in self.inputs)
 
+    @cached_property
+    def contested_inputs(self) -> frozenset[Buffer]:
+        """Those that one output overwrites, and whose old values another needs. Only some schedules suit them."""
+        if not self.writes:
+            return frozenset()
+        needs: dict[Buffer, set[Buffer]] = {}
+        for compute in self.computes:
+            needs[compute.output] = set().union(*(needs.get(buffer, {buffer}) for buffer in compute.reads))
+        pairs = ((write, output) for write in self.writes for output in self.outputs if output != write.source)
+        return frozenset(write.destination for write, output in pairs if write.destination in needs[output])
+
     def is_apart(self, output: Buffer) -> bool:
         """Whether it wants a kernel of its own: it is scanned, its elements may collide, or it goes into a result."""
         if write := self.write_of(output):

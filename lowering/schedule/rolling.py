@@ -11,7 +11,19 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from torch_autosched.lowering.ir.contraction import written_factors
-from torch_autosched.lowering.ir.expr import Buffer, Expr, Load, Op, apply, loads, nodes, rewrite, substitute
+from torch_autosched.lowering.ir.expr import (
+    Buffer,
+    Const,
+    Expr,
+    Load,
+    Op,
+    apply,
+    free_vars,
+    loads,
+    nodes,
+    rewrite,
+    substitute,
+)
 from torch_autosched.lowering.ir.index import ZERO, Index, Var, substitute_guards
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import Compute, identity
@@ -56,7 +68,8 @@ def rolling_update(nest: Nest, block: Block, loop: Loop) -> None:
     if invert(term.row, (ZERO,) * len(term.row.indices)) is None:
         raise Refusal(f"{block} must use each row of {peak} once; give it a maximum of its own", block, peak)
     earlier = {b.output for kernel in nest.root.children[: place_of(kernel_of(loop))[1]] for b in blocks_under(kernel)}
-    if term.other and not earlier.union(nest.program.inputs).issuperset(load.buffer for load in loads(term.other)):
+    needed = {load.buffer for part in (term.other, term.kept) if part for load in loads(part)}
+    if not earlier.union(nest.program.inputs) >= needed:
         raise Refusal(f"the other factor of {block} is not ready before {loop}; inline its producer", block)
     if block.output.dtype is not block.compute.body.dtype:
         raise Refusal(f"{block} would round its partial sums; cache_write it first", block)
@@ -87,6 +100,7 @@ class _Term:
     power: str
     row: Load  # of the maximum
     shift: Expr
+    kept: Expr | None = None  # where this fails the weight is 0, as under dropout
 
     def with_exponential(self, exponential: Expr) -> Expr:
         for cast in nodes(self.weight)[nodes(self.weight).index(_without_casts(self.weight)) + 1 :]:
@@ -99,6 +113,8 @@ def _roll(nest: Nest, block: Block, peak: Block, loop: Loop, term: _Term) -> Non
     spatial, depths = invert(term.row, peak.store.indices), block.compute.reduce_axes
     assert spatial is not None
     repair, weights = _running_blocks(nest, peak, loop, term.power)
+    if term.kept is not None:
+        weights = _kept_weights(nest, block, peak, loop, term, weights)
     body = term.with_exponential(Load(weights, (*term.row.indices, *(depth.index for depth in depths))))
     block.compute = compute = replace(block.compute, body=body)
     start = Compute(nest.names.fresh(f"{block.name}_init"), compute.output, compute.axes, identity("add", body.dtype))
@@ -109,6 +125,18 @@ def _roll(nest: Nest, block: Block, peak: Block, loop: Loop, term: _Term) -> Non
     _insert(nest, Block(rescale, {}), "rescale", peak, loop, spatial, (loop, len(loop.children)))
     bindings = dict(spatial) | {depth: peak.bindings[axis] for depth, axis in zip(depths, peak.compute.reduce_axes)}
     _insert(nest, block, "update", peak, loop, bindings, (loop, len(loop.children)))
+
+
+def _kept_weights(nest: Nest, block: Block, peak: Block, loop: Loop, term: _Term, weights: Buffer) -> Buffer:
+    """A block of their own, as a product would test each weight again for each of its columns."""
+    whole, name = peak.compute, nest.names.fresh(f"{block.name}_kept")
+    rows = invert(term.row, whole.store.indices)
+    assert rows is not None and term.kept is not None
+    at = dict(rows) | {ours: theirs.index for ours, theirs in zip(block.compute.reduce_axes, whole.reduce_axes)}
+    body = apply("where", substitute(term.kept, at), Load(weights, tuple(axis.index for axis in whole.all_axes)), 0)
+    kept = Compute(name, Buffer.dense(name, weights.extents, weights.dtype), whole.all_axes, body)
+    _insert(nest, Block(kept, {}), "running", peak, loop, peak.bindings, (loop, len(loop.children)))
+    return kept.output
 
 
 def _restart(nest: Nest, block: Block, compute: Compute) -> None:
@@ -145,7 +173,7 @@ def _factor(nest: Nest, block: Block, peak: Block, term: _Term) -> tuple[Block, 
     sums = Compute(name, output, (part, *old.axes), old.body, tuple(depths), "add", domain)
     combined = apply(term.power, row - term.shift) * sums.store
     _restart(nest, block, Compute(old.name, old.output, old.axes, combined, (part,), "add"))
-    return Block(sums, {}), replace(term, other=other, row=row)
+    return Block(sums, {}), replace(term, other=other, row=row, kept=term.kept and substitute(term.kept, along))
 
 
 def _find_maximum(loop: Loop) -> Block:
@@ -179,13 +207,25 @@ def _match(nest: Nest, compute: Compute, peak: Compute) -> _Term | None:
         return None
     pair = written_factors(compute.body)
     for factor, other in [(compute.body, None), *([pair, pair[::-1]] if pair else [])]:
-        weight = rewrite(factor, expanded)
+        weight, kept = _apart_from_selection(rewrite(factor, expanded))
         for row in (load for load in loads(weight) if load.buffer == peak.output):
             at = dict(zip(peak.all_axes, (*row.indices, *(axis.index for axis in compute.reduce_axes))))
             for power, shift in product(_OTHER_BASE, (row, _guarded(row))):
-                if _without_casts(weight) is apply(power, substitute(peak.body, at) - shift):
-                    return _Term(weight, other, power, row, shift)
+                is_by_term = kept is None or free_vars(kept) & set(compute.axes) <= row.vars
+                if is_by_term and _without_casts(weight) is apply(power, substitute(peak.body, at) - shift):
+                    return _Term(weight, other, power, row, shift, kept)
     return None
+
+
+def _apart_from_selection(weight: Expr) -> tuple[Expr, Expr | None]:
+    """Of `where(kept, w, 0)` under any casts, `w` under those casts, and `kept`."""
+    match weight:
+        case Op("cast", (inner,), dtype):
+            rest, kept = _apart_from_selection(inner)
+            return Op("cast", (rest,), dtype), kept
+        case Op("where", (kept, rest, Const("0.0"))):
+            return rest, kept
+    return weight, None
 
 
 def _without_casts(expr: Expr) -> Expr:
@@ -198,7 +238,7 @@ def _running_blocks(nest: Nest, peak: Block, loop: Loop, power: str) -> tuple[Bu
     """The repair factors and the exponentials under the running maximum. Sums over one maximum share them."""
     compute = peak.compute
     if running := [b.output for b in blocks_under(loop) if b.role == "running"]:
-        return running[-2], running[-1]
+        return running[2], running[3]
 
     def add(suffix: str, axes: tuple[Var, ...], body: Expr, position: int) -> Load:
         name = nest.names.fresh(f"{peak.name}_{suffix}")

@@ -1,7 +1,7 @@
 """Contractions that feed each other row by row, as the two products of attention do.
 
 One thread or program takes a panel of rows through every block. Where a maximum lies between the products, it
-can step along the columns with `rolling_update`, and so never holds a whole row.
+can step along the columns with `rolling_update`, and so never holds a whole row. With none it simply steps.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from torch_autosched.search.rules.steps import (
     powers_of_two,
     put_in_order,
 )
-from torch_autosched.search.rules.traits import is_untouched
+from torch_autosched.search.rules.traits import ancestors, is_untouched
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Chain:
 
 def rows_and_columns(compute: Compute) -> tuple[Var, Var] | None:
     shape = as_contraction(compute) if is_product(compute) else None
-    return (shape.rows[-1], shape.columns[0]) if shape and shape.is_as_written and len(shape.columns) == 1 else None
+    return (shape.rows[-1], shape.columns[-1]) if shape and shape.is_as_written else None
 
 
 def rolling_choices(columns: Var, longest_whole: int, step: int) -> list[bool]:
@@ -87,22 +87,46 @@ def fuse_chain(
             part, step = sch.split(step, [choose(sch, powers_of_two(2, 64, extent(sch, step)), parts), None])
             grid.append(part)
         sch.reorder(*grid, step, column, row)
+        _attach_twins(sch, block, step)
         attach_consumers(sch, step, lambda other: other.compute.reducer != "add")
-        if parts > 1:
-            sch.rfactor(grid[-1], 0)
-        for other in sch.state.blocks:
-            if other.compute.reducer == "add" and is_untouched(other):
-                sch.rolling_update(sch.get_block(other.name), step)
+        if has_maximum(sch.state, sch.get(block)):
+            _roll_sums(sch, step, grid[-1] if parts > 1 else None)
+        else:
+            for total in attach_consumers(sch, step, lambda other: is_product(other.compute)):
+                sch.decompose_reduction(total, step)
     else:
         sch.reorder(*batch, panel, loop_of[columns], row)
+        _attach_twins(sch, block, panel)
     if parts == 1:
-        attach_consumers(sch, panel, lambda _: True)
+        attach_consumers(sch, panel, lambda _: True, is_grid=not has_maximum(sch.state, sch.get(block)))
 
     members = [sch.get_block(member.name) for member in blocks_under(sch.get(panel))]
     products = [member for member in members if is_product(sch.get(member).compute)]
     if len(products) < 2:
         raise ScheduleError("the second contraction cannot follow the first")
     return Chain(batch, panel, grid, step, members, products)
+
+
+def _attach_twins(sch: Schedule, block: BlockRV, loop: LoopRV) -> None:
+    """Other products that a step combines with this one, element by element, as in attention's gradients."""
+    nest, first = sch.state, sch.get(block)
+    steps = [other for other in nest.blocks if first in ancestors(nest, other) and not other.compute.reducer]
+    for other in dict.fromkeys(producer for step in steps for producer in nest.producers(step)):
+        is_alike = other.output.shape == first.output.shape and first not in ancestors(nest, other)
+        if is_alike and is_product(other.compute) and is_untouched(other):
+            sch.compute_with(sch.get_block(other.name), loop)
+
+
+def _roll_sums(sch: Schedule, step: LoopRV, part: LoopRV | None) -> None:
+    if part:
+        sch.rfactor(part, 0)
+    for other in sch.state.blocks:
+        if other.compute.reducer == "add" and is_untouched(other):
+            sch.rolling_update(sch.get_block(other.name), step)
+
+
+def has_maximum(nest: Nest, block: Block) -> bool:
+    return any(user.compute.reducer in ("max", "maxnum") or has_maximum(nest, user) for user in nest.consumers(block))
 
 
 def feeds_product(nest: Nest, block: Block) -> bool:

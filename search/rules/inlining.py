@@ -10,13 +10,14 @@ from torch_autosched.lowering.ir.tree import Block
 from torch_autosched.lowering.schedule.instruction import BlockRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.traits import is_cheap_to_repeat, is_frozen
+from torch_autosched.search.rules.updates import is_new_value
 
 
 class InlineElementwise:
     def apply(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
         node, nest = sch.get(block), sch.state
         compute = node.compute
-        if compute.reducer or node.output in nest.program.outputs:
+        if compute.reducer or node.output in nest.program.outputs or is_new_value(nest, node):
             return [sch]
         readers = [user.compute for user in nest.consumers(node)]
         is_copy = isinstance(compute.body, Load) and compute.body.dtype is node.output.dtype

@@ -89,25 +89,28 @@ def merge_trailing(
     return list(loops[:start]), sch.fuse(*loops[start:]) if loops[start + 1 :] else loops[start]
 
 
-def attach_consumers(sch: Schedule, loop: LoopRV, accept: Callable[[Block], bool]) -> list[BlockRV]:
-    """Move under `loop` each accepted block that can follow what is computed there."""
+def attach_consumers(
+    sch: Schedule, loop: LoopRV, accept: Callable[[Block], bool], is_grid: bool = False
+) -> list[BlockRV]:
+    """Move under `loop` each accepted block that can follow what is computed there.
+
+    If it `is_grid`, it and the loops around it are to run in parallel, so no block may reduce across them.
+    """
     attached = []
     for block in sch.state.blocks:
         is_free = is_untouched(block) and not sch.state.program.is_apart(block.output)
         if is_free and accept(block) and sch.state.producers(block):
             handle = sch.get_block(block.name)
+            # A reduction across the loop keeps its result so far in memory, which a narrower type cannot hold.
+            must_end_inside = block.compute.reducer and (is_grid or block.output.dtype is not block.compute.body.dtype)
             with suppress(ScheduleError):
-                if not _would_round_partial_results(sch, handle, loop):
+                if not (must_end_inside and _would_reduce_across(sch, handle, loop)):
                     sch.reverse_compute_at(handle, loop)
                     attached.append(handle)
     return attached
 
 
-def _would_round_partial_results(sch: Schedule, block: BlockRV, loop: LoopRV) -> bool:
-    """A reduction across `loop` keeps its result so far in memory, which a narrower type cannot hold."""
-    compute = sch.get(block).compute
-    if not compute.reducer or compute.output.dtype is compute.body.dtype:
-        return False
+def _would_reduce_across(sch: Schedule, block: BlockRV, loop: LoopRV) -> bool:
     (trial := sch.copy()).reverse_compute_at(block, loop)
     around = [trial.get(handle) for handle in trial.get_loops(block)]
     return any(outer.var in trial.get(block).reduce_vars for outer in around[: around.index(trial.get(loop)) + 1])

@@ -8,7 +8,7 @@ from math import prod
 
 import torch
 
-from fuzzer.operators import HEAVY, LIGHT, OPERATORS, Unsuitable
+from fuzzer.operators import HEAVY, LIGHT, OPERATORS, Unsuitable, update
 from fuzzer.programs import LAYOUTS, Input, Modes, Program, Step, make_input, namespace
 
 SIZES = (1, 1, 2, 2, 3, 3, 4, 4, 5, 7, 8, 9, 12, 13, 16, 17, 33)
@@ -18,6 +18,7 @@ _VALUES = ("normal",) * 5 + ("positive", "large mean", "powers", "whole", "zeros
 _ALIASING = ("same tensor", "same memory", "next in memory", "apart")
 _MOST_ELEMENTS = 3000
 _FEWEST_STEPS, _MOST_STEPS = 3, 15
+_UPDATES_APART = 29  # seeds
 _ERRORS_KEPT = 0.03  # of the steps that PyTorch rejects
 
 
@@ -72,6 +73,9 @@ class Builder:
     def program(self):
         rng, length = self.rng, self.rng.randint(_FEWEST_STEPS, _MOST_STEPS)
         self.fresh()
+        if self._empty.seed % _UPDATES_APART == 0 and self.modes.autograd != "backward":
+            self._try(update)
+            length = 0  # any other kind of step would make an ordinary program of it
         # A program is mostly of a few kinds of operator, so that rare ones meet each other.
         weights = [weight * rng.choice([0.2, 1, 1, 5]) for weight in OPERATORS.values()]
         drawn = None

@@ -336,8 +336,24 @@ def gathering(b):
 
 
 @operator(1)
+def bags(b):
+    table, mode = b.pick((2,), floating=True), b.rng.choice(["sum", "mean", "max"])
+    ids = b.input([[3, b.rng.choice([1, 2, 5])]] * b.count, torch.int64, tuple(shape[0] for shape in table.shapes))
+    options = """
+        F.embedding_bag({i}, {t}, mode={mode!r}); F.embedding_bag({i}, {t}, mode={mode!r}, padding_idx=0)
+        F.embedding_bag({i}.flatten(), {t}, torch.arange(4, device={i}.device) // 2 * 2, mode={mode!r})
+    """
+    _one_of(b, options, i=ids, t=f"{table}.nan_to_num()", mode=mode)  # PyTorch's maximum sees only some NaNs
+
+
+@operator(2)
 def cross_entropy(b):
     x = b.pick((2,), floating=True)
+    if b.rng.random() < 0.5:  # so that only the loss sees the logits
+        weight, bias = b.weight([width := b.rng.choice(_WIDTHS), x.fixed_size(1)], x.dtype), b.weight([width], x.dtype)
+        labels = b.input([shape[:1] for shape in x.shapes], torch.int64, (width,) * b.count)
+        b.add(f"F.cross_entropy(F.linear({x}, {weight}, {b.rng.choice([bias, None])}), {labels}, ignore_index=1)")
+        return
     labels = b.input([shape[:1] for shape in x.shapes], torch.int64, tuple(shape[1] for shape in x.shapes))
     reduction = b.rng.choice(["mean", "sum", "none"])
     b.add(f"F.cross_entropy({x}, {labels}, ignore_index={b.rng.choice([-100, 1])}, reduction={reduction!r})")
@@ -398,6 +414,24 @@ def write(b):
         {x}.masked_fill_({y} > 0, 1); {x}[..., :1].fill_(3); {x}[::2].neg_()
     """
     _one_of(b, options, x=x, y=b.partner(x, x.dtype))
+
+
+@operator(0.3)
+def update(b):
+    """As an optimizer's step: each of a few tensors is changed by way of the others' old or new values."""
+    rng, count = b.rng, b.input([[]] * b.count, torch.float32, "positive")
+    rate = b.add(f"1 - 0.5 ** {count}.add_(1)")
+    options = """
+        {x}.lerp_({y}, 0.1); {x}.mul_(0.9).add_({y} + {z}); {x}.addcmul_({y}, {y}, value=0.5); {x}.sub_({y} * {rate})
+        {x}.addcdiv_({y}, {z}.abs().sqrt() + 1); {x}.copy_({y}.tanh() - {z}); {x} * {y}
+        (torch._foreach_add_([{x}, {y}], [{z}, {z}], alpha=2), {x})[1]
+        (torch._foreach_mul_([{x}, {y}], {rate}), {y})[1]
+    """
+    for _ in range(rng.randint(1, 3)):
+        shapes, dtype = b.fresh(dtype=b.float).shapes, b.float
+        tensors = [b.input(shapes, dtype) for _ in range(3)]
+        for _ in range(rng.randint(2, 4)):
+            _one_of(b, options, rate=rate, **dict(zip("xyz", rng.sample(tensors, 3))))
 
 
 @operator(3)

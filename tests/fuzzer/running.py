@@ -10,6 +10,7 @@ from random_schedules import can_run, random_schedule
 import torch_autosched as tas
 from fuzzer.comparing import failure_of, is_pytorchs_too
 from fuzzer.shrinking import shrunk
+from torch_autosched.capture.substitutes import cross_entropy
 from torch_autosched.graph.partition import extraction, fusion_rules, grouping
 from torch_autosched.graph.passes import folding, pipeline
 from torch_autosched.lowering.runtime.launcher import Launcher
@@ -65,7 +66,8 @@ class Fuzzer:
         def schedule(task):
             return _sampled(random.Random(f"{program.seed} {task.key}"), task, program.modes.schedules)
 
-        with patch.object(choice, "default_schedule", schedule):
+        # No program here has logits enough to be made in parts otherwise.
+        with patch.object(choice, "default_schedule", schedule), patch.object(cross_entropy, "MOST_HELD_BYTES", 64):
             return failure_of(program, self.target, self.database)
 
     def summary(self):

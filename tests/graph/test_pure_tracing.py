@@ -8,6 +8,7 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 
 from torch_autosched.capture.pure_tracing import static_inputs, traced_if_pure
+from torch_autosched.capture.tracing import Tracing
 from torch_autosched.graph.nodes import tensors_of
 from torch_autosched.ops.decompositions import decompositions
 
@@ -33,7 +34,7 @@ def both_ways(function, *args, **options):
         return graph
 
     def backend(module, inputs):
-        pure = traced_if_pure(module, inputs)
+        pure = traced_if_pure(module, inputs, Tracing())
         found.append(pure and (described(pure), static_inputs(module)))
         aot_module_simplified(module, inputs, keep, decompositions=decompositions())
         return module.forward

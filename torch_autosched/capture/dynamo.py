@@ -1,8 +1,8 @@
 """Get ATen graphs from Dynamo and AOTAutograd, and run each through a session.
 
 Dynamo shares compiled code among the instances of a class, and stops compiling a function once it has seen
-a few different backends. So every `optimize` uses one backend, whose graphs hold no weights and no kernels:
-at each call they look up the session of the wrapper that is running.
+a few different backends. So all calls of `optimize` that trace alike use one backend, whose graphs hold no
+weights and no kernels: at each call they look up the session of the wrapper that is running.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary, ref
 
@@ -21,15 +21,17 @@ import torch
 from torch.fx import GraphModule
 
 from torch_autosched.capture.pure_tracing import static_inputs, traced_if_pure
+from torch_autosched.capture.substitutes.substituting import substitutes_in
+from torch_autosched.capture.tracing import Tracing
 from torch_autosched.exports.serving import MissingKernelError
 from torch_autosched.faults import Faults
 from torch_autosched.graph.exclusions import label_calls
 from torch_autosched.graph.nodes import first_argument, is_convolution, returns_a_view_of_an_input, tensors_of
 from torch_autosched.graph.partition.extraction import Weights, convolution_precision
+from torch_autosched.graph.seeds import merge_seeds
 from torch_autosched.graph.sizes import Symbols, Values
 from torch_autosched.graph.writes import is_write
 from torch_autosched.lowering.collector import collector_paused
-from torch_autosched.ops.decompositions import decompositions
 from torch_autosched.search.tuning.scheduler import Budget
 from torch_autosched.session.graphs import Compiled, Run
 from torch_autosched.session.session import Session
@@ -94,7 +96,10 @@ class Frame:
     `allowance` is asked once, at the first call, for what a search may spend.
     """
 
-    def __init__(self, session: Session | None = None, allowance: Callable[[], Budget] | None = None) -> None:
+    def __init__(
+        self, tracing: Tracing, session: Session | None = None, allowance: Callable[[], Budget] | None = None
+    ) -> None:
+        self._tracing = tracing
         self.owner = session
         self.latest_session: ref[Session] | None = None  # Dynamo keeps this frame long after the model is gone
         self.awaiting_backward: Session | None = None  # which may come after the model is gone
@@ -139,8 +144,9 @@ class Frame:
     @collector_paused()
     def _traced(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         label_calls(module, frame_being_traced().local_variables)
-        if (pure := traced_if_pure(module, example_inputs)) is None:
-            return self._through_autograd(module, example_inputs)
+        with substitutes_in(module, self._tracing):
+            if (pure := traced_if_pure(module, example_inputs, self._tracing)) is None:
+                return self._through_autograd(module, example_inputs)
         graph = self._capture(pure, Inputs(static_inputs(module)))
         return lambda *args: graph(list(args))
 
@@ -156,9 +162,11 @@ class Frame:
         tensors = (value for value in example_inputs if isinstance(value, torch.Tensor))
         records_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         keeps_writes = sets_data or not records_gradients
-        return through_autograd(module, example_inputs, forward, backward, decompositions(), keeps_writes)
+        rules = self._tracing.decompositions()
+        return through_autograd(module, example_inputs, forward, backward, rules, keeps_writes, merge_seeds)
 
     def _capture(self, module: GraphModule, inputs: Inputs) -> CapturedGraph:
+        merge_seeds(module)
         if writes := [node for node in module.graph.nodes if is_write(node) and node.users]:
             for write in writes:  # it only returns its first argument, and passes take it to have no readers
                 write.replace_all_uses_with(first_argument(write))
@@ -252,8 +260,12 @@ def _name_of(target: Any) -> str:
     return str(getattr(target, "__name__", target)).partition(".")[0]
 
 
-def shared_backend(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    return Frame().compile(module, example_inputs)
+@cache
+def shared_backend(tracing: Tracing) -> Callable[..., Any]:
+    def autosched(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        return Frame(tracing).compile(module, example_inputs)
+
+    return autosched
 
 
 def _report_recompile_limit(record: logging.LogRecord) -> bool:

@@ -6,12 +6,14 @@ import itertools
 import types
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
 from torch_autosched.capture.dynamo import ENTRY_NAME, Frame
+from torch_autosched.capture.tracing import Tracing
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.torch_internals import (
     blind_to_inference_mode,
@@ -63,10 +65,10 @@ def _own_copy(template: Callable[..., Any]) -> Callable[..., Any]:
 class WholeCalls:
     """A model's calls that are one graph each, with no break. One trace serves `no_grad` and `inference_mode` alike."""
 
-    def __init__(self, model: Any, dynamic: bool | None) -> None:
+    def __init__(self, model: Any, dynamic: bool | None, tracing: Tracing) -> None:
         entry = _own_copy(_call_forward_if_traced if isinstance(model, torch.nn.Module) else _call_if_traced)
         options: dict[str, Any] = {"guard_filter_fn": blind_to_inference_mode}
-        self._tracing = torch.compile(entry, backend=_whole_backend, dynamic=dynamic, options=options)
+        self._tracing = torch.compile(entry, backend=_whole_backend(tracing), dynamic=dynamic, options=options)
         self._traced = without_compiling(entry)
         self.frames: list[Frame] = []
 
@@ -117,8 +119,12 @@ def _replaced(tree: Any, by_id: Mapping[int, torch.Tensor]) -> Any:
 _frames: ContextVar[list[Frame]] = ContextVar("autosched_frames")  # of the `WholeCalls` that is tracing
 
 
-def _whole_backend(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    frame = Frame()
+@cache
+def _whole_backend(tracing: Tracing) -> Callable[..., Any]:
+    return lambda module, example_inputs: _compile_whole(Frame(tracing), module, example_inputs)
+
+
+def _compile_whole(frame: Frame, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     compiled = frame.compile(module, example_inputs)
     if not frame.graphs:
         raise AutoschedError("the graph stays with PyTorch")

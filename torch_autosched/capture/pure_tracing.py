@@ -10,8 +10,9 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 
+from torch_autosched.capture.tracing import Tracing
 from torch_autosched.graph.nodes import is_item, is_mutation, is_static, returns_a_view_of_an_input, tensors_of
-from torch_autosched.ops.decompositions import decompositions
+from torch_autosched.own_operators import TRUSTED_NAMESPACES
 from torch_autosched.torch_internals import (
     FakeTensor,
     enable_python_dispatcher,
@@ -24,7 +25,7 @@ from torch_autosched.torch_internals import (
 )
 
 
-def traced_if_pure(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule | None:
+def traced_if_pure(module: GraphModule, example_inputs: Sequence[Any], tracing: Tracing) -> GraphModule | None:
     """Its ATen graph, or None if AOTAutograd is needed: for gradients, mutation, aliases, autocast or dynamic sizes."""
     if any(type(value) not in (torch.Tensor, torch.nn.Parameter) for value in example_inputs):
         return None
@@ -33,7 +34,7 @@ def traced_if_pure(module: GraphModule, example_inputs: Sequence[Any]) -> GraphM
     fake_mode = fake_mode_being_traced()
     inputs = [fake_mode.from_tensor(tensor, static_shapes=True) for tensor in example_inputs]
     with fake_mode, enable_python_dispatcher(), preserve_node_meta():
-        traced = make_fx(lambda *args: Interpreter(module).run(*args), decompositions())(*inputs)
+        traced = make_fx(lambda *args: Interpreter(module).run(*args), tracing.decompositions())(*inputs)
     if not all(map(_is_pure, traced.graph.nodes)) or returns_a_view_of_an_input(traced.graph):
         return None
     traced.graph.eliminate_dead_code()
@@ -65,5 +66,5 @@ def _is_pure(node: Node) -> bool:
     """Of ATen's nodes, which show what a composite operator or a decomposition hid."""
     if node.op != "call_function" or is_item(node):
         return True
-    is_builtin = getattr(node.target, "namespace", None) in ("aten", "prims")
+    is_builtin = getattr(node.target, "namespace", None) in TRUSTED_NAMESPACES
     return is_builtin and not is_mutation(node) and bool(tensors_of(node))

@@ -12,6 +12,7 @@ import torch
 from torch_autosched.capture.dynamo import ACTIVE_SESSION, shared_backend
 from torch_autosched.capture.entry import entry_for
 from torch_autosched.capture.skeleton import Skeleton
+from torch_autosched.capture.tracing import Tracing
 from torch_autosched.capture.twin import routed
 from torch_autosched.comparing.example import Example
 from torch_autosched.exports.standalone import write_export
@@ -33,7 +34,8 @@ class Wrapper:
         self.calls: list[Skeleton] = []  # between them they reach each graph that was tuned
         self._kind = getattr(model, "__qualname__", type(model).__qualname__)
         _wrappers_by_kind[self._kind] += 1
-        self._compiled = torch.compile(entry_for(model), backend=shared_backend, dynamic=session.options.dynamic)
+        backend = shared_backend(Tracing.of(session.options))
+        self._compiled = torch.compile(entry_for(model), backend=backend, dynamic=session.options.dynamic)
 
     def routes(self, path: str) -> bool:
         """Whether calls of that submodule, or of one inside it, are compiled when they are made from outside."""

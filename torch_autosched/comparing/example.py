@@ -21,6 +21,8 @@ Wrap = Callable[[Any], Callable[..., Any]]  # from a copy of the model to what i
 Seed = Callable[[torch.Tensor], torch.Tensor]  # from a result to the gradient that the backward pass starts from
 Call = Callable[[], tuple[Any, Sequence[Any]]]  # gives what the model returns, and the gradients
 
+_WITH_STATE = (torch.nn.Module, torch.Tensor, torch.optim.Optimizer)
+
 
 class Example:
     def __init__(
@@ -115,6 +117,7 @@ class Example:
         try:
             with sharing.copying():
                 model, args, kwargs = copy.deepcopy((_with_own_closure(model, copies), args, kwargs), copies)
+                _copy_gradients_to_step_with(copies)
         except Exception as error:
             raise AutoschedError(
                 f"tuning runs on copies, and the model or an input cannot be copied: {error}"
@@ -137,6 +140,13 @@ def _restore_classes(copies: dict[int, Any]) -> None:
     for original in copies.get(id(copies), ()):
         if isinstance(original, torch.fx.GraphModule):
             copies[id(original)].__class__ = type(original)
+
+
+def _copy_gradients_to_step_with(copies: dict[int, Any]) -> None:
+    """A parameter's copy has no gradient, and an optimizer would skip it."""
+    optimizers = [source for source in copies.get(id(copies), ()) if isinstance(source, torch.optim.Optimizer)]
+    for parameter in (one for optimizer in optimizers for group in optimizer.param_groups for one in group["params"]):
+        copies[id(parameter)].grad = copy.deepcopy(parameter.grad, copies)
 
 
 def is_for_training(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
@@ -171,14 +181,14 @@ def _uneven_like(result: torch.Tensor) -> torch.Tensor:
 
 
 def _with_own_closure(function: Any, memo: dict[int, Any]) -> Any:
-    """`deepcopy` leaves a function alone, and with it the modules and tensors that it closes over."""
+    """`deepcopy` leaves a function alone, and with it the modules, tensors and optimizers that it closes over."""
     if not isinstance(function, types.FunctionType) or not function.__closure__ or id(function) in memo:
         return memo.get(id(function), function)
     memo[id(function)] = function  # for one that refers to itself
 
     def copied(cell: types.CellType) -> types.CellType:
         with suppress(ValueError):  # an empty cell
-            if any(isinstance(leaf, (torch.nn.Module, torch.Tensor)) for leaf in tree_leaves(cell.cell_contents)):
+            if any(isinstance(leaf, _WITH_STATE) for leaf in tree_leaves(cell.cell_contents)):
                 return types.CellType(copy.deepcopy(cell.cell_contents, memo))
             if (inner := _with_own_closure(cell.cell_contents, memo)) is not cell.cell_contents:
                 return types.CellType(inner)

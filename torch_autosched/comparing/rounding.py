@@ -165,6 +165,12 @@ class _Disturbance(TorchDispatchMode):
             args, kwargs = tree_map(lambda x: noisy.get(id(x), x), (args, kwargs))
             if not self._sign and func in _DIFFERENCES:
                 return _without_residue(func(*args, **kwargs), args[0])
+            if func is torch.ops.aten.gelu.default and is_plain(args[0]) and args[0].dtype in _NOISE:
+                # Below zero, 1 + tanh and 1 + erf cancel, and the last digit of either decides much of the result.
+                last_digit = torch.finfo(_widened(args[0]).dtype).eps / 4
+                return (result := func(*args, **kwargs)).add_(
+                    (self._sign * last_digit * _size(args[0])).to(result.dtype)
+                )
             if _NORMALISATION.search(func.overloadpacket.__name__):
                 results = func(*args, **kwargs)
                 if not self._sign and _CENTRING.search(func.overloadpacket.__name__):

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from torch_autosched.graph.nodes import is_item, is_mutation, is_static, shares_memory, tensors_of, value_of
 from torch_autosched.graph.writes import has_other_mutations
+from torch_autosched.own_operators import NAMESPACE
 from torch_autosched.torch_internals import OpOverload
 
 MOST_CONSTANT_ELEMENTS = 1 << 16  # a constant stays in memory for as long as the model does
@@ -66,7 +67,8 @@ def _is_repeatable(node: Node, room: int = MOST_CONSTANT_ELEMENTS) -> bool:
 
 def may_escape(node: Node) -> bool:
     """Whether its memory may reach the caller, or any other code that is free to write to it."""
-    return not all(
-        (is_item(user) or _is_builtin(user)) and not (shares_memory(user, node) and may_escape(user))
-        for user in node.users
-    )
+    return not all(_only_reads(user) and not (shares_memory(user, node) and may_escape(user)) for user in node.users)
+
+
+def _only_reads(node: Node) -> bool:
+    return is_item(node) or _is_builtin(node) or getattr(node.target, "namespace", None) == NAMESPACE

@@ -20,6 +20,7 @@ _UNMARKED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor)
 
 IS_EXCLUDED = "autosched_is_excluded"  # in the meta of a node that the user leaves to PyTorch
 IS_RETRACED = "autosched_retraced"  # a key of `meta`: the node's value comes from a pass, not from PyTorch's trace
+UPDATE_GROUP = "autosched_update_group"  # a key of `meta`: the number of the group that a pass has put the node in
 
 
 def value_of(node: Node) -> Any:
@@ -93,7 +94,13 @@ def operator_name(node: Node) -> str:
     """`softmax` for `aten._softmax.default`, and `attention` for each of its long-named forms."""
     assert isinstance(node.target, OpOverload)
     name = node.target.overloadpacket.__name__.strip("_").removeprefix("native_")
-    return "attention" if name.startswith("scaled_dot_product_") else name.partition("_legit")[0]
+    if name.startswith("scaled_dot_product_"):
+        return "attention_backward" if name.endswith("backward") else "attention"
+    return name.partition("_legit")[0]
+
+
+def is_attention(node: Node) -> bool:
+    return operator_name(node) in ("attention", "attention_backward")
 
 
 def origins(node: Node) -> set[str]:
@@ -108,9 +115,10 @@ def flops(node: Node, sizes: Sizes) -> int:
     if not isinstance(node.target, OpOverload) or not all(map(sizes.knows, touched)):
         return 0
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
-    if operator_name(node) == "attention":  # PyTorch's formulas lack the CPU's, and in torch 2.11 refuse grouped heads
+    if is_attention(node):  # PyTorch's formulas lack the CPU's, and in torch 2.11 refuse grouped heads
         is_backward = "backward" in node.target.name()
-        query, key, value = tree_leaves(args)[is_backward:][:3]  # after the gradient
+        names = [argument.name for argument in schema_of(node.target).arguments]
+        query, key, value = tree_leaves(args[names.index("query") :])[:3]
         depth, width = query.shape[-1], value.shape[-1]
         products = 3 * depth + 2 * width if is_backward else depth + width  # the backward pass repeats the scores
         return sizes.largest(2 * prod(query.shape[:-1]) * key.shape[-2] * products)
@@ -136,7 +144,7 @@ def is_pointwise(node: Node) -> bool:
 
 
 def is_widening_cast(node: Node) -> bool:
-    if node.target is not aten._to_copy.default or node.kwargs.keys() - {"dtype"}:
+    if node.target is not aten._to_copy.default or node.kwargs.keys() - {"dtype"} or not node.all_input_nodes:
         return False
     source, result = value_of(first_argument(node)), value_of(node)
     return source.is_floating_point() and result.is_floating_point() and source.itemsize < result.itemsize

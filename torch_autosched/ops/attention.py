@@ -9,11 +9,13 @@ import torch
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.expr import Expr
 from torch_autosched.lowering.ir.index import Index
-from torch_autosched.ops.conditions import below
+from torch_autosched.ops.attention_scores import Attention
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
-from torch_autosched.ops.functions import equal, exp, exp2, log, where
+from torch_autosched.ops.functions import equal, log, where
+from torch_autosched.own_operators import attention as for_training
 
 aten = torch.ops.aten
+ByRow = Callable[..., Expr]
 
 
 @define_op(aten._scaled_dot_product_flash_attention_for_cpu.default)
@@ -27,46 +29,58 @@ def _for_cpu(
     attn_mask: Operand | None = None,
     scale: float | None = None,
 ) -> None:
-    logsumexp = attention(op, query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
-    op.result(logsumexp, suffix="logsumexp")
+    peak, log_total = _attend(op, Attention(query, key, value, attn_mask, None, dropout_p, is_causal, scale))
+    op.result(lambda *row: peak(*row) + log_total(*row), suffix="logsumexp")
 
 
-# On a GPU the other results are laid out for one library's backward kernel, so training keeps that library.
+# On a GPU the other results are laid out for one library's backward kernel, so they have no definition.
 @define_op(aten._scaled_dot_product_flash_attention.default)
-def _flash(op: OpBuilder, query: Operand, key: Operand, value: Operand, *rest: Any, **named: Any) -> None:
-    if query.shape[2] != key.shape[2] and rest[1:2] == (True,):
-        raise DefinitionError("this operator aligns its causal mask with the last key")
-    attention(op, query, key, value, None, *rest[:2], **named)
-
-
-@define_op(aten._scaled_dot_product_efficient_attention.default, aten._scaled_dot_product_cudnn_attention.default)
-def _with_bias(op: OpBuilder, query: Operand, key: Operand, value: Operand, *rest: Any, **named: Any) -> None:
-    attention(op, query, key, value, rest[0], *rest[2:4], **named)
-
-
-def attention(
+def _flash(
     op: OpBuilder,
     query: Operand,
     key: Operand,
     value: Operand,
-    attn_mask: Operand | None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
+    return_debug_mask: bool = False,
     scale: float | None = None,
-) -> Callable[..., Expr]:
-    """Defines the first result. Returns the logarithm of a row's sum of exponentials, by its indices."""
+) -> None:
+    if query.shape[2] != key.shape[2] and is_causal:
+        raise DefinitionError("this operator aligns its causal mask with the last key")
+    _attend(op, Attention(query, key, value, None, None, dropout_p, is_causal, scale))
+
+
+@define_op(aten._scaled_dot_product_efficient_attention.default, aten._scaled_dot_product_cudnn_attention.default)
+def _with_bias(
+    op: OpBuilder,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    attn_bias: Operand | None,
+    compute_log_sumexp: bool,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    return_debug_mask: bool = False,
+    scale: float | None = None,
+) -> None:
+    _attend(op, Attention(query, key, value, attn_bias, None, dropout_p, is_causal, scale))
+
+
+@define_op(for_training.forward)
+def _for_training(op: OpBuilder, *arguments: Any) -> None:
+    peak, log_total = _attend(op, Attention(*arguments))
+    op.result(peak, suffix="peak")
+    op.result(log_total, suffix="log_total")
+
+
+def _attend(op: OpBuilder, call: Attention) -> tuple[ByRow, ByRow]:
+    """Defines the first result. Returns a row's highest score, and the logarithm of its sum of weights."""
+    query, key, value, group = call.query, call.key, call.value, call.group
     *rows, depth = query.shape
-    keys, group = key.shape[2], query.shape[1] // key.shape[1]
-    # In base 2 the exponential saves a multiplication. A mask may hold the lowest float, which would overflow.
-    power, unit = (exp2, math.log(2)) if attn_mask is None else (exp, 1.0)
-    if dropout_p:
-        raise DefinitionError("attention with dropout has no definition")
+    keys = key.shape[2]
 
     def score(b: Index, h: Index, i: Index, j: Index) -> Expr:
-        scaled = products[b, h, i, j] * ((depth**-0.5 if scale is None else scale) / unit)
-        if attn_mask is not None:
-            scaled += attn_mask.broadcast((b, h, i, j)).to(scaled.dtype)
-        return where(below(j - i, 1), scaled, -math.inf) if is_causal else scaled
+        return call.if_visible((b, h, i, j), call.score(products[b, h, i, j], (b, h, i, j)), -math.inf)
 
     square = (*rows, keys)
     products = op.stage("qk", square, lambda b, h, i, j, k: query[b, h, i, k] * key[b, h // group, j, k], over=[depth])
@@ -74,15 +88,16 @@ def attention(
     peak = op.stage("max", rows, lambda *at: scores[at], over=[keys], reducer="maxnum")
     # A row whose keys are all masked gives zeros, where a softmax would give NaN.
     shift = op.stage("shift", rows, lambda *row: where(equal(peak[row], -math.inf), 0, peak[row]))
-    weights = op.stage("exp", square, lambda *at: power(scores[at] - shift[at[:3]]))
+    weights = op.stage("exp", square, lambda *at: call.power(scores[at] - shift[at[:3]]))
     total = op.stage("sum", rows, lambda *at: weights[at], over=[keys])
     divisor = op.stage("divisor", rows, lambda *row: where(equal(total[row], 0), 1, total[row]))
+    kept = op.stage("kept", square, lambda *at: where(call.is_kept(at), weights[at], 0)) if call.seed else weights
     mixed = op.stage(
         "pv",
         op.shape,
-        lambda b, h, i, j, k: weights[b, h, i, k].to(value.dtype) * value[b, h // group, k, j],
+        lambda b, h, i, j, k: kept[b, h, i, k].to(value.dtype) * value[b, h // group, k, j],
         over=[keys],
     )
-    reciprocal = op.stage("reciprocal", rows, lambda *row: 1 / divisor[row])
+    reciprocal = op.stage("reciprocal", rows, lambda *row: call.gain / divisor[row])
     op.result(lambda *at: mixed[at] * reciprocal[at[:3]])
-    return lambda *row: shift[row] * unit + log(divisor[row])
+    return (lambda *row: shift[row] * call.unit), (lambda *row: log(divisor[row]))

@@ -1,6 +1,5 @@
 """Operators that are traced as simpler ones, because fusing those again costs no speed."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -14,11 +13,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch_autosched.ops.definition import DEFINITIONS
 from torch_autosched.ops.index_decompositions import index_decompositions
 from torch_autosched.ops.layouts import with_eagers_layouts
+from torch_autosched.ops.lists import list_decompositions
 from torch_autosched.ops.rejection import rejection, unless_rejected
 from torch_autosched.torch_internals import get_decompositions
 
 aten = torch.ops.aten
-_MOST_SCORES = 1 << 24
 _NONE, _MEAN = 0, 1  # ATen's codes for those reductions
 
 _FROM_PYTORCH = [
@@ -33,7 +32,6 @@ _FROM_PYTORCH = [
     "_fused_rms_norm_backward",
     "_softmax_backward_data",
     "_log_softmax_backward_data",
-    "_safe_softmax",
     "nll_loss_forward",
     "nll_loss2d_forward",
     "mse_loss",
@@ -77,6 +75,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return (
         with_eagers_layouts(table)
         | index_decompositions()
+        | list_decompositions()
         | {
             aten.cat.default: _cat_without_empty_parts,
             aten._transformer_encoder_layer_fwd.default: _encoder_layer,
@@ -86,7 +85,6 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
             aten._adaptive_avg_pool2d.default: _adaptive_avg_pool,
             aten.nll_loss2d_backward.default: _nll_loss_backward,
             aten.convolution_backward.default: _convolution_backward,
-            aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
         }
     )
 
@@ -175,38 +173,6 @@ def _convolution_backward(
     if wanted[2]:
         grad_bias = grad.sum([0, *range(2, grad.dim())])
     return grad_input, grad_weight, grad_bias
-
-
-def _attention_backward(
-    grad: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    output: Tensor,
-    logsumexp: Tensor,
-    dropout_p: float,
-    is_causal: bool,
-    attn_mask: Tensor | None = None,
-    scale: float | None = None,
-) -> Any:
-    """This holds the scores in memory, so long sequences keep PyTorch's kernel."""
-    if dropout_p or not statically_known_true(logsumexp.numel() * key.shape[2] <= _MOST_SCORES):
-        return NotImplemented
-    dtype, group = query.dtype, query.shape[1] // key.shape[1]
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    grad, query, output = (tensor.to(logsumexp.dtype) for tensor in (grad, query, output))
-    key, value = (t.to(logsumexp.dtype).unsqueeze(2).expand(-1, -1, group, -1, -1).flatten(1, 2) for t in (key, value))
-
-    scores = query @ key.mT * scale
-    scores = scores if attn_mask is None else scores + attn_mask
-    if is_causal:
-        rows, columns = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
-        scores = scores.masked_fill(columns > rows[:, None], -math.inf)
-    weights = (scores - logsumexp.unsqueeze(-1)).exp()
-    grad_scores = weights * (grad @ value.mT - (grad * output).sum(-1, keepdim=True)) * scale
-    shared = [grad_scores.mT @ query, weights.mT @ grad]
-    shared = [tensor.unflatten(1, (-1, group)).sum(2) if group > 1 else tensor for tensor in shared]
-    return tuple(tensor.to(dtype) for tensor in (grad_scores @ key, *shared))
 
 
 def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Any:

@@ -71,3 +71,9 @@ def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
     rolled = aten.roll.default(x.contiguous(), shifts, dims)
     has_empty_slice = any(shift % x.shape[dim] == 0 for shift, dim in zip(shifts, dims))
     return rolled if has_empty_slice else rolled.contiguous(memory_format=layout)
+
+
+def traced_dimension_order(x: Tensor) -> list[int]:
+    """From the outermost in memory, as in the call that is traced. Asking adds no guard."""
+    strides = [step if isinstance(step, int) else step.node.hint for step in x.stride()]
+    return sorted(range(x.dim()), key=lambda dim: -strides[dim]) if all(strides) else list(range(x.dim()))

@@ -1,13 +1,16 @@
 """Softmax and norms."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.expr import Expr, apply
 from torch_autosched.lowering.ir.index import Index
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
+from torch_autosched.ops.functions import equal, where
 from torch_autosched.ops.reductions import Rows, mean_and_squares
 
 aten = torch.ops.aten
@@ -26,6 +29,21 @@ def softmax(op: OpBuilder, x: Operand, dim: int, half_to_float: Any) -> None:
     rows = Rows(x.shape, [dim])
     _, weights, total = _exponentials(op, x, rows)
     scale = op.stage("scale", rows.shape, lambda *row: 1 / total[row])
+    op.result(lambda *at: weights[at] * scale[rows.of(at)])
+
+
+@define_op(aten._safe_softmax.default)
+def safe_softmax(op: OpBuilder, x: Operand, dim: int, dtype: Any = None) -> None:
+    """A row that is all -inf gives zeros."""
+    if op.dtype is not x.dtype:
+        raise DefinitionError("it converts its input")
+    rows = Rows(x.shape, [dim])
+    peak = op.stage("max", rows.shape, rows.term(lambda *at: x[at]), over=rows.over, reducer="maxnum")
+    shift = op.stage("shift", rows.shape, lambda *row: where(equal(peak[row], -math.inf), 0, peak[row]))
+    weights = op.stage("exp", x.shape, lambda *at: apply("exp", x[at] - shift[rows.of(at)]))
+    total = op.stage("sum", rows.shape, rows.term(lambda *at: weights[at]), over=rows.over)
+    divisor = op.stage("divisor", rows.shape, lambda *row: where(equal(total[row], 0), 1, total[row]))
+    scale = op.stage("scale", rows.shape, lambda *row: 1 / divisor[row])
     op.result(lambda *at: weights[at] * scale[rows.of(at)])
 
 

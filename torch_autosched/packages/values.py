@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+import torch_autosched.own_operators  # noqa: F401  (a package may name these too)
 from torch_autosched.lowering.runtime.preconditions import check_divisor, laid_out_like
 from torch_autosched.packages.file import PackageError
 from torch_autosched.torch_internals import OpOverload

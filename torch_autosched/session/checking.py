@@ -18,6 +18,7 @@ from torch_autosched.lowering.errors import MachineError
 from torch_autosched.search.ranks import has_peers
 from torch_autosched.session.session import Session
 from torch_autosched.session.suspects import (
+    as_traced,
     drop_kernel,
     drop_pass,
     kernels_in_use,
@@ -58,7 +59,10 @@ def _require_checkable(session: Session, example: Example, has_run_eager: bool) 
 
 def _comparison(session: Session, example: Example, tuned: Wrap) -> Difference:
     def eager(mode: AbstractContextManager[Any]) -> Results:
-        return example.effects(lambda model: model, mode)
+        if not any(graph.draws_its_own_numbers for graph in session.graphs):
+            return example.effects(lambda model: model, mode)
+        with as_traced(session, mode):  # the original would draw other numbers
+            return example.effects(tuned)
 
     try:
         yardstick = Yardstick(eager(nullcontext()), eager)

@@ -96,4 +96,8 @@ def keeps_original_graph(
     is_repeatable: bool,
 ) -> bool:
     """No whole model is in sight under `torch.compile`, so each graph is timed against its own original."""
+    if any(graph.draws_its_own_numbers for graph in graphs):
+        # Checkpointing repeats a call with gradients on. That is another graph, and must draw the same numbers.
+        session.conclude(graphs, "a graph draws random numbers of its own")
+        return False
     return session.conclude(graphs, (lambda: original, lambda: tuned) if is_repeatable else _NOT_REPEATABLE)

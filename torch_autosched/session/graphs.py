@@ -19,6 +19,7 @@ from torch_autosched.graph.passes.setting import Setting
 from torch_autosched.graph.runtime.cuda_graphs import Replayer
 from torch_autosched.graph.runtime.stand_in import stand_in
 from torch_autosched.graph.runtime.substitution import Substituted
+from torch_autosched.graph.seeds import is_seeds
 from torch_autosched.graph.sizes import Sizes
 from torch_autosched.log import LOGGER
 from torch_autosched.lowering.backends.registry import native_kind
@@ -44,6 +45,10 @@ class Compiled:
     replayer: Replayer | None = None  # if it can run as a CUDA graph
     substituted: Substituted | None = None  # the graph with its kernels, which `run` calls once it is settled
     is_searched: bool = True  # not if it is there only in case, for calls that a workload never made
+
+    @property
+    def draws_its_own_numbers(self) -> bool:
+        return any(map(is_seeds, self.traced.graph.nodes))
 
 
 class Extractor:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
 
 from torch_autosched.graph.partition.extraction import Extraction, Site
 from torch_autosched.graph.passes.pipeline import PASSES
@@ -45,6 +47,16 @@ def with_only_passes(session: Session, passes: Collection[str]) -> AbstractConte
         return _run(graph, extraction, {})
 
     return _running(session, variant)
+
+
+def as_traced(session: Session, mode: AbstractContextManager[Any]) -> AbstractContextManager[None]:
+    """Meanwhile PyTorch runs each graph as it was traced, inside `mode`."""
+
+    def run(graph: Compiled, args: list[Any]) -> Any:
+        with mode:
+            return graph.traced.forward(*args)
+
+    return _running(session, lambda graph: partial(run, graph))
 
 
 def with_probes(session: Session, probes: Probes) -> AbstractContextManager[None]:

@@ -13,6 +13,7 @@ import torch
 from torch_autosched.capture.dynamo import ACTIVE_SESSION
 from torch_autosched.capture.entry import UNTRACED, WholeCalls
 from torch_autosched.capture.modes import Modes
+from torch_autosched.capture.tracing import Tracing
 from torch_autosched.capture.wrapper import Wrapper
 from torch_autosched.exports.serving import MissingKernelError, MissingKernelWarning
 from torch_autosched.session.session import Session
@@ -31,7 +32,8 @@ class PreparedWrapper(Wrapper):
         super().__init__(model, session)
         self._kinds = {kind.samples[0].outline: kind for kind in kinds}
         paths = {kind.samples[0].module for kind in kinds}
-        self.whole_calls = {path: WholeCalls(model, session.options.dynamic) for path in paths}
+        tracing = Tracing.of(session.options)
+        self.whole_calls = {path: WholeCalls(model, session.options.dynamic, tracing) for path in paths}
         self._routed = {ancestor for path in paths for ancestor in accumulate(path.split("."), "{}.{}".format)}
         self._with_breaks: set[str] = set()  # the paths of those modules
         self._has_warned: set[str] = set()

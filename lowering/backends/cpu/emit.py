@@ -23,7 +23,7 @@ from torch_autosched.lowering.backends.cpu.values import (
     pointer,
 )
 from torch_autosched.lowering.backends.cpu.vectors import C_TYPES, Library
-from torch_autosched.lowering.codegen.bounds import common_guards, ends, unmasked_guards
+from torch_autosched.lowering.codegen.bounds import common_guards, ends, opens, unmasked_guards
 from torch_autosched.lowering.codegen.lowered import Lowered
 from torch_autosched.lowering.codegen.order import loops_in_sequence, may_race
 from torch_autosched.lowering.codegen.plan import For, KernelPlan, Statement, Step, statements_in
@@ -159,7 +159,9 @@ class KernelEmitter:
         end = self._end(loop.var, limits)
         unroll = loop.var.extent if loop.kind == "unrolled" else loop.annotations.get("unroll_factor")
         with self._in_blocks(loop, end) as (start, end), self._for(loop.var, unroll, end, start), self._knowing(limits):
-            self._body(loop, loop.body)
+            opening = [guard for guard in self._unmasked.get(loop, []) if opens(guard, loop.var)]
+            with self._if(format_guards(self._out, opening if loop.kind == "serial" else [])):
+                self._body(loop, loop.body)
 
     def _end(self, var: Var, limits: Sequence[Guard]) -> str:
         end = str(var.extent)
@@ -214,7 +216,7 @@ class KernelEmitter:
 
     def _limits(self, loop: For, statements: Sequence[Statement]) -> list[Guard]:
         """Guards past whose first failure the loop does nothing that matters."""
-        return [g for g in self._needed(loop, statements) if ends(g, loop.var)] + self._unmasked.get(loop, [])
+        return [g for g in self._needed(loop, statements) + self._unmasked.get(loop, []) if ends(g, loop.var)]
 
     def _needed(self, loop: For, statements: Sequence[Statement]) -> list[Guard]:
         """Guards without which an iteration does nothing that matters."""

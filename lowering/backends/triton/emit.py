@@ -39,7 +39,7 @@ from torch_autosched.lowering.backends.triton.tiles import (
     type_name,
 )
 from torch_autosched.lowering.backends.triton.writes import store_colliding, with_winning_nans
-from torch_autosched.lowering.codegen.bounds import ends, first_failure, unmasked_guards
+from torch_autosched.lowering.codegen.bounds import ends, first_failure, opens, unmasked_guards
 from torch_autosched.lowering.codegen.plan import For, KernelPlan, Statement, Step, statements_in
 from torch_autosched.lowering.codegen.writer import bare
 from torch_autosched.lowering.errors import LoweringError
@@ -86,6 +86,7 @@ class KernelEmitter:
         self._kernel = kernel
         self._precision = precision = program.precision
         self._later_writes = {write.destination: write for write in program.writes}
+        self._contested = program.contested_inputs
         self._scope, self._out = scope, scope.out
         self._results: dict[Buffer, Tile] = {}
         self._accumulators: dict[Statement, Tile] = {}
@@ -212,9 +213,11 @@ class KernelEmitter:
             return f"{'tl.range' if options else 'range'}({', '.join([*map(str, bounds), *options])})"
 
         limits = [guard for guard in needed_guards(self._kernel, loop) if ends(guard, loop.var)]
-        limits += unmasked_guards(self._kernel, loop)
+        unmasked = unmasked_guards(self._kernel, loop)
+        limits += [guard for guard in unmasked if ends(guard, loop.var)]
         end = self._end(loop.var, limits, loop.var.extent, "end")
         opening = [guard for guard in opening_guards(self._kernel, loop) if guard not in self._scope.known]
+        opening += [guard for guard in unmasked if opens(guard, loop.var)]
         first = self._start(loop.var, opening)
         limits += opening
         passing = passing_guards(loop) if loop.annotations.get("peel") else {}
@@ -382,6 +385,8 @@ class KernelEmitter:
         if statement.write and (statement.write.reducer or statement.write.in_order):
             store_colliding(statement, result, tiles, self._out)
         elif statement.place:
+            if statement.destination in self._contested:
+                self._out.line("tl.debug_barrier()  # other threads may still have to read the old values")
             tiles.store(statement.place, result, statement.guards)
         elif buffer in self.stored:
             tiles.store(statement.store, result, statement.guards)

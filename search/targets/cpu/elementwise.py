@@ -7,8 +7,9 @@ from functools import partial
 from torch_autosched.lowering.schedule.instruction import BlockRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.elementwise import cut_into_tiles
-from torch_autosched.search.rules.steps import attach_epilogue, choose, nearest, parallelize
+from torch_autosched.search.rules.steps import choose, nearest, parallelize
 from torch_autosched.search.rules.traits import COSTLY_OPERATIONS, is_costly, is_frozen
+from torch_autosched.search.rules.updates import attach_followers
 from torch_autosched.search.targets.cpu.threads import threading_choices
 
 _TILE = 4096  # elements
@@ -35,5 +36,5 @@ def _build(sch: Schedule, block: BlockRV, is_threaded: bool, is_searched: bool) 
         sch.vectorize(tiles.rows)
     if is_threaded:
         parallelize(sch, tiles.grid)
-    attach_epilogue(sch, block, tiles.grid[-1])
+    attach_followers(sch, block, tiles.grid[-1])
     return sch

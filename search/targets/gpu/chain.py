@@ -14,7 +14,14 @@ from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.sampling import divisors
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.search.rules.chain import feeds_product, fuse_chain, rolling_choices, row_loop, rows_and_columns
+from torch_autosched.search.rules.chain import (
+    feeds_product,
+    fuse_chain,
+    has_maximum,
+    rolling_choices,
+    row_loop,
+    rows_and_columns,
+)
 from torch_autosched.search.rules.steps import TileSizes, choose, extent, parallelize, powers_of_two
 from torch_autosched.search.targets.gpu.estimate import WARP_GROUP_ROWS
 from torch_autosched.search.targets.gpu.steps import TMA_POINTS, finish_kernel, make_tile, offer_tma_loads, warp_counts
@@ -49,7 +56,7 @@ class FuseChain:
         panels = ceil_div(node.output.span // columns.extent, height)
         parts = min(2 * gpu_of(sch.state.target).multiprocessors // panels, columns.extent // (2 * _STEP))
         forms = [_Form(is_rolling, 1, group) for is_rolling in rolling_choices(columns, _LONGEST_TILE, _STEP)]
-        if parts > 1:
+        if parts > 1 and has_maximum(sch.state, node):
             forms.append(_Form(True, parts, group))
         spaces = []
         for form in forms:
@@ -99,15 +106,18 @@ def _build(sch: Schedule, block: BlockRV, rows: Var, columns: Var, form: _Form) 
     for member in chain.members:
         _tile_member(sch, member, chain.own_loops(sch, member), chain.panel)
     parallelize(sch, chain.grid)
-    _pipeline(sch, chain.products, chain.grid[-1], chain.step, columns)
+    _pipeline(sch, chain.products, chain.grid[-1], chain.step)
     return sch
 
 
-def _pipeline(sch: Schedule, products: list[BlockRV], program: LoopRV, step: LoopRV | None, columns: Var) -> None:
+def _pipeline(sch: Schedule, products: list[BlockRV], program: LoopRV, step: LoopRV | None) -> None:
     first, gpu = sch.get(products[0]).compute, gpu_of(sch.state.target)
     if step:
-        for position in (n for n, load in enumerate(first.loads) if columns not in load.vars):
-            sch.compute_at(sch.cache_read(products[0], position, "local"), program)
+        for product in products:
+            node = sch.get(product)
+            for position, load in enumerate(node.compute.loads):
+                if sch.get(step).var not in load.substitute(node.bindings).vars:
+                    sch.compute_at(sch.cache_read(product, position, "local"), program)
         sch.annotate(step, "peel", _MASKED_FIRST)
         if sch.get(products[0]).intrinsic:
             for product in products:

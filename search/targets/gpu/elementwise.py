@@ -7,8 +7,9 @@ from functools import partial
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.elementwise import cut_into_tiles
-from torch_autosched.search.rules.steps import attach_epilogue, choose, nearest, parallelize
+from torch_autosched.search.rules.steps import choose, nearest, parallelize
 from torch_autosched.search.rules.traits import is_costly, is_frozen
+from torch_autosched.search.rules.updates import attach_followers
 from torch_autosched.search.targets.gpu.steps import finish_kernel, joined_a_neighbour
 
 _TILE = 1024  # elements
@@ -17,10 +18,13 @@ _TILE = 1024  # elements
 class TileElementwise:
     def apply(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
         node = sch.get(block)
-        if node.compute.reducer or not node.compute.axes:
+        if node.compute.reducer or not (node.compute.axes or sch.state.program.contested_inputs):
             return [sch]
         sch = sch.copy()
-        tile_elementwise(sch, block)
+        if node.compute.axes:
+            tile_elementwise(sch, block)
+        else:
+            attach_followers(sch, block, sch.add_unit_loop(block))
         return [sch]
 
 
@@ -36,7 +40,7 @@ def tile_elementwise(sch: Schedule, block: BlockRV) -> LoopRV:
     for loop in lanes:
         sch.vectorize(loop)
     parallelize(sch, tiles.grid)
-    attach_epilogue(sch, block, tiles.grid[-1])
+    attach_followers(sch, block, tiles.grid[-1])
     if not joined_a_neighbour(sch, block):
         sch.annotate(block, "num_warps", pick([1, 2, 4, 8], 4))
         finish_kernel(sch, block)

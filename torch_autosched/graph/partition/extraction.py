@@ -17,6 +17,7 @@ from torch_autosched.graph.partition.drafts import Partition
 from torch_autosched.graph.partition.group import EXCLUDED, Group
 from torch_autosched.graph.partition.grouping import partition
 from torch_autosched.graph.partition.library_call import LibraryCall
+from torch_autosched.graph.seeds import is_seeds
 from torch_autosched.graph.sizes import Sizes
 from torch_autosched.graph.writes import is_write
 from torch_autosched.lowering.ir.contraction import is_product
@@ -152,7 +153,7 @@ def _extracted(
     fallbacks = [
         Fallback(str(node.target), reason, flops(node, parts.sizes), node in counts)
         for node, reason in parts.reasons.items()
-        if tensors_of(node)
+        if tensors_of(node) and not is_seeds(node)
     ]
     return Extraction(
         module,

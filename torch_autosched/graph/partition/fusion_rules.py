@@ -30,6 +30,7 @@ from torch_autosched.lowering.errors import DefinitionError
 
 aten = torch.ops.aten
 MAX_GROUP_SIZE = 24
+_SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
 _LONGEST_HALF = 128  # of a row whose halves one tile must hold
 _SMALL_SHARE = 64  # a vector is small if so many readers share each of its elements
 
@@ -132,6 +133,8 @@ def prologue(edge: Edge) -> bool:
         or any(map(is_write, producer.nodes))
     ):
         return False
+    if operator_name(node) == "attention_backward":
+        return False  # each operand is read by both of its chains
     is_mask = edge.parts.saves_launches and set(edge.views).isdisjoint(node.args[:3])
     if operator_name(node) == "attention" and not (producer.is_copy or is_mask):
         return False  # it loads its keys once for each panel of queries
@@ -265,7 +268,7 @@ def _folds(view: torch.Tensor, base: torch.Tensor, sizes: Sizes) -> bool:
 
 def _continues_attention(producer: Draft, node: Node, sizes: Sizes) -> bool:
     """Whether `node` is the softmax or the second product of a matmul, softmax and matmul."""
-    softmaxes = [member for member in (*producer.nodes, node) if member.target is aten._softmax.default]
+    softmaxes = [member for member in (*producer.nodes, node) if member.target in _SOFTMAXES]
     if len(softmaxes) != 1 or softmaxes[0].args[1] not in (-1, value_of(softmaxes[0]).dim() - 1):
         return False
     last = softmaxes[0]

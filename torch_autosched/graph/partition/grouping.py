@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from torch_autosched.faults import Faults, brief
 from torch_autosched.graph.constants import constant_nodes, frozen_nodes
 from torch_autosched.graph.nodes import (
+    UPDATE_GROUP,
     first_argument,
     is_item,
     is_mutation,
@@ -45,6 +46,9 @@ def partition(
     """Unless it `fuses`, each operator is a group of its own. The `settled` ones join no group."""
     constants = constant_nodes(graph)
     result = Partition(sizes, constants, frozen_nodes(graph, frozen_weights, constants), saves_launches)
+    if fuses and (groups := _groups_of_updates(graph, device, result)):
+        result.groups = groups
+        return result
     draft_of: dict[Node, Draft] = {}
     order = {node: position for position, node in enumerate(graph.nodes)}
     is_opaque = has_other_mutations(graph)
@@ -91,6 +95,18 @@ def partition(
                 result.rules_used.add(join.__name__)
     result.groups = [draft.nodes for draft in drafts]
     return result
+
+
+def _groups_of_updates(graph: Graph, device: torch.device, result: Partition) -> list[list[Node]]:
+    """Those that a pass has made of all the graph's steps, if kernels can do each one."""
+    groups: dict[int, list[Node]] = {}
+    for node in graph.nodes:
+        if node.op != "call_function" or node in result.constants or node in result.frozen:
+            continue
+        if UPDATE_GROUP not in node.meta or unsupported_reason(node, device, result.sizes):
+            return []
+        groups.setdefault(node.meta[UPDATE_GROUP], []).append(node)
+    return list(groups.values())
 
 
 def _draft(node: Node, device: torch.device, result: Partition, faults: Faults, is_opaque: bool) -> Draft | None:

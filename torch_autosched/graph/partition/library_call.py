@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+import torch_autosched.own_operators  # noqa: F401  (a runner finds these by name too)
 from torch_autosched.graph.sizes import Sizes
 from torch_autosched.torch_internals import tree_map_only
 

@@ -15,14 +15,15 @@ from torch_autosched.graph.nodes import (
     IS_RETRACED,
     first_argument,
     geometry,
+    is_attention,
     is_item,
-    operator_name,
     shares_memory,
     tensors_of,
     value_of,
 )
 from torch_autosched.graph.sizes import expression, hint
 from torch_autosched.ops.definition import DEFINITIONS
+from torch_autosched.own_operators import TRUSTED_NAMESPACES
 from torch_autosched.torch_internals import FakeTensor, FakeTensorMode, enable_python_dispatcher, without_autocast
 
 aten = torch.ops.aten
@@ -88,10 +89,10 @@ class Editor:
     def _takes_any_layout(self, node: Node) -> bool:
         if is_item(node) or is_plain_view(node):
             return True
-        if node.target not in DEFINITIONS or node.target.namespace not in ("aten", "prims"):  # type: ignore[union-attr]
+        if node.target not in DEFINITIONS or node.target.namespace not in TRUSTED_NAMESPACES:  # type: ignore[union-attr]
             return False
         moved = (self.copy(n) for n in node.all_input_nodes if _layout(self.copy(n)) != _layout(n))
-        return operator_name(node) != "attention" or all(_suits_attention(value_of(n)) for n in moved)
+        return not is_attention(node) or all(_suits_attention(value_of(n)) for n in moved)
 
     def _as_traced(self, node: Node) -> Node:
         if node not in self._restored:

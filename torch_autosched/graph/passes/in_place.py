@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from torch_autosched.graph.nodes import geometry, is_same_view, shares_memory, storages, value_of
+from torch_autosched.graph.nodes import UPDATE_GROUP, geometry, is_same_view, shares_memory, storages, value_of
 from torch_autosched.graph.passes.editor import Editor, is_plain_view, traced_value
 from torch_autosched.graph.passes.setting import Setting
 from torch_autosched.graph.sizes import expression
@@ -53,6 +53,8 @@ def write_in_place(module: GraphModule, setting: Setting) -> GraphModule:
 def _history(copy_back: Any) -> _History | None:
     original, last = copy_back.args[:2]
     if copy_back.target is not aten.copy_.default or original.op != "placeholder" or last.op == "placeholder":
+        return None
+    if UPDATE_GROUP in copy_back.meta:  # its group does it in place
         return None
     history = _History(original)
     if _add_updates(history, last, value_of(original)):

@@ -21,6 +21,7 @@ from torch_autosched.graph.passes.narrowing import narrow_rows
 from torch_autosched.graph.passes.repeated_casts import repeat_casts
 from torch_autosched.graph.passes.setting import Setting
 from torch_autosched.graph.passes.siblings_first import put_siblings_first
+from torch_autosched.graph.passes.updates import group_updates
 from torch_autosched.graph.writes import has_other_mutations
 from torch_autosched.ops.definition import DEFINITIONS
 
@@ -59,6 +60,7 @@ PASSES: dict[str, Callable[[GraphModule, Setting], GraphModule]] = {
     "gather_first": gather_before_log_softmax,
     "flatten_rows": flatten_rows,
     "repeat_casts": repeat_casts,
-    "write_in_place": write_in_place,  # those before it take every write to stand at the graph's end
+    "group_updates": group_updates,
+    "write_in_place": write_in_place,  # it and those before it take every write to stand at the graph's end
     "siblings_first": put_siblings_first,
 }

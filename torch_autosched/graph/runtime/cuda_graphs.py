@@ -16,6 +16,7 @@ from torch.fx import Graph
 from torch_autosched.graph.nodes import is_mutation, returns_a_view_of_an_input, tensors_of
 from torch_autosched.graph.writes import is_write
 from torch_autosched.lowering.runtime.recording import captured
+from torch_autosched.own_operators import TRUSTED_NAMESPACES
 from torch_autosched.torch_internals import OperatorBase, OpOverload, is_under_a_mode, storage_id
 
 _MOST_RECORDINGS = 32  # of one graph, for different sizes, streams or instances
@@ -32,7 +33,7 @@ def replay_obstacle(graph: Graph) -> str | None:
         if not isinstance(operator, OpOverload):
             if isinstance(operator, OperatorBase):
                 return f"{operator} runs Python"
-        elif operator.namespace not in ("aten", "prims") or (is_mutation(node) and not is_write(node)):
+        elif operator.namespace not in TRUSTED_NAMESPACES or (is_mutation(node) and not is_write(node)):
             return f"{operator} may have effects of its own"
         elif operator is not torch.ops.aten.index.Tensor and any(tag in operator.tags for tag in _WAITING_TAGS):
             return f"{operator} waits for the GPU"
