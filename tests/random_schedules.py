@@ -14,6 +14,7 @@ from torch_autosched.lowering.ir.contraction import as_contraction
 from torch_autosched.lowering.ir.tree import loops_around
 from torch_autosched.lowering.schedule.deviations import centre_of_deviations
 from torch_autosched.lowering.schedule.winograd import sliding_windows
+from torch_autosched.own_operators import attention
 from torch_autosched.search.rules.contraction import fastest_instruction
 from torch_autosched.search.rules.rows import LONG_ROW
 
@@ -41,8 +42,28 @@ def _grouped_heads(q, k, v):
     return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
 
 
+def _momentum(weight, speed, grad):
+    new_speed = weight * 0.1 + speed * 0.9 + grad
+    return weight.sub_(new_speed), speed.copy_(new_speed)
+
+
+def _gradients_of_a_norm(grad, x, mean, rstd, weight):
+    return torch.ops.aten.native_layer_norm_backward(grad, x, x.shape[1:], mean, rstd, weight, weight, [True] * 3)
+
+
+def _gradients_of_attention(grad, output, total, query, key, value):
+    return attention.backward(grad, output, total, total, query, key, value, None, None, 0.0, True, 0.1)
+
+
+def _attention_with_dropout(query, key, value, seed):
+    return attention.forward(query, key, value, None, seed, 0.3, False, None)
+
+
+_NEEDING_DENSE_TENSORS = (_grouped_heads, _gradients_of_a_norm)  # strides pick or mislead PyTorch's kernel
+
 # Each function with its arguments' dimensions, in order of first use. One that gives several tasks is passed over.
-# An argument after "=" is written to. One after "@" holds distinct positions below n, and "~" makes it channels-last.
+# An argument after "=" is written to. One after "@" holds distinct positions below n, and one after "%" any.
+# "~" makes it channels-last.
 WORKLOADS = [
     (lambda a, b: a @ b, "mk kn"),
     (lambda a, b: a.bmm(b), "bmk bkn"),
@@ -89,6 +110,14 @@ WORKLOADS = [
     (lambda a, b, held, at: held.index_copy_(0, at, a @ b), "sk km =nm @s"),
     (lambda a, held, at: held.index_copy_(1, at, a.softmax(1)), "ms =mn @s"),
     (lambda a, at: (a[at] * 2).sum(1), "nk @s"),
+    *[(lambda a, d=d: a.sin().cumsum(d), "bmn") for d in (1, 2)],
+    (lambda a: a.logcumsumexp(0), "mn"),
+    (lambda a, held, at: held.index_add(0, at, a * 2), "sm nm %s"),
+    (lambda a, held, at: held.scatter_reduce(1, at.expand_as(a), a.cos(), "amax"), "ms mn %s"),
+    *[(_momentum, "=mn =mn mn")] * 2,
+    *[(_gradients_of_a_norm, "mk mk m1 m1 k")] * 3,
+    *[(_gradients_of_attention, "1bmk 1bmk 1bm 1bmk 1bmk 1bmk")] * 2,
+    *[(_attention_with_dropout, "1bmk 1bnk 1bnk %2")] * 2,
 ]
 
 
@@ -97,7 +126,7 @@ def random_workload(rng, target):
     while True:
         function, layout = rng.choice(WORKLOADS)
         sizes = _sizes(rng)
-        plain = "1bnk" in layout or "1bmk" in layout or function is _grouped_heads  # strides pick PyTorch's kernel
+        plain = "1bnk" in layout or "1bmk" in layout or function in _NEEDING_DENSE_TENSORS
         if "@" in layout and sizes["s"] > sizes["n"]:
             continue
         if function is _product_of_halves:  # in whole pairs, side by side
@@ -119,7 +148,9 @@ def _sizes(rng):
 
 
 def _argument(rng, dims, sizes, plain):
-    shape = [sizes[name] for name in dims.lstrip("=@~")]
+    shape = [sizes[name] for name in dims.lstrip("=@%~")]
+    if dims.startswith("%"):
+        return torch.tensor(rng.choices(range(sizes["n"]), k=shape[0]), dtype=torch.int32 if "2" in dims else None)
     if dims.startswith("@"):
         return torch.tensor(rng.sample(range(sizes["n"]), *shape))
     if dims.startswith("~"):
@@ -130,7 +161,7 @@ def _argument(rng, dims, sizes, plain):
 def _is_whole(task, function, args):
     wanted = function(*copies(args))
     destinations = {write.source: write.destination for write in task.program.writes}
-    results = [destinations.get(buffer, buffer).shape for buffer in task.program.outputs]
+    results = [destinations.get(buffer, buffer).shape for buffer in task.program.returned]
     has_its_results = results == [tensor.shape for tensor in (wanted if isinstance(wanted, tuple) else [wanted])]
     return has_its_results and [buffer.shape for buffer in task.signature.arguments] == [arg.shape for arg in args]
 
@@ -275,6 +306,12 @@ def _random_step(rng, sch):
         alike = [b for b in sch.state.blocks if b is not node and b.compute.points == node.compute.points]
         sch.compute_with(sch.get_block(rng.choice(alike or [node]).name), loop)
 
+    def merge():
+        ours, theirs = ((sch.get_loops(one) or [None])[0] for one in (block, any_block()))
+        if ours and theirs and sch.get(ours).extent != sch.get(theirs).extent:
+            ours, theirs = (sch.split(outer, [2, None])[0] for outer in (ours, theirs))
+        sch.merge(ours, theirs)
+
     def recompute():
         shared = [b for b in sch.state.blocks if len(sch.state.consumers(b)) > 1]
         source = sch.get_block(rng.choice(shared).name) if shared else block
@@ -317,6 +354,7 @@ def _random_step(rng, sch):
         *[lambda: place(sch.reverse_compute_at, sch.get_producers)] * 4,
         *[compute_with] * 6,
         *[recompute] * 4,
+        *[merge] * 5,
         *[join_launch] * 5,
         lambda: sch.add_unit_loop(block),
         *[factor_deviations] * 7,

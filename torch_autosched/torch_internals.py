@@ -301,7 +301,7 @@ def through_autograd(
     backward: Callable[..., Any],
     decompositions: Any,
     keeps_mutations: bool,
-    before_partition: Callable[[GraphModule], None],
+    before_partition: Callable[[GraphModule], GraphModule],
 ) -> Callable[..., Any]:
     """`forward` and `backward` compile its ATen graphs. A minimum cut decides what one saves and the other repeats.
 
@@ -313,15 +313,15 @@ def through_autograd(
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        before_partition(joint)
-        return min_cut_rematerialization_partition(joint, *args, **kwargs)
+        return min_cut_rematerialization_partition(before_partition(joint), *args, **kwargs)
 
     compilers: dict[str, Any] = {"fw_compiler": forward, "inference_compiler": forward, "bw_compiler": backward}
     compilers["partition_fn"] = partition
     # By default the backward graph appears at the first backward pass, too late to share the search. Compiled so
     # early, it would be promised what the forward saves, and a backward pass that retains the graph be refused.
+    # Its merging of duplicates would leave views whose traced values belong to the memory of a node that is gone.
     with (
-        config.patch(force_non_lazy_backward_lowering=True),
+        config.patch(force_non_lazy_backward_lowering=True, cse=False),
         patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *graphs: []),
     ):
         return aot_module_simplified(

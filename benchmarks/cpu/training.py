@@ -31,6 +31,7 @@ def _minilm():
 
 def _distilgpt2():
     model = hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_cache=False)
+    model.loss_type = "ForCausalLM"  # which transformers would otherwise guess, with a warning that breaks the graph
     ids = torch.randint(1000, 20000, (4, 256))
     return model, {"input_ids": ids, "labels": ids}, torch.optim.AdamW(model.parameters(), 2e-5)
 
@@ -56,7 +57,6 @@ class Loss(torch.nn.Module):
 def training_step(name, side, budget_s):
     torch.manual_seed(0)
     model, batch, optimizer = MODELS[name]()
-    model.loss_type = "ForCausalLM"  # which transformers would otherwise guess, with a warning that breaks the graph
     loss_of, update = Loss(model).train(), optimizer.step
     if side == "inductor":
         loss_of, update = torch.compile(loss_of), torch.compile(update)

@@ -8,6 +8,7 @@ from torch_autosched.lowering.schedule import (  # noqa: F401
     inlining,
     launches,
     loops,
+    merging,
     placement,
     queries,
     reductions,

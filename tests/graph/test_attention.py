@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_matches, only_task
+from helpers import assert_matches, on_target, only_task
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -103,3 +103,21 @@ def test_optimize_does_not_allocate_the_scores(database):
     before = peak_mib()
     fast = tas.optimize(spelt_out, (q, k, torch.zeros(16384), v), trials=0, library=False, database=database)
     assert peak_mib() - before < 512 and "far more memory" in str(fast.report)  # the scores take 1,024 MiB
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@torch.no_grad()
+def test_flex_attention_is_one_kernel(target, database, launches):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    q, k, v, slopes = on_target(target, (torch.randn(1, 2, 200, 16), *torch.randn(2, 1, 1, 200, 16), torch.rand(2)))
+    # The first query sees no key.
+    mask = create_block_mask(lambda b, h, i, j: (j < i) & (i - j < 40), None, None, 200, 200, q.device)
+
+    def attend(q, k, v):
+        return flex_attention(q, k, v, lambda score, b, h, i, j: score - slopes[h] * (i - j), mask, enable_gqa=True)
+
+    fast = tas.optimize(attend, (q, k, v), target=target, trials=0, library=False, database=database)
+    launches.clear()
+    torch.testing.assert_close(fast(q, k, v), attend(q, k, v))
+    assert launches and not fast.report.fallbacks and len(fast.report.tasks) == 1

@@ -26,6 +26,7 @@ from torch_autosched.capture.tracing import Tracing
 from torch_autosched.exports.serving import MissingKernelError
 from torch_autosched.faults import Faults
 from torch_autosched.graph.exclusions import label_calls
+from torch_autosched.graph.joint import prepared_for_the_cut
 from torch_autosched.graph.nodes import first_argument, is_convolution, returns_a_view_of_an_input, tensors_of
 from torch_autosched.graph.partition.extraction import Weights, convolution_precision
 from torch_autosched.graph.seeds import merge_seeds
@@ -120,14 +121,19 @@ class Frame:
         # What a training graph saves for its backward pass is among its results, and may well be an input.
         return not changes_one and (len(self.graphs) > 1 or not forward.returns_a_view_of_an_input)
 
+    @property
+    def _faults(self) -> Faults:
+        session = self.owner or ACTIVE_SESSION.get()
+        return session.faults if session else Faults()
+
     def settled(self, session: Session) -> list[Compiled]:
         return [compiled for (graph, *_), compiled in session.router.graphs.items() if graph in self.graphs]
 
     def compile(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         if any(isinstance(value, (list, tuple, dict)) for value in example_inputs):
             return with_flat_inputs(module, example_inputs, self.compile)
-        session, compiled = self.owner or ACTIVE_SESSION.get(), None
-        with (session.faults if session else Faults()).contained("tracing a graph", "it stays with PyTorch"):
+        compiled = None
+        with self._faults.contained("tracing a graph", "it stays with PyTorch"):
             compiled = self._traced(module, example_inputs)
         if compiled is None:
             self.graphs.clear()
@@ -157,13 +163,18 @@ class Frame:
         def backward(graph: GraphModule, _: object) -> Callable[..., Any]:
             return torch.compiler.disable(self._capture(graph, Inputs()))
 
+        def prepared(joint: GraphModule) -> GraphModule:
+            with self._faults.contained("preparing a training graph", "it is cut as it is"):
+                return prepared_for_the_cut(joint)
+            return joint
+
         # An assignment to `.data` can be done only inside the graph. In inference, kernels do the other writes too.
         sets_data = any(_name_of(node.target) in _SETTING_DATA for node in module.graph.nodes)
         tensors = (value for value in example_inputs if isinstance(value, torch.Tensor))
         records_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         keeps_writes = sets_data or not records_gradients
         rules = self._tracing.decompositions()
-        return through_autograd(module, example_inputs, forward, backward, rules, keeps_writes, merge_seeds)
+        return through_autograd(module, example_inputs, forward, backward, rules, keeps_writes, prepared)
 
     def _capture(self, module: GraphModule, inputs: Inputs) -> CapturedGraph:
         merge_seeds(module)

@@ -27,7 +27,6 @@ _FROM_PYTORCH = [
     "cudnn_batch_norm",
     "cudnn_batch_norm_backward",
     "native_group_norm_backward",
-    "native_layer_norm_backward",
     "_fused_rms_norm",
     "_fused_rms_norm_backward",
     "_softmax_backward_data",

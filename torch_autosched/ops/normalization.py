@@ -1,7 +1,7 @@
 """Softmax and norms."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -71,6 +71,44 @@ def layer_norm(
     op.result(normalised)
     op.result(lambda *row: mean[row], suffix="saved_mean")
     op.result(lambda *row: rstd[row], suffix="saved_rstd")
+
+
+@define_op(aten.native_layer_norm_backward.default)
+def layer_norm_backward(
+    op: OpBuilder,
+    grad: Operand,
+    x: Operand,
+    shape: Sequence[int],
+    mean: Operand,
+    rstd: Operand,
+    weight: Operand | None,
+    bias: Operand | None,
+    wanted: Sequence[bool],
+) -> None:
+    rows, wide = Rows(x.shape, range(-len(shape), 0)), x.dtype.arithmetic
+    outer, inner = x.shape[: -len(shape)], len(shape)
+
+    def normalised(*at: Index) -> Expr:
+        return (x[at] - mean[rows.of(at)].to(wide)) * rstd[rows.of(at)].to(wide)
+
+    def weighted(*at: Index) -> Expr:
+        return grad[at].to(wide) if weight is None else grad[at] * weight.broadcast(at).to(wide)
+
+    def of_input(*at: Index) -> Expr:
+        drift = rows.mean(total[rows.of(at)]) + normalised(*at) * rows.mean(along[rows.of(at)])
+        return (weighted(*at) - drift) * rstd[rows.of(at)].to(wide)
+
+    def down_the_rows(suffix: str, term: Callable[..., Expr]) -> None:
+        op.result(lambda *at: term(*at[inner:], *at[:inner]), over=outer, suffix=suffix)
+
+    if wanted[0]:
+        total = op.stage("sum", rows.shape, rows.term(weighted), over=rows.over)
+        along = op.stage("along", rows.shape, rows.term(lambda *at: weighted(*at) * normalised(*at)), over=rows.over)
+        op.result(of_input)
+    if wanted[1] and weight is not None:
+        down_the_rows("weight", lambda *at: grad[at] * normalised(*at))
+    if wanted[2] and bias is not None:
+        down_the_rows("bias", lambda *at: grad[at].to(wide))
 
 
 @define_op(aten._native_batch_norm_legit_no_training.default)

@@ -54,9 +54,9 @@ def _allocate(kernel: KernelPlan, buffer: Buffer) -> Panel:
     region = cover(shape, *accesses)
 
     # A copy made for one reader is packed in the order of that reader's loops, unless it is written in vectors
-    # and read in scalars. Anything else is a box that is contiguous along its writer's innermost loop.
+    # and read in scalars of another order. Anything else is a box that is contiguous along its writer's innermost loop.
     is_broadcast = bool(writers[-1].tile) and uses[-1][1].vars.isdisjoint(uses[-1][0].tile)
-    is_packed = len(uses) == 2 and not writers[-1].reducer and not is_broadcast
+    is_packed = len(uses) == 2 and not writers[-1].reducer and (not is_broadcast or _ends_alike(*accesses))
     digits = [
         _Digit(region.tangled[0], same[0].extent, [var.index for var in same]) for same in zip(*region.tangled_vars)
     ]
@@ -85,6 +85,16 @@ def _allocate(kernel: KernelPlan, buffer: Buffer) -> Panel:
     for (statement, load), offset in zip(uses, offsets):
         statement.redirect({load: Load(panel, (offset,))})
     return Panel(panel, scope[-1] if scope else None)
+
+
+def _ends_alike(written: Access, read: Access) -> bool:
+    """Whether a vector that is written is just what the reader's innermost loop goes through."""
+
+    def innermost(access: Access) -> list[tuple[int, int | None, int]]:
+        moving = [var for var in access.inner if any(var in index.vars for index in access.indices)][-1:]
+        return [(dim, index.stride(var), var.extent) for var in moving for dim, index in enumerate(access.indices)]
+
+    return innermost(written) == innermost(read)
 
 
 def _with_fused_dims_joined(buffer: Buffer, accesses: list[Access]) -> tuple[tuple[int, ...], list[Access]]:

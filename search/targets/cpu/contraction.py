@@ -45,6 +45,10 @@ _DEPTHS = (64, 128, 192, 256, 384, 512, 768, 1024, 2048)
 _USUAL_PANEL_LENGTH = 512  # along the lanes, where only one strip of it is packed at a time
 _TRANSPOSING_COST = 16  # of one element, in multiply-adds
 _GATHERING_COST = 8  # of an element that is fetched on its own, in transposed ones
+# Where both factors are packed: the steps of a pass, and the most lanes and rows of a block.
+_DOUBLY_PACKED_DEPTH, _DOUBLY_PACKED_LENGTH, _DOUBLY_PACKED_ROWS = 160, 768, 256
+_FEWEST_REUSING_LANES = 128  # that pay for packing the other factor
+_FAR_APART = 128  # elements; steps as long as this keep meeting in a few sets of the cache
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class _Form:
     rows_outer: bool  # a block's rows are the outer loop, and its whole lane factor is packed at once
     packing: Literal["panel", "once", "none"]  # of the factor along the lanes; once is for frozen weights
     epilogue_per_tile: bool  # needs the whole of K in one pass
+    packs_rows: bool = False  # the factor that is broadcast is read from a panel too
 
 
 class _Tiling(NamedTuple):
@@ -73,7 +78,7 @@ class TileContraction:
             return [sch]
         blocks = filter(None, with_twin(sch, block))
         products = [loops for product in blocks if (loops := matmul_loops(sch, product, _choose_depth))]
-        return [_build(sch.copy(), products, form) for form in _forms(sch, products[0])]
+        return [_build(sch.copy(), products, form) for form in _forms(sch, products[0], len(products) > 1)]
 
 
 def _choose_depth(sch: Schedule, loops: list[LoopRV]) -> Depth:
@@ -84,19 +89,29 @@ def _choose_depth(sch: Schedule, loops: list[LoopRV]) -> Depth:
     return Depth(loops[:position], loops[position], loops[position + 1 :])
 
 
-def _forms(sch: Schedule, loops: MatmulLoops) -> list[_Form]:
+def _forms(sch: Schedule, loops: MatmulLoops, has_twin: bool) -> list[_Form]:
     forms = []
     for lanes, rows in sorted([(loops.n, loops.m), (loops.m, loops.n)], key=lambda pair: _cost(sch, loops, *pair)):
         # The factor that is larger goes in the outer loop, so that it is read from memory once.
         form = _Form(lanes, rows, extent(sch, rows) > extent(sch, lanes), "panel", epilogue_per_tile=False)
         if _can_pack_once(sch, loops.block, lanes):
             form = replace(form, packing="once", rows_outer=False)
+        if form.packing == "panel" and not has_twin and _crosses_memory(sch, loops, lanes, rows):
+            forms += [replace(form, rows_outer=is_outer, packs_rows=True) for is_outer in (True, False)]
+            continue
         forms += [form, replace(form, rows_outer=not form.rows_outer)]
         if _stores_along(sch, loops.block, lanes) and not loops.outer_depth:
             forms.append(replace(form, epilogue_per_tile=True))
         if not any(_is_scattered(sch, loops.block, lanes)):
             forms.append(replace(form, packing="none"))
     return forms
+
+
+def _crosses_memory(sch: Schedule, loops: MatmulLoops, lanes: LoopRV, rows: LoopRV) -> bool:
+    """Whether each step takes the broadcast factor to a distant line, as in the gradient of a layer's weights."""
+    along_rows, along_depth = (_steps(sch, loops.block, loop) for loop in (rows, [loops.k, *loops.inner_depth][-1]))
+    are_far = [along_rows[n] == 1 and (along_depth[n] or 0) >= _FAR_APART for n in _along(sch, loops.block, rows)]
+    return all(are_far) and extent(sch, lanes) >= _FEWEST_REUSING_LANES
 
 
 def _steps(sch: Schedule, block: BlockRV, loop: LoopRV) -> list[int | None]:
@@ -172,22 +187,27 @@ def _build(sch: Schedule, products: list[MatmulLoops], form: _Form) -> Schedule:
     compute = sch.get(block).compute
     length, height, depth = (extent(sch, loop) for loop in (form.lanes, form.rows, loops.k))
     scattered, direct = _is_scattered(sch, block, form.lanes), _stores_along(sch, block, form.lanes)
-    along_lanes = _along(sch, block, form.lanes)
+    along_lanes, along_rows = _along(sch, block, form.lanes), _along(sch, block, form.rows)
     widths, heights, width, rows = register_tile(sch, block, length, height)
     is_paired = _can_pair(sch, loops, form)
     if is_paired:
         depth //= 2
 
     taps = prod(extent(sch, loop) for loop in loops.inner_depth)
-    depth_block = depth if form.epilogue_per_tile else ceil_div(depth, ceil_div(depth * taps, _USUAL_DEPTH))
+    usual_depth, block_elements = _DOUBLY_PACKED_DEPTH if form.packs_rows else _USUAL_DEPTH, BLOCK_ELEMENTS
+    depth_block = depth if form.epilogue_per_tile else ceil_div(depth, ceil_div(depth * taps, usual_depth))
     panel_length = BLOCK_ELEMENTS // (depth_block * taps) if form.rows_outer else _USUAL_PANEL_LENGTH
+    if form.packs_rows:
+        is_summed_in_place = direct and compute.output in sch.state.program.outputs  # and not in a panel
+        panel_length = _DOUBLY_PACKED_LENGTH if is_summed_in_place else _DOUBLY_PACKED_LENGTH // 2
+        block_elements = min(length, panel_length) * _DOUBLY_PACKED_ROWS
     lane_parts = ceil_div(length, max(width, panel_length))
     is_threaded = compute.points >= 4 * THREADED_WORK
     # A short call has only the first block along a run-time size, so the other loop must feed all threads.
     lanes_vary, rows_vary = (_has_a_run_time_size(sch, block, loop) for loop in (form.lanes, form.rows))
     if is_threaded and rows_vary and not lanes_vary:
         lane_parts = _for_all_threads(lane_parts, ceil_div(length, width), cpu.threads)
-    row_parts = ceil_div(height * ceil_div(length, lane_parts), BLOCK_ELEMENTS)
+    row_parts = ceil_div(height * ceil_div(length, lane_parts), block_elements)
     if is_threaded and lanes_vary and not rows_vary:
         row_parts = _for_all_threads(row_parts, ceil_div(height, rows), cpu.threads)
     batch = prod(extent(sch, loop) for loop in loops.batch)
@@ -234,13 +254,16 @@ def _build(sch: Schedule, products: list[MatmulLoops], form: _Form) -> Schedule:
                 sch.vectorize(outer.pop())
             if scattered[position] and outer:
                 sch.vectorize(merge_trailing(sch, panel, outer[-1 - len(loops.inner_depth) :])[1])
+        for position in along_rows if form.packs_rows else []:
+            _pack_rows(sch, tiling.block, position, k_block)
         if is_paired:
             sch.tensorize(tiling.lanes, BFLOAT16_PAIRS.name)
         else:
             sch.vectorize(tiling.lanes)
         sch.unroll(tiling.rows)
         sch.annotate(tiling.depth, "unroll_factor", shared("unroll_factor", [1, 2, 4], 4 if taps > 1 else 2))
-        sch.annotate(tiling.tiles, "prefetch", shared("prefetch", [0, 1], 1))
+        if not form.packs_rows:
+            sch.annotate(tiling.tiles, "prefetch", shared("prefetch", [0, 1], 1))
     if is_threaded:
         parallelize(sch, grid)
         for loop in (lane_block, row_block):
@@ -304,6 +327,13 @@ def _panel(sch: Schedule, block: BlockRV, position: int, loop: LoopRV, with_prol
         sch.compute_inline(sch.get_block(prologue.name))
     sch.compute_at(panel, loop)
     return panel
+
+
+def _pack_rows(sch: Schedule, block: BlockRV, position: int, loop: LoopRV) -> None:
+    """The copy reads along memory, and writes a strip for each register tile."""
+    tiles, *depth, rows = loops_below(sch, _panel(sch, block, position, loop, with_prologue=True), loop)
+    sch.reorder(*depth, tiles, rows)
+    sch.vectorize(rows)
 
 
 def _vectorize_epilogue(sch: Schedule, loops: list[LoopRV], form: _Form, direct: bool) -> None:

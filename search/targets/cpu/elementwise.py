@@ -24,11 +24,11 @@ class TileElementwise:
         work = node.compute.points * (COSTLY_OPERATIONS if is_costly(node.compute) else 1)
         choices = threading_choices(work)
         if is_frozen(nest, node) or work < _MINOR * nest.program.flops:  # choices for so little would dilute the search
-            return [_build(sch.copy(), block, choices[0], is_searched=False)]
-        return [_build(sch.copy(), block, is_threaded, is_searched=True) for is_threaded in choices]
+            return [tile_elementwise(sch.copy(), block, choices[0], is_searched=False)]
+        return [tile_elementwise(sch.copy(), block, is_threaded, is_searched=True) for is_threaded in choices]
 
 
-def _build(sch: Schedule, block: BlockRV, is_threaded: bool, is_searched: bool) -> Schedule:
+def tile_elementwise(sch: Schedule, block: BlockRV, is_threaded: bool, is_searched: bool) -> Schedule:
     # A loop needs no power of two, and a whole row needs no guard.
     tiles = cut_into_tiles(sch, block, _TILE, partial(choose, sch) if is_searched else nearest, pads_rows=False)
     sch.vectorize(tiles.lanes)

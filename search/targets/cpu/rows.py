@@ -7,6 +7,7 @@ from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.tree import Block
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.search.rules.columns import attach_sums_beside
 from torch_autosched.search.rules.rows import (
     LONG_ROW,
     SMALLEST_PART,
@@ -27,6 +28,7 @@ from torch_autosched.search.rules.steps import (
     parallelize,
     powers_of_two,
 )
+from torch_autosched.search.targets.cpu.columns import in_bands
 from torch_autosched.search.targets.cpu.threads import threading_choices
 from torch_autosched.search.targets.cpu.twins import with_twin
 
@@ -38,6 +40,8 @@ _VECTORS = 4  # at a time, whose sums hide each other's latency
 
 class SplitLongRows:
     def apply(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
+        if banded := in_bands(sch, block):
+            return banded
         return with_rows_split(sch, block, _ROWS_PER_THREAD * cpu_of(sch.state.target).threads, LONG_ROW, SMALLEST_PART)
 
 
@@ -77,6 +81,8 @@ def _build(sch: Schedule, block: BlockRV, twin: BlockRV | None, is_threaded: boo
         if twin:
             sch.compute_with(twin, home)
             members.append(Member(twin, loops_below(sch, twin, home)))
+        else:
+            members += attach_sums_beside(sch, block, home)
         members += attach_row_by_row(sch, home)
 
     if is_along:

@@ -23,6 +23,7 @@ from torch_autosched.search.rules.chain import (
     rows_and_columns,
 )
 from torch_autosched.search.rules.steps import TileSizes, choose, extent, parallelize, powers_of_two
+from torch_autosched.search.rules.traits import is_untouched
 from torch_autosched.search.targets.gpu.estimate import WARP_GROUP_ROWS
 from torch_autosched.search.targets.gpu.steps import TMA_POINTS, finish_kernel, make_tile, offer_tma_loads, warp_counts
 
@@ -69,7 +70,7 @@ class FuseChain:
 
 def _with_copies_inlined(sch: Schedule) -> Schedule:
     """Only then does it show that several heads read the same keys, where a model has repeated those."""
-    for block in reversed(sch.state.blocks):
+    for block in filter(is_untouched, reversed(sch.state.blocks)):
         if isinstance(body := block.compute.body, Load) and body.buffer in sch.state.program.inputs:
             with suppress(ScheduleError):
                 sch.compute_inline(sch.get_block(block.name))

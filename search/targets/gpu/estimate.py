@@ -141,8 +141,10 @@ class _Kernel:
             compute.reducer
         )
         total.least_registers = max(total.least_registers, _LEAST_LIVE_SHARE * words)
-        if self._is_chain:
-            return 0
+        if self._is_chain:  # a score becomes its weight in place, unless a second product waits beside it
+            beside = [dot for dot in self._dots if dot.output.shape == block.output.shape and trips > 1]
+            is_rolling = any(other.role == "running" for other in self._blocks)
+            return words if len(beside) > 1 and not is_rolling else 0
         if self._dots:  # values are worked on in the accumulators, unless a long formula needs its own
             is_long = block.role == "whole" and work > COSTLY_OPERATIONS
             held = {load for load in compute.loads if load.buffer in self._written}

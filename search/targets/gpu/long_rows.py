@@ -11,12 +11,10 @@ from torch_autosched.lowering.backends.triton.gpus import gpu_of
 from torch_autosched.lowering.errors import ScheduleError
 from torch_autosched.lowering.ir.contraction import as_contraction
 from torch_autosched.lowering.ir.index import Var, ceil_div, next_power_of_two
-from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import Compute
-from torch_autosched.lowering.ir.tree import Block
-from torch_autosched.lowering.schedule.deviations import centre_of_deviations
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.search.rules.columns import add_deviations, deviations, large_readers
 from torch_autosched.search.rules.rows import (
     LONG_ROW,
     SMALLEST_PART,
@@ -28,7 +26,8 @@ from torch_autosched.search.rules.rows import (
     with_rows_split,
 )
 from torch_autosched.search.rules.steps import choose, extent, loops_by_axis, parallelize, powers_of_two
-from torch_autosched.search.rules.traits import ancestors, by_stride, is_untouched, largest_load
+from torch_autosched.search.rules.traits import by_stride, is_untouched, largest_load
+from torch_autosched.search.targets.gpu.columns import in_bands
 from torch_autosched.search.targets.gpu.elementwise import tile_elementwise
 from torch_autosched.search.targets.gpu.rows import ACROSS
 from torch_autosched.search.targets.gpu.steps import finish_kernel, pull_in_statistics, warp_counts
@@ -44,9 +43,11 @@ class SplitLongRows:
         compute, units = sch.get(block).compute, gpu_of(sch.state.target).multiprocessors
         if not compute.reducer or as_contraction(compute):
             return [sch]
+        if banded := in_bands(sch, block):
+            return banded
         in_one_pass = []
         with suppress(ScheduleError):
-            if (layout := _channels_last(compute)) and (layout.run or _deviations(sch.state, compute)):
+            if (layout := _channels_last(compute)) and (layout.run or deviations(sch.state, compute)):
                 in_one_pass += _over_pixels(sch.copy(), block, layout)
             elif runs_along_memory(compute) and row_length(compute) >= LONG_ROW and row_count(compute) < units:
                 in_one_pass += _along_rows(sch.copy(), block)
@@ -83,11 +84,6 @@ def _channels_last(compute: Compute) -> _Layout | None:
     return _Layout([axis for axis in compute.axes if axis is not channels], pixels, channels, run)
 
 
-def _deviations(nest: Nest, total: Compute) -> Block | None:
-    """The sum of the squared deviations of the same terms."""
-    return next((b for b in nest.blocks if is_untouched(b) and centre_of_deviations(b.compute, total)), None)
-
-
 def _over_pixels(sch: Schedule, block: BlockRV, layout: _Layout) -> list[Schedule]:
     """A tile is pixels by channels. The channels of a group stay apart until the parts are combined."""
     compute, loop_of = sch.get(block).compute, loops_by_axis(sch, block)
@@ -121,7 +117,7 @@ def _over_pixels(sch: Schedule, block: BlockRV, layout: _Layout) -> list[Schedul
     for loop in (row, lane):
         sch.vectorize(loop)
     parallelize(sch, [*batch, part, column])
-    _add_deviations(sch, partial, compute, column)
+    add_deviations(sch, partial, compute, column)
     sch.annotate(partial, "num_warps", choose(sch, warp_counts(sch, 2, 16), 8))
     _tile_the_readers(sch, compute)
     return [sch]
@@ -136,7 +132,7 @@ def _along_rows(sch: Schedule, block: BlockRV) -> list[Schedule]:
         b for b in nest.blocks if b.compute.reducer == "add" and is_untouched(b) and b.compute.points == compute.points
     ]
     rolls = compute.reducer != "add" and bool(sums)
-    if not rolls and not _deviations(nest, compute):
+    if not rolls and not deviations(nest, compute):
         return []
     rows, reducing = rows_outermost(sch, block)
     size = next_power_of_two(max(SMALLEST_PART // 2, compute.points // (4 * gpu_of(nest.target).multiprocessors)))
@@ -149,7 +145,7 @@ def _along_rows(sch: Schedule, block: BlockRV) -> list[Schedule]:
     if rolls:
         sch.rolling_update(sch.get_block(sums[0].name), step)
     else:
-        _add_deviations(sch, partial, compute, part)
+        add_deviations(sch, partial, compute, part)
     sch.annotate(partial, "num_warps", choose(sch, warp_counts(sch, 2, 16), 4))
     finish_kernel(sch, partial)
     for program in _tile_the_readers(sch, compute)[:1]:
@@ -157,24 +153,8 @@ def _along_rows(sch: Schedule, block: BlockRV) -> list[Schedule]:
     return [sch]
 
 
-def _add_deviations(sch: Schedule, partial: BlockRV, total: Compute, program: LoopRV) -> None:
-    if squares := _deviations(sch.state, total):
-        *counts, mean, squared = sch.factor_deviations(sch.get_block(squares.name), partial)
-        for count in counts:
-            sch.compute_with(count, program)
-        sch.reverse_compute_at(mean, program)
-        sch.compute_with(squared, program)
-
-
 def _tile_the_readers(sch: Schedule, reduction: Compute) -> list[LoopRV]:
-    """Those over whole rows, which would otherwise follow the combining step into its few programs."""
-    nest, programs = sch.state, []
-    source = next(block for block in nest.blocks if block.name == reduction.name)
-    for other in nest.blocks:
-        is_large = not other.compute.reducer and other.compute.points >= reduction.points
-        if is_large and is_untouched(other) and source in ancestors(nest, other):
-            programs.append(tile_elementwise(sch, sch.get_block(other.name)))
-    return programs
+    return [tile_elementwise(sch, reader) for reader in large_readers(sch, reduction.name, reduction.points)]
 
 
 _ONE = Var("#none", 1)

@@ -14,6 +14,7 @@ from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.ir.tree import Block, blocks_under, kernel_of
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.search.rules.columns import attach_sums_beside
 from torch_autosched.search.rules.rows import (
     Member,
     attach_row_by_row,
@@ -110,6 +111,8 @@ def _build(sch: Schedule, block: BlockRV, form: _Form, may_follow: bool = False)
         if form is _Form.ROLLING:
             width, members = _row_width(sch, length, height), []
             _roll_sums(sch, block, reducing, width)
+        elif leader is block:
+            members += attach_sums_beside(sch, block, rows)
         members += attach_row_by_row(sch, rows)
         if kernel_of(sch.get(block)) is not kernel_of(sch.get(leader)):
             raise ScheduleError(f"{sch.get(block)} cannot follow {sch.get(leader)}")
@@ -128,6 +131,23 @@ def _build(sch: Schedule, block: BlockRV, form: _Form, may_follow: bool = False)
         sch.annotate(block, "num_warps", choose(sch, warp_counts(sch, 1, 32), warps))
         finish_kernel(sch, block)
     return sch
+
+
+def rows_in_bands(sch: Schedule, block: BlockRV, height: object) -> LoopRV:
+    """Each program takes `height` whole rows, a few at a time. Returns its loop, and leaves its warps open."""
+    spatial, reducing = rows_outermost(sch, block)
+    outer, rows = merge_trailing(sch, block, spatial)
+    if not _fits_whole(sch.state, sch.get(block)):
+        raise ScheduleError(f"a row of {sch.get(block)} is too long for one tile")
+    band, row = sch.split(sch.fuse(*outer, rows) if outer else rows, [None, height])
+    together = min(extent(sch, row), max(1, 2 * _TILE // next_power_of_two(row_length(sch.get(block).compute))))
+    step, row_tile = sch.split(row, [None, together])
+    sch.vectorize(row_tile)
+    sch.parallel(band)
+    members = [Member(block, reducing), *attach_sums_beside(sch, block, step), *attach_row_by_row(sch, step)]
+    for member in members:
+        _tile_row(sch, member, None)
+    return band
 
 
 def _stored_source(sch: Schedule, block: BlockRV) -> tuple[BlockRV, list[LoopRV], list[LoopRV]] | None:

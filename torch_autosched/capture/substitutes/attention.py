@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from torch_autosched.capture.substitutes.calls import Substitute, arguments_of, example, in_order, is_plain
 from torch_autosched.capture.tracing import Tracing
@@ -42,9 +42,16 @@ def for_attention(node: Node, tracing: Tracing) -> Substitute | None:
 
 def _only_joins_heads(node: Node) -> bool:
     """As `x.transpose(1, 2).contiguous()` does, which then copies nothing."""
-    if not all(user.target == "transpose" and user.args[1:] in ((1, 2), (2, 1)) for user in node.users):
-        return False
-    return all(later.target in ("contiguous", "reshape") for user in node.users for later in user.users)
+
+    def joins(user: Node) -> bool:
+        if user.target == "transpose" and user.args[1:] in ((1, 2), (2, 1)):
+            return all(later.target in ("contiguous", "reshape", "size") for later in user.users)
+        keeps_shape = user.target == "reshape" and statically_known_true(
+            sym_eq(example(user).shape, example(node).shape)
+        )
+        return user.target == "size" or (keeps_shape and _only_joins_heads(user))
+
+    return all(map(joins, node.users))
 
 
 def _attend(

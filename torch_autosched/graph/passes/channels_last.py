@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,26 +13,44 @@ from torch_autosched.graph.nodes import value_of
 from torch_autosched.graph.passes.editor import Editor
 from torch_autosched.graph.passes.setting import Setting
 from torch_autosched.graph.sizes import expression, hint
-from torch_autosched.lowering.ir.target import Target
+from torch_autosched.graph.writes import has_other_mutations
 from torch_autosched.search.targets.registry import tuner_for
 
 aten = torch.ops.aten
 
 
 def use_channels_last(module: GraphModule, setting: Setting) -> GraphModule:
-    # What a training graph saves for its backward would have to be converted back.
+    # What a training graph saves for its backward would have to be converted back. See `train_channels_last`.
     if not setting.is_inference or not any(map(_is_image_convolution, module.graph.nodes)):
         return module
-    return Editor(module, partial(_channels_last, setting.target, setting.frozen_nodes(module.graph))).edited()
+    frozen, always = setting.frozen_nodes(module.graph), tuner_for(setting.target).always_converts_filters
+    return Editor(module, partial(_channels_last, False, lambda weight: always or weight in frozen)).edited()
 
 
-def _is_image_convolution(node: Node) -> bool:
-    return node.target is aten.convolution.default and value_of(node).dim() == 4 and not node.args[6]
+def train_channels_last(joint: GraphModule) -> GraphModule:
+    """The same for a forward and a backward pass that are still one graph, so that what is saved keeps the layout."""
+    if has_other_mutations(joint.graph) or not any(map(_is_image_convolution, joint.graph.nodes)):
+        return joint
+    edited = Editor(
+        joint, partial(_channels_last, True, lambda weight: value_of(weight).is_cuda), keeps_notes=True
+    ).edited()
+    edited.meta = joint.meta
+    return edited
 
 
-def _channels_last(target: Target, frozen: Collection[Node], editor: Editor, node: Node) -> Node | None:
+def _is_image_convolution(node: Node, may_be_transposed: bool = False) -> bool:
+    return (
+        node.target is aten.convolution.default
+        and value_of(node).dim() == 4
+        and (may_be_transposed or not node.args[6])
+    )
+
+
+def _channels_last(
+    is_training: bool, is_always_converted: Callable[[Any], bool], editor: Editor, node: Node
+) -> Node | None:
     """Both factors are then contiguous along the sum. The result keeps the layout for the next layer."""
-    if not _is_image_convolution(node):
+    if not _is_image_convolution(node, may_be_transposed=is_training):  # as the gradient of an input is
         return None
 
     def converted(tensor: Any) -> Node:
@@ -43,7 +61,5 @@ def _channels_last(target: Target, frozen: Collection[Node], editor: Editor, nod
     x, weight, *rest = map_arg(node.args, editor.copy)
     # On the CPU, filters that outnumber their uses would take longer to convert at each call than that saves.
     images, filters, height, width = map(hint, value_of(node).shape)
-    is_worth_it = (
-        tuner_for(target).always_converts_filters or node.args[1] in frozen or images * height * width >= filters
-    )
+    is_worth_it = is_always_converted(node.args[1]) or images * height * width >= filters
     return editor.call(node.target, converted(x), converted(weight) if is_worth_it else weight, *rest)

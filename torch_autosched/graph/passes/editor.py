@@ -30,16 +30,22 @@ aten = torch.ops.aten
 # The views whose values do not depend on their argument's strides.
 _PLAIN_VIEWS = {
     aten.permute, aten.transpose, aten.t, aten.expand, aten.slice, aten.select, aten.squeeze, aten.unsqueeze,
-    aten.split, aten.split_with_sizes, aten.unbind, aten.alias,
+    aten.split, aten.split_with_sizes, aten.unbind, aten.alias, aten.detach,
 }  # fmt: skip
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _ATTENTION_ALIGNMENT = 8
 
 
 class Editor:
-    """A new layout spreads through operators that do not care. Any other, and the caller, gets the traced one."""
+    """A new layout spreads through operators that do not care. Any other, and the caller, gets the traced one.
 
-    def __init__(self, module: GraphModule, rule: Callable[[Editor, Node], Node | None]) -> None:
+    If it `keeps_notes`, a new node gets the `meta` of the one that it was made for, which a partitioner goes by.
+    """
+
+    def __init__(
+        self, module: GraphModule, rule: Callable[[Editor, Node], Node | None], keeps_notes: bool = False
+    ) -> None:
+        self._keeps_notes, self._notes = keeps_notes, dict[str, Any]()
         self._module, self._rule, self._graph = module, rule, Graph()
         self._copies: dict[Node, Node] = {}
         self._restored: dict[Node, Node] = {}
@@ -48,6 +54,8 @@ class Editor:
 
     def edited(self) -> GraphModule:
         for node in self._module.graph.nodes:
+            if self._keeps_notes and node.op != "output":
+                self._notes = {key: note for key, note in node.meta.items() if key != "tensor_meta"}
             self.copy(node)
         self._graph.eliminate_dead_code()
         return GraphModule(self._module, self._graph)
@@ -56,7 +64,7 @@ class Editor:
         """Add an operator, on nodes of the new graph."""
         value = traced_value(self._fake_mode, target, args, kwargs)
         node = self._graph.call_function(target, args, kwargs)
-        node.meta |= {"val": value, IS_RETRACED: True}
+        node.meta |= {**self._notes, "val": value, IS_RETRACED: True}
         return node
 
     def copy(self, node: Node) -> Node:

@@ -1,0 +1,42 @@
+"""What is done to a forward and a backward pass while they are one graph, before a minimum cut parts them."""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from torch_autosched.graph.nodes import value_of
+from torch_autosched.graph.passes.channels_last import train_channels_last
+from torch_autosched.graph.seeds import merge_seeds
+from torch_autosched.own_operators.random_numbers import uniform
+
+aten = torch.ops.aten
+
+
+def prepared_for_the_cut(joint: GraphModule) -> GraphModule:
+    merge_seeds(joint)
+    # Autograd detaches each result that it saves, and the cut would repeat nothing across an operator unknown to it.
+    for node in joint.graph.find_nodes(op="call_function", target=aten.detach.default):
+        node.replace_all_uses_with(_alias_in_the_place_of(node))
+        joint.graph.erase_node(node)
+    for node in joint.graph.find_nodes(op="call_function", target=uniform):
+        _draw_again(node)
+    joint.recompile()
+    return train_channels_last(joint)
+
+
+def _alias_in_the_place_of(node: Node) -> Node:
+    with node.graph.inserting_before(node):
+        alias = node.graph.call_function(aten.alias.default, node.args)
+    alias.meta = node.meta
+    return alias
+
+
+def _draw_again(node: Node) -> None:
+    """The backward pass works a mask out from its seed, which costs less than storing it."""
+    if "recompute" not in node.meta:  # or checkpointing has decided
+        node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": -1}
+    for user in node.users if value_of(node).is_floating_point() else ():
+        if user.target in (aten.permute.default, aten.ge.Scalar):
+            _draw_again(user)
