@@ -53,6 +53,11 @@ def unwrapped_operator(operator: Any) -> Any:
     return getattr(operator, "_opoverload", operator)
 
 
+def operator_on_lists(name: str) -> Any:
+    """The form of an ATen operator that takes lists of tensors."""
+    return getattr(torch.ops.aten, f"_foreach_{name}")
+
+
 def as_python(expression: Any) -> str:
     """A SymPy expression, as PyTorch prints it for its own guards. It may name `math` and `torch`."""
     from torch.utils._sympy.printers import PythonPrinter

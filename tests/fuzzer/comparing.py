@@ -32,6 +32,7 @@ def failure_of(program, target, database):
     """None if every call matches eager's."""
     modes = program.modes
     options = {"target": target, "trials": 0, "freeze": modes.freeze, "library": modes.library, "database": database}
+    options["exact_random"] = modes.exact_random
 
     device = "cuda" if target == "cuda" else "cpu"
 

@@ -33,6 +33,7 @@ def draw_program(seed):
         library=rng.random() < 0.15,
         schedules=rng.choice(["default", "default", "rules", "primitives"]),
         changes_weights=rng.random() < 0.3,
+        exact_random=seed % 4 == 0,
     )
     if modes.entry == "optimize" and seed % 3 == 0:
         modes = replace(modes, entry="package" if seed % 2 and modes.autograd != "backward" else "workload")

@@ -242,6 +242,7 @@ def attention(b):
         ({q} @ {k}.mT * 0.3).softmax(-1) @ {v}; ({q} @ {k}.mT + {m}).softmax(-1) @ {v}
         F.scaled_dot_product_attention({finite}, {k}, {v}, is_causal={causal})
         F.scaled_dot_product_attention({finite}, {k}, {v}, {m})
+        F.scaled_dot_product_attention({finite}, {k}, {v}, dropout_p=1e-9, is_causal={causal})
     """
     finite = f"{q}.nan_to_num(0, 9, -9)" if q.name.startswith("v") else q  # of NaN, PyTorch's kernel may make zeros
     _one_of(b, options, q=q, finite=finite, k=k, v=v, m=mask, causal=b.rng.random() < 0.5)
@@ -395,6 +396,19 @@ def of_weights_alone(b):
     x = b.pick(SOME_RANK, floating=True)
     options = "{x} * {w}.softmax(0); {x} + {w}.exp() / {w}.abs().sum(); {x} * {w}[:1]"
     _one_of(b, options, x=x, w=b.weight([x.fixed_size(-1)], x.dtype))
+
+
+@operator(2)
+def random_numbers(b):
+    """Eager draws others, so either they do not show in the result, or their seed is an input."""
+    x, seed = b.pick(SOME_RANK, floating=True), b.input([[2]] * b.count, torch.int32, "whole")
+    options = """
+        F.dropout({x}, 1e-9); F.dropout({x}, 1e-9); {x} * (torch.rand_like({x}) < 1)
+        {x} + torch.bernoulli({x}.new_ones(()))
+        torch.where(torch.randn({x}.shape, device={x}.device) < 9, {x}, 0)
+        {x} * torch.ops.torch_autosched.uniform({seed}, {x}.shape)
+    """
+    _one_of(b, options, x=x, seed=seed)
 
 
 @operator(2)

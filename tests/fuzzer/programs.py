@@ -45,6 +45,7 @@ class Modes:
     library: bool = False
     schedules: str = "default"  # or "rules" or "primitives"
     changes_weights: bool = False  # before the last call
+    exact_random: bool = True
 
     def entered(self, device):
         stack = ExitStack()

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_autosched.torch_internals import operator_on_lists
+
 aten = torch.ops.aten
 _SAME_NAMES = """add sub mul div neg abs sqrt rsqrt reciprocal exp expm1 log log1p sigmoid tanh sign pow lerp
     addcmul addcdiv"""
@@ -22,7 +24,7 @@ def list_decompositions() -> dict[Any, Callable[..., Any]]:
     functions |= {"copy": aten.copy.default, "zero": torch.zeros_like, "norm": _norm}
     table: dict[Any, Callable[..., Any]] = {}
     for name, function in functions.items():
-        packet = getattr(aten, f"_foreach_{name}")
+        packet = operator_on_lists(name)
         # Those two take a tensor that holds a number for each position.
         unusual = ("Tensor",) if name in ("addcmul", "addcdiv") else ()
         overloads = (one for one in packet.overloads() if "out" not in one and one not in unusual)
