@@ -54,15 +54,20 @@ _FROM_PYTORCH = [
     "glu_backward",
     "logsumexp",
     "nan_to_num",
+    "log_sigmoid_forward",
+    "log_sigmoid_backward",
+    "celu",
+    "stack",
+    "tril",
+    "triu",
+]
+# Given operands of two types, PyTorch's decompositions of these promote them, and its kernels may not.
+_LOSSES = [
     "binary_cross_entropy_with_logits",
     "smooth_l1_loss",
     "smooth_l1_loss_backward",
     "huber_loss",
     "huber_loss_backward",
-    "celu",
-    "stack",
-    "tril",
-    "triu",
 ]
 
 
@@ -91,7 +96,14 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 @cache
 def _from_pytorch() -> dict[Any, Callable[..., Any]]:
     rules = get_decompositions([getattr(aten, name) for name in _FROM_PYTORCH])
+    losses = get_decompositions([getattr(aten, name) for name in _LOSSES])
+    rules |= {operator: partial(_if_of_one_type, rule) for operator, rule in losses.items()}
     return {operator: partial(unless_rejected, operator, rule) for operator, rule in rules.items()}
+
+
+def _if_of_one_type(rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    types = {given.dtype for given in (*args, *kwargs.values()) if isinstance(given, Tensor)}
+    return rule(*args, **kwargs) if len(types) == 1 else NotImplemented
 
 
 def _cat_without_empty_parts(tensors: Sequence[Tensor], dim: int = 0) -> Any:
