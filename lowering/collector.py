@@ -1,5 +1,6 @@
-"""Keeping Python's garbage collector out of work that makes many short-lived objects."""
+"""Keeping Python's garbage collector out of work that makes many short-lived objects, and tidying up after it."""
 
+import ctypes
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,3 +26,9 @@ def making_long_lived_objects() -> Iterator[None]:
         if not gc.get_freeze_count():  # a server may have frozen its own objects, which must stay so
             gc.freeze()
             gc.unfreeze()
+
+
+def give_back_free_memory() -> None:
+    """Tuning calls copies of the model, and glibc would keep the holes that they leave for as long as it runs."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -2,6 +2,7 @@ import doctest
 import re
 from dataclasses import fields
 
+import pytest
 from helpers import ROOT
 
 import torch_autosched as tas
@@ -45,6 +46,13 @@ def test_the_readmes_code_runs(tmp_path, monkeypatch, launches):
     exec(re.sub(r"budget_s=\d+|trials=\d+", "trials=3, library=False", code), found := {})
     assert launches and found["result"].time_us and (tmp_path / "report.html").exists()
     assert found["served"].report.to_dict()["generated_flop_share"] == 1
+
+
+@pytest.mark.slow
+def test_the_training_recipe_runs(launches):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "training.md").read_text(), re.DOTALL)[1]
+    exec(code.replace("budget_s=60", "trials=0"), found := {})
+    assert launches and not found["fast"].report.fallbacks
 
 
 def test_every_option_is_documented():

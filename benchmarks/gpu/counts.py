@@ -7,6 +7,7 @@ Inductor's `max-autotune` picks each product by timing it, so it lies between th
 """
 
 import argparse
+import gc
 import sys
 import tempfile
 from collections import Counter
@@ -54,6 +55,8 @@ def _counted(call, generated):
     """Each launch's name and bytes. `generated` are those of the Triton kernels, as their compiler gives them."""
     from simulated_gpu import timeline
 
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
     with timeline.ledger() as launches:
         call()
     library = [(launch.name, traffic.of_aten(launch)) for launch in launches if launch.arguments is not None]
@@ -108,7 +111,7 @@ def inductor(function, args, **options):
 
 
 SIDES = {
-    "generated": partial(ours, library=False),
+    "generated": partial(ours, library=False, exact_random=False),
     "default": ours,
     "inductor-library": inductor,
     "inductor-templates": partial(inductor, **_TEMPLATES),
@@ -149,10 +152,15 @@ def main():
     print(f"| Launches / MB | {' | '.join(settings.sides)} |\n|{'---|' * (1 + len(settings.sides))}")
     totals = {}
     for name in settings.workloads:
-        found = {side: count(workloads[name], side, name in TRAINING) for side in settings.sides}
+        found, peaks = {}, []
+        for side in settings.sides:
+            found[side] = count(workloads[name], side, name in TRAINING)
+            peaks.append(f"{torch.cuda.max_memory_allocated() / 1e6:,.0f}")
         totals[name] = {side: (len(rows), sum(moved for _, moved in rows)) for side, rows in found.items()}
         cells = (f"{launches} / {moved / 1e6:,.0f}" for launches, moved in totals[name].values())
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        if name in TRAINING:
+            print(f"| {name}: peak MB | {' | '.join(peaks)} |", flush=True)
         for side, rows in found.items() if settings.launches else ():
             for (kernel, moved), times in Counter(rows).items():
                 print(f"    {side}: {times} x {moved / 1e6:.1f} MB, {kernel}")

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from math import inf
+from collections.abc import Callable, Collection, Iterable
 
-from torch_autosched.lowering.codegen.plan import For, KernelPlan, Statement, statements_in
-from torch_autosched.lowering.ir.expr import Const, Expr, IndexValue, Load, Op, loads, nodes
-from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Size, Var, as_index, less_than, substitute_guards
+from torch_autosched.lowering.codegen.plan import For, KernelPlan, Statement
+from torch_autosched.lowering.ir.expr import Const, Expr, IndexValue, Op
+from torch_autosched.lowering.ir.index import (
+    ZERO,
+    Guard,
+    Index,
+    Size,
+    Var,
+    as_index,
+    less_than,
+    substitute_guards,
+)
 
 
 def as_guards(test: Expr) -> tuple[Guard, ...] | None:
@@ -43,6 +51,11 @@ def ends(guard: Guard, var: Var) -> bool:
     return (guard.index.stride(var) or 0) > 0
 
 
+def opens(guard: Guard, var: Var) -> bool:
+    """Whether the guard, once it holds, holds for all larger values of `var`."""
+    return (guard.index.stride(var) or 0) < 0
+
+
 def first_failure(guard: Guard, var: Var) -> tuple[Index, int]:
     """The smallest value of `var` that fails `guard`, as a numerator that may be negative and a divisor."""
     step = guard.index.stride(var)
@@ -67,64 +80,3 @@ def is_temporary(kernel: KernelPlan, statement: Statement, loop: For) -> bool:
     buffer = statement.store.buffer
     users = [*kernel.writers(buffer), *(reader for reader, _ in kernel.reads(buffer))]
     return buffer in kernel.private and all(loop in user.loops for user in users)
-
-
-def unmasked_guards(kernel: KernelPlan, loop: For) -> list[Guard]:
-    """Guards without which all the scores of one step of attention are masked, and so change nothing.
-
-    Each either `ends` or `opens` the loop.
-    """
-    guards = _of_rolling_update(kernel, loop) or _of_weighted_sums(kernel, loop)
-    return [guard for guard in guards if ends(guard, loop.var) or opens(guard, loop.var)]
-
-
-def opens(guard: Guard, var: Var) -> bool:
-    """Whether the guard, once it holds, holds for all larger values of `var`."""
-    return (guard.index.stride(var) or 0) < 0
-
-
-def _of_weighted_sums(kernel: KernelPlan, loop: For) -> list[Guard]:
-    """All that lasts are sums over weights, which are masked exponentials of a product in the same step."""
-    statements = list(statements_in(loop.body))
-    temporary = [s for s in statements if is_temporary(kernel, s, loop)]
-    writer_of = {s.store.buffer: s for s in temporary if len(kernel.writers(s.store.buffer)) == 1}
-    lasting = [s for s in statements if s not in temporary]
-    if not lasting or not all(s.reducer == "add" and loop.var in s.reduce_vars for s in lasting):
-        return []
-
-    def masks(value: Expr, statement: Statement) -> list[Guard]:
-        """Without which it is zero."""
-        match value:
-            case Load(buffer) if buffer in writer_of and not writer_of[buffer].reducer:
-                return masks(writer_of[buffer].value, writer_of[buffer])
-            case Op("cast" | "abs", (inner,)) | Op("where", (_, Const("0.0"), inner)):
-                return masks(inner, statement)
-            case Op("mul", (left, right)):
-                return masks(left, statement) + masks(right, statement)
-            case Op("where", (test, weight, Const("0.0"))) if is_weight(weight):
-                return common_guards(loop, [statement], lambda _: as_guards(test) or ())
-        return []
-
-    def is_weight(value: Expr) -> bool:
-        powers = (node for node in nodes(value) if isinstance(node, Op) and node.name in ("exp", "exp2"))
-        sources = (writer_of.get(load.buffer) for power in powers for load in loads(power))
-        return any(source and source.reducer for source in sources)
-
-    first, *others = (masks(s.value, s) for s in lasting)
-    return [guard for guard in dict.fromkeys(first) if all(guard in other for other in others)]
-
-
-def _of_rolling_update(kernel: KernelPlan, loop: For) -> list[Guard]:
-    """Without which all the terms of its maximum are -inf."""
-    statements = list(statements_in(loop.body))
-    rescaled = {s.store.buffer for s in statements if s.block.role == "rescale"}
-    lasting = [s for s in statements if s.store.buffer not in rescaled and not is_temporary(kernel, s, loop)]
-    if not rescaled or len(lasting) != 1 or lasting[0].reducer not in ("max", "maxnum"):
-        return []
-    sources: Sequence[Statement] = lasting
-    if isinstance(term := lasting[0].value, Load):
-        sources = [s for s in kernel.writers(term.buffer) if s in statements and not s.reducer]
-    match [source.value for source in sources]:
-        case [Op("where", (test, _, Const() as fill))] if fill.value == -inf and loop.var in lasting[0].reduce_vars:
-            return [g for g in common_guards(loop, sources, lambda _: as_guards(test) or ()) if ends(g, loop.var)]
-    return []

@@ -248,6 +248,19 @@ def attention(b):
     _one_of(b, options, q=q, finite=finite, k=k, v=v, m=mask, causal=b.rng.random() < 0.5)
 
 
+@operator(0.5)
+def attention_within_ranges(b):
+    """What `flex_attention` is traced as."""
+    q, keys, block = b.pick((4,), floating=True), b.rng.choice([5, 40, 150]), b.rng.choice([1, 4, 16])
+    k = b.input([[*shape[:2], keys, shape[3]] for shape in q.shapes], q.dtype, "normal")
+    shapes = [[1, shape[1], -(-shape[2] // block)] for shape in q.shapes]
+    starts, stops = (f"{b.input(shapes, torch.int64, (keys,) * b.count)}.int()" for _ in range(2))
+    if b.modes.autograd == "backward":
+        raise Unsuitable
+    scores = f"torch.ops.torch_autosched.within_ranges({q} @ {k}.mT, {starts}, {stops}, {block})"
+    b.add(f"torch.ops.aten._safe_softmax({scores}, -1) @ {k}")
+
+
 @operator(3)
 def convolution(b):
     x, rng = b.pick(b.rng.choice([(3,), (4,), (4,), (4,)]), floating=True), b.rng

@@ -107,17 +107,22 @@ def test_optimize_does_not_allocate_the_scores(database):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @torch.no_grad()
-def test_flex_attention_is_one_kernel(target, database, launches):
+def test_flex_attention_is_one_kernel_that_skips_masked_blocks(target, database, launches):
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    q, k, v, slopes = on_target(target, (torch.randn(1, 2, 200, 16), *torch.randn(2, 1, 1, 200, 16), torch.rand(2)))
+    q, k, v, slopes = on_target(target, (torch.randn(1, 2, 130, 16), *torch.randn(2, 1, 1, 1100, 16), torch.rand(2)))
     # The first query sees no key.
-    mask = create_block_mask(lambda b, h, i, j: (j < i) & (i - j < 40), None, None, 200, 200, q.device)
+    mask = create_block_mask(lambda b, h, i, j: (j > 500) & (j < 501 + i), None, None, 130, 1100, q.device)
 
     def attend(q, k, v):
-        return flex_attention(q, k, v, lambda score, b, h, i, j: score - slopes[h] * (i - j), mask, enable_gqa=True)
+        return flex_attention(
+            q, k, v, lambda score, b, h, i, j: score - slopes[h] * (j - i) / 64, mask, enable_gqa=True
+        )
 
     fast = tas.optimize(attend, (q, k, v), target=target, trials=0, library=False, database=database)
+    wanted = attend(q, k, v)
+    v[:, :, :256] = v[:, :, 1024:] = torch.nan  # which a step that was only masked would multiply by 0
     launches.clear()
-    torch.testing.assert_close(fast(q, k, v), attend(q, k, v))
-    assert launches and not fast.report.fallbacks and len(fast.report.tasks) == 1
+    torch.testing.assert_close(fast(q, k, v), wanted, rtol=1e-4, atol=1e-4)
+    tasks = fast.report.to_dict()["tasks"]
+    assert launches and not fast.report.fallbacks and tasks[0]["ops"].count("bmm") == 2

@@ -16,7 +16,7 @@ from torch_autosched.capture.tracing import Tracing
 from torch_autosched.capture.twin import routed
 from torch_autosched.comparing.example import Example
 from torch_autosched.exports.standalone import write_export
-from torch_autosched.lowering.collector import collector_paused
+from torch_autosched.lowering.collector import collector_paused, give_back_free_memory
 from torch_autosched.lowering.files import AnyPath
 from torch_autosched.session.flows import capture_example, tune_captured
 from torch_autosched.session.session import Session
@@ -69,6 +69,7 @@ class Wrapper:
 
     def tune(self, example: Example) -> None:
         self.keeps_original = tune_captured(self.session, example, self.wrap)
+        give_back_free_memory()
 
 
 class TunedFunction:

@@ -10,9 +10,11 @@ from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.expr import Expr
 from torch_autosched.lowering.ir.index import Index
 from torch_autosched.ops.attention_scores import Attention
+from torch_autosched.ops.conditions import narrow_position
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
 from torch_autosched.ops.functions import equal, log, where
 from torch_autosched.own_operators import attention as for_training
+from torch_autosched.own_operators.key_ranges import within_ranges
 
 aten = torch.ops.aten
 ByRow = Callable[..., Expr]
@@ -71,6 +73,17 @@ def _for_training(op: OpBuilder, *arguments: Any) -> None:
     peak, log_total = _attend(op, Attention(*arguments))
     op.result(peak, suffix="peak")
     op.result(log_total, suffix="log_total")
+
+
+@define_op(within_ranges)
+def _within_ranges(op: OpBuilder, scores: Operand, starts: Operand, stops: Operand, block: int) -> None:
+    def masked(b: Index, h: Index, i: Index, j: Index) -> Expr:
+        start, stop = (bounds.broadcast((b, h, i // block)) for bounds in (starts, stops))
+        return where((start <= narrow_position(j)) & (narrow_position(j) < stop), scores[b, h, i, j], -math.inf)
+
+    for bounds in (starts, stops):
+        op.needs_in_memory(bounds)
+    op.result(masked)
 
 
 def _attend(op: OpBuilder, call: Attention) -> tuple[ByRow, ByRow]:

@@ -23,8 +23,9 @@ from torch_autosched.lowering.backends.cpu.values import (
     pointer,
 )
 from torch_autosched.lowering.backends.cpu.vectors import C_TYPES, Library
-from torch_autosched.lowering.codegen.bounds import common_guards, ends, opens, unmasked_guards
+from torch_autosched.lowering.codegen.bounds import common_guards, ends, opens
 from torch_autosched.lowering.codegen.lowered import Lowered
+from torch_autosched.lowering.codegen.masked_steps import unmasked_guards, unmasked_range
 from torch_autosched.lowering.codegen.order import loops_in_sequence, may_race
 from torch_autosched.lowering.codegen.plan import For, KernelPlan, Statement, Step, statements_in
 from torch_autosched.lowering.codegen.stages import Stage
@@ -158,10 +159,22 @@ class KernelEmitter:
         limits = self._limits(loop, statements) if loop.kind == "serial" else []
         end = self._end(loop.var, limits)
         unroll = loop.var.extent if loop.kind == "unrolled" else loop.annotations.get("unroll_factor")
-        with self._in_blocks(loop, end) as (start, end), self._for(loop.var, unroll, end, start), self._knowing(limits):
-            opening = [guard for guard in self._unmasked.get(loop, []) if opens(guard, loop.var)]
-            with self._if(format_guards(self._out, opening if loop.kind == "serial" else [])):
-                self._body(loop, loop.body)
+        with (
+            self._in_blocks(loop, end) as (start, end),
+            self._for(loop.var, unroll, end, start),
+            self._knowing(limits),
+            self._if(self._is_unmasked(loop) if loop.kind == "serial" else ""),
+        ):
+            self._body(loop, loop.body)
+
+    def _is_unmasked(self, loop: For) -> str:
+        """A condition, if a mask may leave nothing of an iteration that comes before the loop's end."""
+        out = self._out
+        if keys := unmasked_range(self._kernel, loop):
+            start, stop = (f"{pointer(out, b.buffer)}[{format_index(out, b.offset)}]" for b in (keys.start, keys.stop))
+            first = keys.first + loop.var.index * keys.step
+            return f"{format_index(out, first + keys.step)} > {start} && {format_index(out, first)} < {stop}"
+        return format_guards(out, [guard for guard in self._unmasked.get(loop, []) if opens(guard, loop.var)])
 
     def _end(self, var: Var, limits: Sequence[Guard]) -> str:
         end = str(var.extent)

@@ -39,7 +39,8 @@ from torch_autosched.lowering.backends.triton.tiles import (
     type_name,
 )
 from torch_autosched.lowering.backends.triton.writes import store_colliding, with_winning_nans
-from torch_autosched.lowering.codegen.bounds import ends, first_failure, opens, unmasked_guards
+from torch_autosched.lowering.codegen.bounds import ends, first_failure, opens
+from torch_autosched.lowering.codegen.masked_steps import unmasked_guards, unmasked_range
 from torch_autosched.lowering.codegen.plan import For, KernelPlan, Statement, Step, statements_in
 from torch_autosched.lowering.codegen.writer import bare
 from torch_autosched.lowering.errors import LoweringError
@@ -219,6 +220,11 @@ class KernelEmitter:
         opening = [guard for guard in opening_guards(self._kernel, loop) if guard not in self._scope.known]
         opening += [guard for guard in unmasked if opens(guard, loop.var)]
         first = self._start(loop.var, opening)
+        if keys := unmasked_range(self._kernel, loop):
+            scalars, origin = TileWriter(self._scope, ()), f"({self._scalar(keys.first)})"
+            start, stop = (f"tl.maximum({scalars.value(bound, ())} - {origin}, 0)" for bound in (keys.start, keys.stop))
+            first = scalars.assign(f"{loop.var.name}_start", f"tl.maximum({start} // {keys.step}, {first})")
+            end = scalars.assign(f"{loop.var.name}_end", f"tl.minimum(tl.cdiv({stop}, {keys.step}), {end})")
         limits += opening
         passing = passing_guards(loop) if loop.annotations.get("peel") else {}
         passing = {guard: marks for guard, marks in passing.items() if guard not in (*limits, *self._scope.known)}
@@ -227,8 +233,8 @@ class KernelEmitter:
         if middle != 0:
             stretches.append(((first, middle) if first else (middle,), [*limits, *passing]))
         if middle != end or middle == 0:
-            start = middle if isinstance(middle, int) and not first else f"tl.maximum({middle}, {first})"
-            stretches.append(((start, end), limits))
+            rest = middle if isinstance(middle, int) and not first else f"tl.maximum({middle}, {first})"
+            stretches.append(((rest, end), limits))
         if loop.annotations.get("peel") == _MASKED_FIRST:
             stretches.reverse()
         for bounds, known in stretches:

@@ -59,7 +59,17 @@ def _panel_heights(sch: Schedule, block: BlockRV, rows: int, columns: int) -> Ti
     lanes = cpu.vector_bytes // sch.get(block).compute.body.dtype.bytes
     most = min(ceil_div(rows, lanes), max(1, _PANEL_ELEMENTS // columns // lanes), cpu.vector_registers // 8)
     heights = [count * lanes for count in range(1, most + 1)]
+    if _reads_by_blocks_of_rows(sch, rows):  # steps can be skipped only if a panel lies within one
+        heights = [height for height in heights if height.bit_count() == 1]
     return TileSizes(heights, min(heights, key=lambda height: ceil_div(rows, height) * max(height, 1.5 * lanes)))
+
+
+def _reads_by_blocks_of_rows(sch: Schedule, rows: int) -> bool:
+    computes = (block.compute for block in sch.state.blocks if not block.compute.reducer)
+    pairs = ((load, axis) for compute in computes for load in compute.loads for axis in compute.axes)
+    return any(
+        not load.dtype.is_float and axis.extent == rows and load.offset.stride(axis) is None for load, axis in pairs
+    )
 
 
 def _put_rows_on_lanes(sch: Schedule, block: BlockRV, own: list[LoopRV], panel: LoopRV) -> None:

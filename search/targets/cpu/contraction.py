@@ -47,8 +47,9 @@ _TRANSPOSING_COST = 16  # of one element, in multiply-adds
 _GATHERING_COST = 8  # of an element that is fetched on its own, in transposed ones
 # Where both factors are packed: the steps of a pass, and the most lanes and rows of a block.
 _DOUBLY_PACKED_DEPTH, _DOUBLY_PACKED_LENGTH, _DOUBLY_PACKED_ROWS = 160, 768, 256
-_FEWEST_REUSING_LANES = 128  # that pay for packing the other factor
-_FAR_APART = 128  # elements; steps as long as this keep meeting in a few sets of the cache
+_LEAST_REUSE = 128  # of each element, that pays for packing it
+# Steps of so many elements keep meeting in a few sets of the cache: for a factor that is broadcast, and for vectors.
+_FAR_APART, _DISTANT = 128, 512
 
 
 @dataclass(frozen=True)
@@ -96,22 +97,22 @@ def _forms(sch: Schedule, loops: MatmulLoops, has_twin: bool) -> list[_Form]:
         form = _Form(lanes, rows, extent(sch, rows) > extent(sch, lanes), "panel", epilogue_per_tile=False)
         if _can_pack_once(sch, loops.block, lanes):
             form = replace(form, packing="once", rows_outer=False)
-        if form.packing == "panel" and not has_twin and _crosses_memory(sch, loops, lanes, rows):
+        if form.packing == "panel" and not has_twin and _crosses_memory(sch, loops, lanes, rows, _FAR_APART):
             forms += [replace(form, rows_outer=is_outer, packs_rows=True) for is_outer in (True, False)]
             continue
         forms += [form, replace(form, rows_outer=not form.rows_outer)]
         if _stores_along(sch, loops.block, lanes) and not loops.outer_depth:
             forms.append(replace(form, epilogue_per_tile=True))
-        if not any(_is_scattered(sch, loops.block, lanes)):
+        if not any(_is_scattered(sch, loops.block, lanes)) and not _crosses_memory(sch, loops, rows, lanes, _DISTANT):
             forms.append(replace(form, packing="none"))
     return forms
 
 
-def _crosses_memory(sch: Schedule, loops: MatmulLoops, lanes: LoopRV, rows: LoopRV) -> bool:
-    """Whether each step takes the broadcast factor to a distant line, as in the gradient of a layer's weights."""
-    along_rows, along_depth = (_steps(sch, loops.block, loop) for loop in (rows, [loops.k, *loops.inner_depth][-1]))
-    are_far = [along_rows[n] == 1 and (along_depth[n] or 0) >= _FAR_APART for n in _along(sch, loops.block, rows)]
-    return all(are_far) and extent(sch, lanes) >= _FEWEST_REUSING_LANES
+def _crosses_memory(sch: Schedule, loops: MatmulLoops, reusing: LoopRV, own: LoopRV, distance: int) -> bool:
+    """Whether each step along K takes the factor that lies along `own` so far, and it is reused enough to be packed."""
+    along_own, along_depth = (_steps(sch, loops.block, loop) for loop in (own, [loops.k, *loops.inner_depth][-1]))
+    are_far = [along_own[n] == 1 and (along_depth[n] or 0) >= distance for n in _along(sch, loops.block, own)]
+    return all(are_far) and extent(sch, reusing) >= _LEAST_REUSE
 
 
 def _steps(sch: Schedule, block: BlockRV, loop: LoopRV) -> list[int | None]:

@@ -29,7 +29,7 @@ from torch_autosched.graph.writes import conflict, is_write
 from torch_autosched.lowering.errors import DefinitionError
 
 aten = torch.ops.aten
-MAX_GROUP_SIZE = 24
+MAX_GROUP_SIZE = 24  # and twice that around a batched product, as cutting attention in two would store its scores
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
 _LONGEST_HALF = 128  # of a row whose halves one tile must hold
 _SMALL_SHARE = 64  # a vector is small if so many readers share each of its elements
@@ -222,7 +222,8 @@ def fusing_rule(edge: Edge) -> str | None:
 def _can_be_one_task(edge: Edge) -> bool:
     """What every rule needs."""
     producer, consumer, parts = edge.producer, edge.consumer, edge.parts
-    if not producer.is_open or len(producer.nodes) + len(consumer.nodes) > MAX_GROUP_SIZE:
+    has_scores = any(node.target is aten.bmm.default for node in (*producer.nodes, *consumer.nodes))
+    if not producer.is_open or len(producer.nodes) + len(consumer.nodes) > MAX_GROUP_SIZE * (1 + has_scores):
         return False
     if any(conflict(producer.nodes, node) for node in consumer.nodes) and not _reads_what_it_overwrites(edge):
         return False
