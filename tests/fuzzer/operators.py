@@ -36,7 +36,7 @@ def unary(b):
         F.gelu({x}); F.gelu({x}, approximate="tanh"); F.silu({x}); F.mish({x}); F.elu({x}); F.softplus({x})
         F.leaky_relu({x}, 0.2); F.hardswish({number}); F.hardsigmoid({x}); F.hardtanh({x}); F.relu6({x}); F.celu({x})
         F.threshold({x}, 0.5, 2); {x}.isnan(); ~{x}; {x}.logical_not(); {x}.clone(); {x}.contiguous(); {x}.detach()
-        {x}.round(); {x}.trunc(); {x}.frac(); {x}.round(decimals=1); {x}.nan_to_num()
+        {x}.round(); {x}.trunc(); {x}.frac(); {x}.round(decimals=1); {x}.nan_to_num(); {x}.isinf(); F.logsigmoid({x})
     """
     x = b.pick()
     # At NaN, the gradient of PyTorch's hardswish depends on whether a vector or a scalar loop comes to that element.
@@ -387,7 +387,7 @@ def moving(b):
     options = """
         torch.cat([{x}, {y}], {d}); torch.cat([{y}, {x}, {x}], {d}); torch.stack([{x}, {y}], {d}); {x}.flip({d})
         F.pad({x}, (1, 2)); F.pad({x}, (2, -1), value=3); {x}.repeat(2, *[1] * ({x}.dim() - 1), 2)
-        {x}.tril(); {x}.triu(1); F.glu({x}, {d}); {x}.roll(1, {d})
+        {x}.tril(); {x}.triu(1); F.glu({x}, {d}); {x}.roll(1, {d}); {x}.roll(2)
     """
     _one_of(b, options, x=x, y=b.partner(x), d=b.dim(x))
 

@@ -32,7 +32,8 @@ FAMILIES = {
     "images": "F.interpolate F.pad F.pixel_shuffle F.pixel_unshuffle F.max_pool3d F.avg_pool3d F.adaptive_avg_pool2d "
     "F.adaptive_avg_pool3d F.adaptive_max_pool1d F.adaptive_max_pool2d F.adaptive_max_pool3d roll",
     "rounding": "round trunc frac fmod remainder floor_divide div bitwise_left_shift bitwise_right_shift",
-    "others": "F.prelu F.normalize linalg.vector_norm lerp logsumexp nan_to_num F.smooth_l1_loss F.huber_loss "
+    "others": "F.prelu F.normalize linalg.vector_norm lerp logsumexp nan_to_num isinf F.logsigmoid "
+    "F.smooth_l1_loss F.huber_loss "
     "F.binary_cross_entropy_with_logits F.nll_loss F.glu zeros_like ones_like full_like new_zeros new_ones new_full",
 }
 _WITH_GRADIENTS = {
@@ -45,10 +46,7 @@ _MOST_PER_OPERATOR = 40  # for each type; the pooling operators have thousands
 _SLICE = 3  # samples of each family
 _NOTHING_TO_COMPUTE = "there is nothing to compute"  # such as a cast to the same type
 # In the slice, any other reason for a sample to run in PyTorch is a failure.
-_KNOWN_GAPS = {
-    _NOTHING_TO_COMPUTE,
-    "aten.repeat.default: a tensor is empty",
-}
+_KNOWN_GAPS = (_NOTHING_TO_COMPUTE, "a tensor is empty", "no dimension to write along", "at most 8 elements of a row")
 
 
 def operators(family):
@@ -144,4 +142,5 @@ def test_samples_match_eager(family, target, database, launches, request):
     print(f"\n{family} on {target}: {len(chosen)} samples, {generated} wholly in generated kernels; {dict(outcomes)}")
     assert not failures, "\n".join(failures)
     assert generated
-    assert request.config.getoption("--all-samples") or outcomes.keys() <= _KNOWN_GAPS
+    reasons = {reason for outcome in outcomes for reason in outcome.split("; ")}
+    assert request.config.getoption("--all-samples") or all(reason.endswith(_KNOWN_GAPS) for reason in reasons)

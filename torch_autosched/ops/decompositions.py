@@ -1,7 +1,8 @@
 """Operators that are traced as simpler ones, because fusing those again costs no speed."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, partial, reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,9 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         | index_decompositions()
         | list_decompositions()
         | {
+            aten.isinf.default: partial(_is_infinite, (-torch.inf, torch.inf)),
+            aten.isposinf.default: partial(_is_infinite, (torch.inf,)),
+            aten.isneginf.default: partial(_is_infinite, (-torch.inf,)),
             aten.cat.default: _cat_without_empty_parts,
             aten._transformer_encoder_layer_fwd.default: _encoder_layer,
             aten.nll_loss_backward.default: _nll_loss_backward,
@@ -104,6 +108,12 @@ def _from_pytorch() -> dict[Any, Callable[..., Any]]:
 def _if_of_one_type(rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     types = {given.dtype for given in (*args, *kwargs.values()) if isinstance(given, Tensor)}
     return rule(*args, **kwargs) if len(types) == 1 else NotImplemented
+
+
+def _is_infinite(infinities: Sequence[float], x: Tensor) -> Any:
+    if not x.is_floating_point():
+        return NotImplemented if x.is_complex() else torch.zeros_like(x, dtype=torch.bool)
+    return reduce(or_, (x == infinity for infinity in infinities))
 
 
 def _cat_without_empty_parts(tensors: Sequence[Tensor], dim: int = 0) -> Any:

@@ -66,6 +66,8 @@ def _is_row_major(x: Tensor) -> bool:
 def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
     """On the CPU it joins two slices along each dimension, which keeps a channels-last layout unless one is empty."""
     layout = suggest_memory_format(x)
+    if not dims and len(shifts) == 1:
+        return aten.roll.default(x.reshape(-1), shifts, [0]).view(x.shape)
     if not x.is_cpu or layout is torch.contiguous_format or x.is_contiguous() or not dims or not x.numel():
         return NotImplemented
     rolled = aten.roll.default(x.contiguous(), shifts, dims)

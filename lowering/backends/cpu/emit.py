@@ -94,6 +94,7 @@ class KernelEmitter:
         self._out = out
         self._library = library
         self._unmasked = {loop: unmasked_guards(kernel, loop) for loop in kernel.loops}
+        self._key_ranges = {loop: unmasked_range(kernel, loop) for loop in kernel.loops}
         self._panels = {panel.buffer: panel for panel in allocate_panels(kernel)}
         join_pairs(kernel)
         self._lanes = assign_lanes(kernel.body, cpu)
@@ -170,7 +171,7 @@ class KernelEmitter:
     def _is_unmasked(self, loop: For) -> str:
         """A condition, if a mask may leave nothing of an iteration that comes before the loop's end."""
         out = self._out
-        if keys := unmasked_range(self._kernel, loop):
+        if keys := self._key_ranges.get(loop):
             start, stop = (f"{pointer(out, b.buffer)}[{format_index(out, b.offset)}]" for b in (keys.start, keys.stop))
             first = keys.first + loop.var.index * keys.step
             return f"{format_index(out, first + keys.step)} > {start} && {format_index(out, first)} < {stop}"
