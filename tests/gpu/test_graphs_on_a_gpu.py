@@ -65,7 +65,7 @@ def test_grouped_query_attention(is_training, database, launches):
     for got, wanted in zip(results(fast), results(attend), strict=True):
         assert (got - wanted).float().norm() < 2e-3 * wanted.float().norm()
     share = fast.report.to_dict()["generated_flop_share"]
-    assert launches and (share < 0.01 if is_training else share == 1)
+    assert launches and share == 1
 
 
 @pytest.mark.slow

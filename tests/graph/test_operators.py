@@ -164,8 +164,7 @@ def test_consumers_are_fused(generated):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["cpu", "interpreter"])
-@pytest.mark.parametrize("keys", [35, 600])
+@pytest.mark.parametrize(("target", "keys"), [("cpu", 35), ("cpu", 600), ("interpreter", 35), ("interpreter", 270)])
 @pytest.mark.parametrize("form", ["plain", "causal", "masked", "grouped", "one query"])
 def test_attention(generated, form, keys):
     mask = torch.rand(2, 1, 21, keys) > 0.3

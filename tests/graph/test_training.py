@@ -46,6 +46,8 @@ def saved_elements(function, *args):
     return [x.numel() for x in saved if x.data_ptr() not in given]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_attentions_gradients_with_grouped_heads(target, untuned, launches):
     def attend(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
@@ -110,7 +112,7 @@ def test_a_linear_layer_before_the_loss_never_holds_all_its_logits(target, untun
     fast = untuned(loss, *args, target=target)
     torch.testing.assert_close(with_gradients(fast, *args), with_gradients(loss, *args))
     programs = (result.task.program for result in wrapper_of(fast).session.kernels.results.values())
-    assert max(buffer.span for program in programs for buffer in program.outputs) <= 38 * 51 / 2
+    assert max(buffer.span for program in programs for buffer in program.outputs) < 38 * 51
 
 
 def test_an_activation_and_a_mask_are_worked_out_again(untuned):

@@ -14,7 +14,7 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from torch_autosched.graph.constants import MOST_CONSTANT_ELEMENTS, constant_nodes, may_escape
-from torch_autosched.graph.nodes import IS_EXCLUDED, first_argument, is_static, value_of
+from torch_autosched.graph.nodes import IS_EXCLUDED, first_argument, is_pointwise, is_static, tensors_of, value_of
 from torch_autosched.graph.passes.editor import Editor
 
 aten = torch.ops.aten
@@ -25,7 +25,7 @@ _FROM_NOTHING = {aten.ones.default: 1, aten.zeros.default: 0, aten.full.default:
 def detach_fills(module: GraphModule) -> GraphModule:
     fills = [node for node in module.graph.nodes if node.target in _FROM_NOTHING and _is_plain(node)]
     unanchored = set(fills) - constant_nodes(module.graph) if fills else set()
-    if not unanchored and not any(map(_waits_needlessly, module.graph.nodes)):
+    if not unanchored and not any(_waits_needlessly(node) or _is_number(node) for node in module.graph.nodes):
         return module
     return Editor(module, lambda editor, node: (_anchored if node in unanchored else _as_full)(editor, node)).edited()
 
@@ -48,7 +48,16 @@ def _waits_needlessly(node: Node) -> bool:
     return is_constant and not is_static(value_of(first_argument(node)))
 
 
+def _is_number(node: Node) -> bool:
+    """`vmap` makes a tensor of a Python number, which is on the CPU wherever its reader is."""
+    is_cast = node.target is aten._to_copy.default and isinstance(node.args[0], int | float)
+    return is_cast and len(node.users) == 1 and all(map(is_pointwise, node.users))
+
+
 def _as_full(editor: Editor, node: Any) -> Node | None:
+    if _is_number(node):
+        device = tensors_of(next(iter(node.users)))[0].device
+        return editor.call(aten.full.default, [], node.args[0], dtype=value_of(node).dtype, device=device)
     if not _waits_needlessly(node):
         return None
     result = value_of(node)
