@@ -149,3 +149,15 @@ def test_a_view_of_a_written_input_with_gaps_shows_its_own_elements(write, read,
     args = memory[:, 1:25:2], x
     assert_acts_like(untuned(function, args, dynamic=True), function, args)
     assert launches
+
+
+@pytest.mark.parametrize("is_gathered", [False, True])
+def test_a_product_that_prefetches_can_write_each_tile_into_a_cache(is_gathered):
+    def write(x, w, cache, at):
+        return cache.index_copy_(0, at, x @ w) if is_gathered else cache.copy_(x @ w)
+
+    args = torch.randn(4, 3), torch.randn(3, 32), torch.randn(4, 32), torch.tensor([2, 0, 3, 1])
+    (task,) = tas.extract_tasks(write, args)
+    for space in tas.RuleSpace().generate(task):
+        ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
+        torch.testing.assert_close(tas.build(space)(*ours[: 3 + is_gathered]), write(*theirs))

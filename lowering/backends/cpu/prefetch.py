@@ -78,8 +78,8 @@ def _epilogue_lines(epilogue: Statement, reduction: Statement, tile: RegisterTil
     if shared + tile.loops != reduction.loops or not (own := [loop.var for loop in epilogue.loops[len(shared) :]]):
         return
     step = _position([loop for loop in tile.loops if loop.kind != "unrolled"])
-    for access in (*loads(epilogue.value), epilogue.store):
-        if access.offset.vars.issuperset(own):
+    for access in (*loads(epilogue.value), epilogue.place or epilogue.store):  # a write's own result has no memory
+        if isinstance(access, Load) and access.offset.vars.issuperset(own):
             lanes = (v for v in access.offset.vars - {loop.var for loop in epilogue.loops} if not isinstance(v, Size))
             offset = access.offset.substitute(_digits(step, own) | dict.fromkeys(lanes, ZERO))
             yield Prefetch(access.buffer, offset, less_than(step, prod(var.extent for var in own)))
