@@ -151,13 +151,17 @@ def test_a_view_of_a_written_input_with_gaps_shows_its_own_elements(write, read,
     assert launches
 
 
-@pytest.mark.parametrize("is_gathered", [False, True])
-def test_a_product_that_prefetches_can_write_each_tile_into_a_cache(is_gathered):
-    def write(x, w, cache, at):
-        return cache.index_copy_(0, at, x @ w) if is_gathered else cache.copy_(x @ w)
+def test_a_product_that_prefetches_can_write_each_tile_into_a_cache():
+    def write(bias, x, w, cache, at):
+        return cache.index_copy_(0, at, torch.addmm(bias, x, w))
 
-    args = torch.randn(4, 3), torch.randn(3, 32), torch.randn(4, 32), torch.tensor([2, 0, 3, 1])
-    (task,) = tas.extract_tasks(write, args)
-    for space in tas.RuleSpace().generate(task):
-        ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
-        torch.testing.assert_close(tas.build(space)(*ours[: 3 + is_gathered]), write(*theirs))
+    args = torch.randn(32), torch.randn(4, 3), torch.randn(3, 32), torch.randn(5, 32), torch.tensor([2, 0, 3, 1])
+    sch = tas.Schedule(*tas.extract_tasks(write, args))
+    _, columns, depth = sch.get_loops(sch.get_block("addmm"))
+    tiles, lanes = sch.split(columns, [None, 8])
+    sch.reorder(tiles, depth, lanes)
+    sch.compute_inline(sch.get_block("addmm_bias"))
+    sch.reverse_compute_at(sch.get_block("index_copy"), tiles)
+    sch.vectorize(lanes)
+    sch.annotate(tiles, "prefetch", 1)
+    torch.testing.assert_close(tas.build(sch)(*copy.deepcopy(args)), write(*copy.deepcopy(args)))
