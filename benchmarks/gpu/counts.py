@@ -55,13 +55,16 @@ def _counted(call, generated):
     """Each launch's name and bytes. `generated` are those of the Triton kernels, as their compiler gives them."""
     from simulated_gpu import timeline
 
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
     with timeline.ledger() as launches:
         call()
     library = [(launch.name, traffic.of_aten(launch)) for launch in launches if launch.arguments is not None]
     if len(library) + len(generated) != len(launches):
         raise RuntimeError(f"{len(launches) - len(library)} Triton kernels ran, and {len(generated)} were compiled")
+    # The ledger keeps the library's tensors alive, so the peak of memory is that of another call.
+    del launches
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    call()
     return library + generated
 
 

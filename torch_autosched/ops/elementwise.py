@@ -25,7 +25,13 @@ TAKING_FORMULAS = frozenset(
     overload
     for packet in (aten.add, aten.sub, aten.rsub, aten.mul, aten.div)
     for overload in (packet.Tensor, packet.Scalar)
-) | {aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default, aten.full_like.default}
+) | {
+    aten.true_divide.Tensor,
+    aten.clamp.default,
+    aten.clamp_min.default,
+    aten.clamp_max.default,
+    aten.full_like.default,
+}
 
 
 def element(value: Operand | Number | Size | Expr, dtype: DType, indices: Sequence[Index]) -> Expr:
@@ -98,7 +104,7 @@ def scaling(name: str) -> Callable[..., None]:
 
 
 define_op(aten.mul.Tensor, aten.mul.Scalar)(scaling("mul"))
-define_op(aten.div.Tensor, aten.div.Scalar)(scaling("div"))
+define_op(aten.div.Tensor, aten.div.Scalar, aten.true_divide.Tensor)(scaling("div"))
 
 
 @elementwise(aten.trunc.default)
