@@ -116,7 +116,7 @@ def test_flex_attention_is_one_kernel_that_skips_masked_blocks(target, database,
 
     def attend(q, k, v):
         return flex_attention(
-            q, k, v, lambda score, b, h, i, j: score - slopes[h] * (j - i) / 64, mask, enable_gqa=True
+            q, k, v, lambda score, b, h, i, j: score - slopes[h] * (j - i) / 8 / 8, mask, enable_gqa=True
         )
 
     fast = tas.optimize(attend, (q, k, v), target=target, trials=0, library=False, database=database)

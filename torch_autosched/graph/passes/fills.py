@@ -49,9 +49,11 @@ def _waits_needlessly(node: Node) -> bool:
 
 
 def _is_number(node: Node) -> bool:
-    """`vmap` makes a tensor of a Python number, which is on the CPU wherever its reader is."""
+    """`vmap` makes a tensor of a Python number, which is on the CPU wherever its readers are."""
     is_cast = node.target is aten._to_copy.default and isinstance(node.args[0], int | float)
-    return is_cast and len(node.users) == 1 and all(map(is_pointwise, node.users))
+    if not is_cast or not all(map(is_pointwise, node.users)):
+        return False
+    return len({tensor.device for user in node.users for tensor in tensors_of(user)}) == 1
 
 
 def _as_full(editor: Editor, node: Any) -> Node | None:
