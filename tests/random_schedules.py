@@ -63,7 +63,7 @@ _NEEDING_DENSE_TENSORS = (_grouped_heads, _gradients_of_a_norm)  # strides pick 
 
 # Each function with its arguments' dimensions, in order of first use. One that gives several tasks is passed over.
 # An argument after "=" is written to. One after "@" holds distinct positions below n, and one after "%" any.
-# "~" makes it channels-last.
+# "~" makes it channels-last, and "+" at least 1, as a row's statistics must be for its weights to stay below 1.
 WORKLOADS = [
     (lambda a, b: a @ b, "mk kn"),
     (lambda a, b: a.bmm(b), "bmk bkn"),
@@ -116,7 +116,7 @@ WORKLOADS = [
     (lambda a, held, at: held.scatter_reduce(1, at.expand_as(a), a.cos(), "amax"), "ms mn %s"),
     *[(_momentum, "=mn =mn mn")] * 2,
     *[(_gradients_of_a_norm, "mk mk m1 m1 k")] * 3,
-    *[(_gradients_of_attention, "1bmk 1bmk 1bm 1bmk 1bmk 1bmk")] * 2,
+    *[(_gradients_of_attention, "1bmk 1bmk +1bm 1bmk 1bmk 1bmk")] * 2,
     *[(_attention_with_dropout, "1bmk 1bnk 1bnk %2")] * 2,
 ]
 
@@ -148,7 +148,9 @@ def _sizes(rng):
 
 
 def _argument(rng, dims, sizes, plain):
-    shape = [sizes[name] for name in dims.lstrip("=@%~")]
+    shape = [sizes[name] for name in dims.lstrip("=@%~+")]
+    if dims.startswith("+"):
+        return torch.rand(shape) + 1
     if dims.startswith("%"):
         return torch.tensor(rng.choices(range(sizes["n"]), k=shape[0]), dtype=torch.int32 if "2" in dims else None)
     if dims.startswith("@"):
