@@ -8,8 +8,10 @@ from math import prod
 
 import torch
 
-from fuzzer.operators import HEAVY, LIGHT, OPERATORS, Unsuitable, update
+from fuzzer.operators import HEAVY, LIGHT
 from fuzzer.programs import LAYOUTS, Input, Modes, Program, Step, make_input, namespace
+from fuzzer.steps import OPERATORS, Unsuitable
+from fuzzer.writes import update
 
 SIZES = (1, 1, 2, 2, 3, 3, 4, 4, 5, 7, 8, 9, 12, 13, 16, 17, 33)
 FLOATS = (torch.float32,) * 8 + (torch.float64, torch.float16, torch.bfloat16)

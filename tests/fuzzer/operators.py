@@ -1,29 +1,16 @@
 """What programs are made of. Each function adds one step, or the few that models often have together.
 
-A new operator joins the fuzzer here. A new graph pass or fusion rule needs steps that give it something to do.
+A new operator joins the fuzzer here, or in `writes.py`.
+A new graph pass or fusion rule needs steps that give it something to do.
 """
 
 import torch
 
-OPERATORS = {}  # with their weights
-SOME_RANK = range(1, 6)
+from fuzzer.steps import SOME_RANK, WIDTHS, Unsuitable, one_of, operator
+from fuzzer.writes import write_to_a_cache
+
 _NUMBERS = ("2", "3", "-1", "0", "1", "0.5", "-1.5", "0.1", "1e-3", "100", "1000", "-0.0", "True")
 _FLOAT_TYPES = ("float32", "float32", "float64", "float16", "bfloat16")
-_WIDTHS = (1, 2, 3, 4, 5, 8, 13, 16, 17)
-
-
-class Unsuitable(Exception):
-    """The operands that were drawn do not suit the operator."""
-
-
-def operator(weight):
-    return lambda function: OPERATORS.update({function: weight}) or function
-
-
-def _one_of(b, options, **names):
-    """Adds one of the lines of `options`, which are also parted by semicolons."""
-    sources = [source.strip() for line in options.strip().splitlines() for source in line.split(";")]
-    return b.add(b.rng.choice(sources).format(**names))
 
 
 @operator(10)
@@ -40,7 +27,7 @@ def unary(b):
     """
     x = b.pick()
     # At NaN, the gradient of PyTorch's hardswish depends on whether a vector or a scalar loop comes to that element.
-    _one_of(b, options, x=x, number=f"{x}.nan_to_num(0, 9, -9)" if b.modes.autograd == "backward" else x)
+    one_of(b, options, x=x, number=f"{x}.nan_to_num(0, 9, -9)" if b.modes.autograd == "backward" else x)
 
 
 @operator(7)
@@ -51,7 +38,7 @@ def with_a_number(b):
         {x} * {x}.numel(); {x}.add({n}, alpha=2); {x}.masked_fill({x} < 0, {n}); torch.where({x} > 0, {x}, {n})
         {x}.fmod({n}); {x}.div({n}, rounding_mode="trunc"); {x} << 2; {x} >> 1; torch.full_like({x}, {n})
     """
-    _one_of(b, options, x=b.pick(), n=b.rng.choice(_NUMBERS), m=b.rng.choice(_NUMBERS))
+    one_of(b, options, x=b.pick(), n=b.rng.choice(_NUMBERS), m=b.rng.choice(_NUMBERS))
 
 
 _BINARY = """
@@ -66,17 +53,17 @@ _BINARY = """
 
 @operator(12)
 def binary(b):
-    _one_of(b, _BINARY, x=(x := b.pick()), y=b.partner(x))
+    one_of(b, _BINARY, x=(x := b.pick()), y=b.partner(x))
 
 
 @operator(2)
 def rows_of_flat_inputs(b):
     """Each has as many rows as its length allows, which may be one."""
     width, rng = b.rng.choice([2, 3, 4, 8]), b.rng
-    rows = [rng.choice(_WIDTHS) for _ in range(b.count)]
+    rows = [rng.choice(WIDTHS) for _ in range(b.count)]
     lengths = [[[rng.choice([1, count, count]) * width] for count in rows] for _ in range(2)]
     x, y = (b.add(f"{b.input([each[0], each[0], *each[2:]], b.float)}.view(-1, {width})") for each in lengths)
-    _one_of(b, _BINARY, x=x, y=y)
+    one_of(b, _BINARY, x=x, y=y)
 
 
 @operator(3)
@@ -87,7 +74,7 @@ def conversion(b):
     options += (
         "; {x}.nan_to_num().abs().clamp_max(99).to(torch.{i})" if x.dtype.is_floating_point else "; {x}.to(torch.{i})"
     )
-    _one_of(b, options, x=x, f=b.rng.choice(_FLOAT_TYPES), i=integer)
+    one_of(b, options, x=x, f=b.rng.choice(_FLOAT_TYPES), i=integer)
 
 
 @operator(1)
@@ -96,13 +83,13 @@ def widened(b):
     x = b.pick(SOME_RANK, floating=True)
     wide = b.add(f"{x}.to(torch.{'float32' if x.dtype.itemsize < 4 else 'float64'})")
     options = "{y} * {y}.square().mean(-1, True).add(1).rsqrt(); {y}.amax(0) + {y}.sum(0); {y}[[0]] - {y}.softmax(-1)"
-    _one_of(b, options, y=wide)
+    one_of(b, options, y=wide)
 
 
 @operator(0.5)
 def as_bytes(b):
     """Only of exact values, as the bytes would show each rounding."""
-    _one_of(b, "{x}.view(torch.uint8); {x}.amax(-1, keepdim=True).view(torch.uint8)", x=b.fresh(b.rng.randint(1, 3)))
+    one_of(b, "{x}.view(torch.uint8); {x}.amax(-1, keepdim=True).view(torch.uint8)", x=b.fresh(b.rng.randint(1, 3)))
 
 
 @operator(10)
@@ -117,7 +104,7 @@ def view(b):
         {x}.unfold({d}, 2, 1); {x}[..., : {x}.shape[-1] // 2]; {x}.view(-1)
     """
     order = rng.sample(range(x.rank), x.rank)
-    _one_of(b, options, x=x, d=b.dim(x), e=b.dim(x), order=order, k=rng.choice([2, 3, 4]), i=rng.choice([0, -1]))
+    one_of(b, options, x=x, d=b.dim(x), e=b.dim(x), order=order, k=rng.choice([2, 3, 4]), i=rng.choice([0, -1]))
 
 
 @operator(7)
@@ -131,14 +118,14 @@ def reduction(b):
         {x} - {x}.mean({d}, True); {x} / ({x}.abs().amax({d}, True) + 1); {x}.logsumexp({d}, {keep})
         {x}.norm(2, {d}, {keep}); {x}.norm(1, {d}); torch.linalg.vector_norm({x}, torch.inf); F.normalize({x}, dim={d})
     """
-    _one_of(b, options, x=x, d=b.dim(x), keep=b.rng.random() < 0.5, i=b.rng.randrange(2))
+    one_of(b, options, x=x, d=b.dim(x), keep=b.rng.random() < 0.5, i=b.rng.randrange(2))
 
 
 @operator(4)
 def normalisation(b):
     x, kind = b.pick(SOME_RANK, floating=True), b.rng.random()
     if kind < 0.5:
-        _one_of(b, "{x}.softmax({d}); {x}.log_softmax({d}); F.rms_norm({x}, {x}.shape[-1:], eps=0.01)", x=x, d=b.dim(x))
+        one_of(b, "{x}.softmax({d}); {x}.log_softmax({d}); F.rms_norm({x}, {x}.shape[-1:], eps=0.01)", x=x, d=b.dim(x))
     elif kind < 0.75:
         weight, bias = (b.weight([x.fixed_size(-1)], x.dtype, "normal") for _ in range(2))
         b.add(f"F.layer_norm({x}, {x}.shape[-1:], {weight}, {b.rng.choice([bias, None])}, 0.01)")
@@ -160,7 +147,7 @@ def _batch_norm(b, x):
 
 
 def _linear(b, x, width=None, has_bias=None):
-    width, has_bias = width or b.rng.choice(_WIDTHS), b.rng.random() < 0.5 if has_bias is None else has_bias
+    width, has_bias = width or b.rng.choice(WIDTHS), b.rng.random() < 0.5 if has_bias is None else has_bias
     weight = b.weight([width, x.fixed_size(-1)], x.dtype)
     return b.add(f"F.linear({x}, {weight}, {b.weight([width], x.dtype) if has_bias else None})")
 
@@ -174,25 +161,25 @@ def linear(b):
 def projections(b):
     """As attention's queries and keys are, of one tensor or of two."""
     x = b.pick((2, 3), floating=True) if b.rng.random() < 0.3 else b.fresh(b.rng.choice([2, 3]), b.float)
-    width, has_bias = b.rng.choice(_WIDTHS), b.rng.random() < 0.5
+    width, has_bias = b.rng.choice(WIDTHS), b.rng.random() < 0.5
     first, second = (_linear(b, y, width, has_bias) for y in (x, b.sibling(x) if b.rng.random() < 0.7 else x))
-    _one_of(b, "{p} @ {q}.mT; torch.cat([{p}, {q}], -1); F.silu({p}) * {q}; {q}", p=first, q=second)
+    one_of(b, "{p} @ {q}.mT; torch.cat([{p}, {q}], -1); F.silu({p}) * {q}; {q}", p=first, q=second)
 
 
 @operator(1.5)
 def gated(b):
-    x, width = b.pick((2, 3), floating=True), b.rng.choice(_WIDTHS)
+    x, width = b.pick((2, 3), floating=True), b.rng.choice(WIDTHS)
     gate, up = (_linear(b, x, width) for _ in range(2))
-    _one_of(b, "F.silu({g}) * {u}; {u} * F.gelu({g}); {g} - {u}", g=gate, u=up)
+    one_of(b, "F.silu({g}) * {u}; {u} * F.gelu({g}); {g} - {u}", g=gate, u=up)
 
 
 @operator(1)
 def scaled_channels(b):
     """A short vector that takes some work, for a much larger tensor."""
-    x = b.input([[9, 8, b.rng.choice(_WIDTHS)]] * b.count, b.float)
+    x = b.input([[9, 8, b.rng.choice(WIDTHS)]] * b.count, b.float)
     scale = b.input([shape[-1:] for shape in x.shapes], b.float, "positive")
     y = _linear(b, x, x.fixed_size(-1)) if b.rng.random() < 0.5 else x
-    _one_of(b, "{y} * {s}.rsqrt(); {y} * {s}.log() + {s}.sin(); {y} - {s}.exp()", y=y, s=scale)
+    one_of(b, "{y} * {s}.rsqrt(); {y} * {s}.log() + {s}.sin(); {y} - {s}.exp()", y=y, s=scale)
 
 
 @operator(2.5)
@@ -214,14 +201,14 @@ def rotary_projections(b):
         {y}[..., :{h}].sigmoid() * {y}[..., {h}:]; torch.stack([-{y}[..., 1::2], {y}[..., ::2]], -1).flatten(-2)
     """
     for y in heads[:2]:
-        rotated = _one_of(b, options, y=y, h=half, cos=cos, sin=sin)
+        rotated = one_of(b, options, y=y, h=half, cos=cos, sin=sin)
     if rng.random() < 0.4:
-        _write_to_a_cache(b, rotated)
+        write_to_a_cache(b, rotated)
 
 
 @operator(5)
 def product(b):
-    x, width = b.pick(SOME_RANK, floating=b.rng.random() < 0.95), b.rng.choice(_WIDTHS)
+    x, width = b.pick(SOME_RANK, floating=b.rng.random() < 0.95), b.rng.choice(WIDTHS)
     is_batched, columns = b.rng.random() < 0.4, b.rng.choice([[width]] * 5 + [[]])
     y = b.input([[*shape[:-2] * (is_batched and bool(columns)), shape[-1], *columns] for shape in x.shapes], x.dtype)
     options = "{x} @ {y}; {x} @ {y}; {x} @ {y}" + "; {x} @ {x}.mT" * (x.rank > 1)
@@ -229,12 +216,12 @@ def product(b):
         options += "; ({x}[..., None] * {y} * 0.5).sum(-2); ({x}[..., None] * {y} * {y}[:, :1]).sum(-2)"
         options += "; ({x}[..., None] * {y} * {y}[:, :1] ** 2).sum(-2)"
     options += "; torch.addmm({y}[0], {x}, {y}, beta=-2, alpha=0.5)" * (x.rank == 2)
-    _one_of(b, options, x=x, y=y)
+    one_of(b, options, x=x, y=y)
 
 
 @operator(2)
 def attention(b):
-    q, keys, width = b.pick((2, 3, 4), floating=True), b.rng.choice(_WIDTHS), b.rng.choice(_WIDTHS)
+    q, keys, width = b.pick((2, 3, 4), floating=True), b.rng.choice(WIDTHS), b.rng.choice(WIDTHS)
     k = b.input([[*shape[:-2], keys, shape[-1]] for shape in q.shapes], q.dtype, "normal")
     v = b.input([[*shape[:-2], keys, width if q.rank < 4 else shape[-1]] for shape in q.shapes], q.dtype)
     mask = b.input([[shape[-2], keys] for shape in q.shapes], q.dtype, "normal")
@@ -245,7 +232,7 @@ def attention(b):
         F.scaled_dot_product_attention({finite}, {k}, {v}, dropout_p=1e-9, is_causal={causal})
     """
     finite = f"{q}.nan_to_num(0, 9, -9)" if q.name.startswith("v") else q  # of NaN, PyTorch's kernel may make zeros
-    _one_of(b, options, q=q, finite=finite, k=k, v=v, m=mask, causal=b.rng.random() < 0.5)
+    one_of(b, options, q=q, finite=finite, k=k, v=v, m=mask, causal=b.rng.random() < 0.5)
 
 
 @operator(0.5)
@@ -284,7 +271,7 @@ def pooling(b):
         F.adaptive_max_pool2d({x}, 2); F.max_pool3d({x}, 2, 1, 1); F.avg_pool3d({x}, 2, 2, 1)
         F.adaptive_avg_pool3d({x}, 2); F.adaptive_max_pool3d({x}, (1, 2, 3))
     """
-    _one_of(b, options, x=b.pick((3, 4), floating=True))
+    one_of(b, options, x=b.pick((3, 4), floating=True))
 
 
 @operator(2)
@@ -298,7 +285,7 @@ def resizing(b):
     """
     x = b.pick((3, 4), floating=True)
     slopes = b.weight([b.rng.choice([1, x.fixed_size(1)])], x.dtype)
-    _one_of(b, options, x=x, linear="linear" if x.rank == 3 else "bilinear", slopes=slopes)
+    one_of(b, options, x=x, linear="linear" if x.rank == 3 else "bilinear", slopes=slopes)
 
 
 @operator(2)
@@ -307,28 +294,7 @@ def scan(b):
         {x}.cumsum({d}); {x}.cumsum({d}); {x}.clamp(-2, 2).cumprod({d}); {x}.logcumsumexp({d})
         {x}.detach().topk({k}, {d}, {largest})[0]
     """  # PyTorch leaves open which of equal elements `topk` takes, and so its positions and its gradient
-    _one_of(b, options, x=(x := b.pick(SOME_RANK)), d=b.dim(x), k=b.rng.randint(1, 3), largest=b.rng.random() < 0.7)
-
-
-@operator(3)
-def scattering(b):
-    """Several values may have one place."""
-    x, rng = b.pick(SOME_RANK), b.rng
-    dim, length = b.dim(x) % x.rank, rng.choice(_WIDTHS)
-    held = b.input([[*shape[:dim], length, *shape[dim + 1 :]] for shape in x.shapes], x.dtype)
-    limits, is_whole = (length,) * b.count, rng.random() < 0.5
-    at = b.input([shape if is_whole else [shape[dim]] for shape in x.shapes], torch.int64, limits)
-    by_element = """
-        {h}.scatter_add({d}, {i}, {x}); torch.zeros_like({h}).scatter_add({d}, {i}, {x}); {h}.scatter({d}, {i}, 2)
-        {h}.scatter_reduce({d}, {i}, {x}, {reduce!r}, include_self={keeps})
-    """
-    by_slice = """
-        {h}.index_add({d}, {i}, {x}); torch.zeros_like({h}).index_add({d}, {i}, {x}, alpha=2)
-        {h}.transpose(0, {d}).index_put(({i} - 1,), {x}.transpose(0, {d}), accumulate=True); {h}.index_fill({d}, {i}, 3)
-        {h}.select_scatter({x}.select({d}, 0), {d}, -1); {h}.slice_scatter({x}.narrow({d}, 0, 1), {d}, 0, 1)
-    """
-    settings = {"reduce": rng.choice(["sum", "mean", "amax", "amin"]), "keeps": rng.random() < 0.5}
-    _one_of(b, by_element if is_whole else by_slice, h=held, d=dim, i=at, x=x, **settings)
+    one_of(b, options, x=(x := b.pick(SOME_RANK)), d=b.dim(x), k=b.rng.randint(1, 3), largest=b.rng.random() < 0.7)
 
 
 @operator(5)
@@ -340,13 +306,13 @@ def gathering(b):
     limits = tuple(shape[dim] for shape in x.shapes)
     if kind < 0.5:
         index = b.input([[*shape[:dim], count, *shape[dim + 1 :]] for shape in x.shapes], torch.int64, limits)
-        _one_of(
+        one_of(
             b, "{x}.gather({d}, {i}); {x}.gather({d}, {i}); {x}.log_softmax({d}).gather({d}, {i})", x=x, d=dim, i=index
         )
     else:
         index = b.input([[count]] * b.count, torch.int64, limits)
         options = "{x}.index_select({d}, {i})" if dim else "{x}[{i}]; {x}[{i} - 1]; F.embedding({i}, {x})"
-        _one_of(b, options, x=x, d=dim, i=index)
+        one_of(b, options, x=x, d=dim, i=index)
 
 
 @operator(1)
@@ -357,14 +323,14 @@ def bags(b):
         F.embedding_bag({i}, {t}, mode={mode!r}); F.embedding_bag({i}, {t}, mode={mode!r}, padding_idx=0)
         F.embedding_bag({i}.flatten(), {t}, torch.arange(4, device={i}.device) // 2 * 2, mode={mode!r})
     """
-    _one_of(b, options, i=ids, t=f"{table}.nan_to_num()", mode=mode)  # PyTorch's maximum sees only some NaNs
+    one_of(b, options, i=ids, t=f"{table}.nan_to_num()", mode=mode)  # PyTorch's maximum sees only some NaNs
 
 
 @operator(2)
 def cross_entropy(b):
     x = b.pick((2,), floating=True)
     if b.rng.random() < 0.5:  # so that only the loss sees the logits
-        weight, bias = b.weight([width := b.rng.choice(_WIDTHS), x.fixed_size(1)], x.dtype), b.weight([width], x.dtype)
+        weight, bias = b.weight([width := b.rng.choice(WIDTHS), x.fixed_size(1)], x.dtype), b.weight([width], x.dtype)
         labels = b.input([shape[:1] for shape in x.shapes], torch.int64, (width,) * b.count)
         b.add(f"F.cross_entropy(F.linear({x}, {weight}, {b.rng.choice([bias, None])}), {labels}, ignore_index=1)")
         return
@@ -377,7 +343,7 @@ def cross_entropy(b):
 def one_token(b):
     """As a classifier's last layer, of which only one row is kept."""
     y = _linear(b, b.pick((2, 3), floating=True))
-    y = _one_of(b, "{y}.tanh(); F.layer_norm({y}, {y}.shape[-1:], eps=0.01); {y} * {z}", y=y, z=b.partner(y))
+    y = one_of(b, "{y}.tanh(); F.layer_norm({y}, {y}.shape[-1:], eps=0.01); {y} * {z}", y=y, z=b.partner(y))
     b.add(f"{y}[..., {b.rng.choice([0, -1])}, :]")
 
 
@@ -389,7 +355,7 @@ def moving(b):
         F.pad({x}, (1, 2)); F.pad({x}, (2, -1), value=3); {x}.repeat(2, *[1] * ({x}.dim() - 1), 2)
         {x}.tril(); {x}.triu(1); F.glu({x}, {d}); {x}.roll(1, {d}); {x}.roll(2)
     """
-    _one_of(b, options, x=x, y=b.partner(x), d=b.dim(x))
+    one_of(b, options, x=x, y=b.partner(x), d=b.dim(x))
 
 
 @operator(2)
@@ -401,14 +367,14 @@ def constant(b):
         {x} * {x}.new_ones(()); {x} + {x}.new_zeros(1, dtype=torch.int32)
         {x}[torch.arange(len({x}), device={x}.device)]
     """
-    _one_of(b, options, x=b.pick(SOME_RANK))
+    one_of(b, options, x=b.pick(SOME_RANK))
 
 
 @operator(1.5)
 def of_weights_alone(b):
     x = b.pick(SOME_RANK, floating=True)
     options = "{x} * {w}.softmax(0); {x} + {w}.exp() / {w}.abs().sum(); {x} * {w}[:1]"
-    _one_of(b, options, x=x, w=b.weight([x.fixed_size(-1)], x.dtype))
+    one_of(b, options, x=x, w=b.weight([x.fixed_size(-1)], x.dtype))
 
 
 @operator(2)
@@ -421,72 +387,13 @@ def random_numbers(b):
         torch.where(torch.randn({x}.shape, device={x}.device) < 9, {x}, 0)
         {x} * torch.ops.torch_autosched.uniform({seed}, {x}.shape)
     """
-    _one_of(b, options, x=x, seed=seed)
+    one_of(b, options, x=x, seed=seed)
 
 
 @operator(2)
 def left_to_pytorch(b):
     x = b.pick(SOME_RANK)
-    _one_of(b, "{x}.cummax({d})[0]; {x}.sort({d})[0]; {x}.atan(); {x}.asinh()", x=x, d=b.dim(x))
-
-
-@operator(3)
-def write(b):
-    x = b.pick()
-    # Frozen weights are changed between calls. An operand that overlaps its destination gives any result.
-    if any(tensor.untyped_storage().data_ptr() in b.weight_addresses for tensor in x.tensors):
-        raise Unsuitable
-    options = """
-        {x}.mul_(2); {x}.add_({y}.clone()); {x}.relu_(); {x}.copy_({y}.clone()); {x}.zero_(); {x}.clamp_(0, 1)
-        {x}.masked_fill_({y} > 0, 1); {x}[..., :1].fill_(3); {x}[::2].neg_()
-    """
-    _one_of(b, options, x=x, y=b.partner(x, x.dtype))
-
-
-@operator(0.3)
-def update(b):
-    """As an optimizer's step: each of a few tensors is changed by way of the others' old or new values."""
-    rng, count = b.rng, b.input([[]] * b.count, torch.float32, "positive")
-    rate = b.add(f"1 - 0.5 ** {count}.add_(1)")
-    options = """
-        {x}.lerp_({y}, 0.1); {x}.mul_(0.9).add_({y} + {z}); {x}.addcmul_({y}, {y}, value=0.5); {x}.sub_({y} * {rate})
-        {x}.addcdiv_({y}, {z}.abs().sqrt() + 1); {x}.copy_({y}.tanh() - {z}); {x} * {y}
-        (torch._foreach_add_([{x}, {y}], [{z}, {z}], alpha=2), {x})[1]
-        (torch._foreach_mul_([{x}, {y}], {rate}), {y})[1]
-    """
-    for _ in range(rng.randint(1, 3)):
-        shapes, dtype = b.fresh(dtype=b.float).shapes, b.float
-        tensors = [b.input(shapes, dtype) for _ in range(3)]
-        for _ in range(rng.randint(2, 4)):
-            _one_of(b, options, rate=rate, **dict(zip("xyz", rng.sample(tensors, 3))))
-
-
-@operator(3)
-def cache(b):
-    _write_to_a_cache(b, b.pick(SOME_RANK))
-
-
-def _write_to_a_cache(b, x):
-    """The cache is longer than `x` along one axis. Its old values may be read before the write, and its new after."""
-    dim, spare = b.dim(x) % x.rank, b.rng.choice([0, 1, 3, 8])
-    counts = [shape[dim] for shape in x.shapes]
-    shapes = [[*shape[:dim], shape[dim] + spare, *shape[dim + 1 :]] for shape in x.shapes]
-    held, at = b.input(shapes, x.dtype), b.distinct_positions(counts, [count + spare for count in counts])
-    if b.modes.autograd == "backward":  # a leaf may not be written
-        held = b.add(f"{held}.clone()")
-    if b.rng.random() < 0.25:
-        _one_of(b, "{c} * 2; {c}.sum({d}); {c}.transpose(0, -1)", c=held, d=dim)
-    options = """
-        {c}.index_copy_({d}, {i}, {x}); {c}.index_copy_({d}, {i}, {x})
-        {c}.narrow({d}, {start}, {x}.shape[{d}]).copy_({x})
-        {c}.transpose(0, {d}).index_put_(({i},), {x}.transpose(0, {d})); {c}.index_add_({d}, {i}, {x})
-        {c}.scatter_({d}, {i}.view(-1, {ones}).expand_as({x}), {x}); {c}.select({d}, -1).copy_({x}.select({d}, 0))
-        {c}.narrow({d}, {start}, {x}.shape[{d}]).add_({x}); {c}.index_fill_({d}, {i}, 2)
-    """
-    ones = "1, " * (x.rank - 1 - dim)
-    _one_of(b, options, c=held, d=dim, i=at, x=x, start=b.rng.randint(0, spare), ones=ones)
-    if b.rng.random() < 0.5:
-        _one_of(b, "{c} + 1; {c}.amax({d}); {c} @ {c}.mT", c=held, d=dim)
+    one_of(b, "{x}.cummax({d})[0]; {x}.sort({d})[0]; {x}.atan(); {x}.asinh()", x=x, d=b.dim(x))
 
 
 @operator(1.5)
