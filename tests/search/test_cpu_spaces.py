@@ -105,3 +105,19 @@ def test_one_query_reads_its_values_in_vectors():
     for kernel in kernels(task, "vectorize", drawn=0):
         assert "gathered" not in kernel.source
         assert_matches(kernel(*args), F.scaled_dot_product_attention, *args)
+
+
+@pytest.mark.parametrize(
+    ("function", "rows", "length"),
+    [
+        (lambda x, w: (x @ w.t()).tanh(), 1031, 131),
+        (lambda x, w: (x * w).sum(1).view(2, -1).t().contiguous(), 512, 256),
+        (lambda x, w: F.silu(x @ w[:517].t()) * (x @ w[517:].t()), 1034, 270),
+    ],
+)
+def test_a_matrix_times_a_vector_reads_several_streams(function, rows, length, limits):
+    args = torch.randn(1, length) / 8, torch.randn(rows, length)
+    (task,) = tas.extract_tasks(function, args, target="cpu")
+    task = replace(task, target=replace(task.target, limits=replace(limits or task.target.cpu, threads=3)))
+    for kernel in kernels(task, "sch.unroll", drawn=1):
+        assert_matches(call(kernel, task, *args), function, *args)

@@ -37,8 +37,9 @@ INLINE long at_least(long x, long limit) { return x > limit ? x : limit; }
 INLINE long inside(long x, long size) { return at_most(at_least(x < 0 ? x + size : x, 0), size - 1); }
 """
 
-# In these, $V is the register type, $B the integers of its width, $M a bool, $R the type in memory, $S one
-# element of that, $E one lane and $N the lane count. `@name` is a helper, `@name:f32` one of another type.
+# In these, $V is the register type, $B the integers of its width, $M a bool, $R the type in memory, $I the
+# integers of that width, $S one element of $R, $E one lane and $N the lane count. `@name` is a helper, `@name:f32` one
+# of another type.
 _HELPERS = {
     "splat": "$V $F($E x) { return x - ($V){0}; }",
     "lane_numbers": "$V $F(void) { return ($V){$LANES}; }",
@@ -141,6 +142,14 @@ _X86_HELPERS = {
         "__AVX512BF16__",
         '__asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));\n    return c;',
     ),
+    # GCC would widen each half of the vector on its own.
+    ("widen", DType.bfloat16, 16): (
+        "__AVX512F__",
+        "return ($V)(__builtin_ia32_pmovzxwd512_mask(($I)x, ($B){0}, -1) << 16);",
+    ),
+    ("widen", DType.bfloat16, 8): ("__AVX2__", "return ($V)(__builtin_ia32_pmovzxwd256(($I)x) << 16);"),
+    ("widen", DType.float16, 16): ("__AVX512F__", "return __builtin_ia32_vcvtph2ps512_mask(($I)x, ($V){0}, -1, 4);"),
+    ("widen", DType.float16, 8): ("__F16C__", "return __builtin_ia32_vcvtph2ps256(($I)x);"),
     ("maxnum", DType.float32, 16): ("__AVX512F__", "return __builtin_ia32_maxps512_mask(a, b, a, -1, 4);"),
     ("minnum", DType.float32, 16): ("__AVX512F__", "return __builtin_ia32_minps512_mask(a, b, a, -1, 4);"),
     ("maxnum", DType.float32, 8): ("__AVX__", "return __builtin_ia32_maxps256(a, b);"),
@@ -231,6 +240,7 @@ class Library:
             "B": lambda: self.type(vector.of(_INTEGER_OF_BITS[vector.register.bits])),
             "M": lambda: self.type(vector.of(DType.bool)),
             "R": lambda: self.memory_type(vector),
+            "I": lambda: self.memory_type(vector.of(_INTEGER_OF_BITS[vector.dtype.bits])),
             "S": lambda: C_TYPES[vector.dtype],
             "E": lambda: C_TYPES[vector.register],
             "N": lambda: str(count),

@@ -29,6 +29,7 @@ from torch_autosched.search.rules.steps import (
     powers_of_two,
 )
 from torch_autosched.search.targets.cpu.columns import in_bands
+from torch_autosched.search.targets.cpu.matrix_vector import in_streams
 from torch_autosched.search.targets.cpu.threads import threading_choices
 from torch_autosched.search.targets.cpu.twins import with_twin
 
@@ -50,8 +51,9 @@ class FuseRows:
         if not sch.get(block).compute.reducer:
             return [sch]
         work = _most_points_from(sch.state, sch.get(block))
+        streamed = in_streams(sch, block)
         block, twin = with_twin(sch, block)
-        return [_build(sch.copy(), block, twin, is_threaded) for is_threaded in threading_choices(work)]
+        return streamed + [_build(sch.copy(), block, twin, is_threaded) for is_threaded in threading_choices(work)]
 
 
 def _most_points_from(nest: Nest, block: Block) -> int:
