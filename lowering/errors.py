@@ -33,6 +33,10 @@ class DivisorError(AutoschedError, RuntimeError):
     """A tensor of integer divisors holds a zero."""
 
 
+class InexactWeightError(AutoschedError):
+    """A weight was to be stored in a narrower type, which does not hold its values."""
+
+
 class CompileError(AutoschedError):
     """A compiler is missing, or rejected generated source."""
 

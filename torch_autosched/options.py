@@ -83,6 +83,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "start_from": _PATH,
     "library": _FLAG,
     "freeze": _FLAG,
+    "compact_weights": _OPEN_FLAG,
     "exact_random": _FLAG,
     "cuda_graphs": _OPEN_FLAG,
     "dynamic": _OPEN_FLAG,
@@ -123,6 +124,7 @@ class Options:
     exclude: Any = None
     schedules: Mapping[str, Trace | Callable[..., object]] | None = None
     exact_random: bool = True
+    compact_weights: bool | None = None
 
     @staticmethod
     def parse(given: Mapping[str, Any], without: Collection[str] = (), also: Collection[str] = ()) -> Options:
@@ -157,6 +159,10 @@ class Options:
             return Budget(0, 0)
         unlimited = self.budget_s is None and self.trials is None
         return Budget(DEFAULT_BUDGET_S if unlimited else self.budget_s, self.trials)
+
+    def compacts(self, weight: torch.Tensor) -> bool:
+        """Unasked, only in the host's memory. A GPU may have no room for the copy."""
+        return weight.is_cpu if self.compact_weights is None else self.compact_weights
 
     def policy(self) -> Policy:
         return Policy(self.library, self.scheduler, self.early_stop)

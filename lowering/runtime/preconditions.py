@@ -2,7 +2,7 @@
 
 import torch
 
-from torch_autosched.lowering.errors import DivisorError
+from torch_autosched.lowering.errors import DivisorError, InexactWeightError
 
 
 def check_divisor(tensor: torch.Tensor) -> None:
@@ -11,6 +11,13 @@ def check_divisor(tensor: torch.Tensor) -> None:
         torch.ops.aten._assert_async.default(tensor.all())
     elif not tensor.all():
         raise DivisorError("ZeroDivisionError: an integer is divided by zero")
+
+
+def stored_exactly_as(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    narrow = weight.to(dtype)
+    if not torch.equal(narrow.to(weight.dtype), weight):
+        raise InexactWeightError(f"{dtype} does not hold a weight of shape {list(weight.shape)} exactly")
+    return narrow
 
 
 def laid_out_like(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

@@ -36,6 +36,7 @@ def draw_program(seed):
         schedules=rng.choice(["default", "default", "rules", "primitives"]),
         changes_weights=rng.random() < 0.3,
         exact_random=seed % 4 == 0,
+        saved_in=(torch.bfloat16, torch.bfloat16, torch.float16, None, None)[seed % 5],
     )
     if modes.entry == "optimize" and seed % 3 == 0:
         modes = replace(modes, entry="package" if seed % 2 and modes.autograd != "backward" else "workload")

@@ -46,6 +46,7 @@ class Modes:
     schedules: str = "default"  # or "rules" or "primitives"
     changes_weights: bool = False  # before the last call
     exact_random: bool = True
+    saved_in: torch.dtype | None = None  # float32 weights come from a checkpoint of this type, unless they are changed
 
     def entered(self, device):
         stack = ExitStack()
@@ -119,6 +120,8 @@ def make_input(program, given, call, device, tensors, memories):
         draw = int(is_changed) if given.is_parameter else call
         rng = torch.Generator().manual_seed(hash((program.seed, int(given.name[1:]), draw)) % (1 << 63))
         memory = _values(given, call, 2 * reach, rng).to(device)
+        if given.is_parameter and given.dtype is torch.float32 and program.modes.saved_in and not is_changed:
+            memory = memory.to(program.modes.saved_in).float()
     else:
         memory = memories[given.sibling]
     tensor = memory.as_strided(shape, strides, offset + reach * (relation == "next in memory")).detach()

@@ -11,12 +11,13 @@ import torch_autosched as tas
 from fuzzer.comparing import failure_of, is_pytorchs_too
 from fuzzer.shrinking import shrunk
 from torch_autosched.capture.substitutes import cross_entropy
-from torch_autosched.graph.partition import extraction, fusion_rules, grouping
+from torch_autosched.graph.partition import compact_weights, extraction, fusion_rules, grouping
 from torch_autosched.graph.passes import folding, pipeline
 from torch_autosched.lowering.runtime.launcher import Launcher
 from torch_autosched.search.space.default import default_schedule
+from torch_autosched.search.targets.cpu import matrix_vector
 from torch_autosched.search.tuning import choice
-from torch_autosched.session import graphs
+from torch_autosched.session import compacting, graphs
 
 _FOLDS = {"_merged_linears": "fold: merged linears", "_folded_norm": "fold: batch norm"}
 # All that the fuzzer must reach.
@@ -66,8 +67,13 @@ class Fuzzer:
         def schedule(task):
             return _sampled(random.Random(f"{program.seed} {task.key}"), task, program.modes.schedules)
 
-        # No program here has logits enough to be made in parts otherwise.
-        with patch.object(choice, "default_schedule", schedule), patch.object(cross_entropy, "MOST_HELD_BYTES", 64):
+        with (
+            patch.object(choice, "default_schedule", schedule),
+            # No tensor here is large enough for these otherwise.
+            patch.object(cross_entropy, "MOST_HELD_BYTES", 64),
+            patch.object(compact_weights, "FEWEST_ELEMENTS", 1),
+            patch.object(matrix_vector, "FEWEST_ELEMENTS", 1),
+        ):
             return failure_of(program, self.target, self.database)
 
     def summary(self):
@@ -105,6 +111,7 @@ def _watched(reached):
         noting(graphs, "rewritten", lambda result: (f"pass: {name}" for name in result[1]))
         noting(extraction, "partition", lambda result: (f"fusion: {name}" for name in result.rules_used))
         noting(Launcher, "__call__", lambda _: ["programs that ran generated kernels"])
+        noting(compacting.Compactor, "compact", lambda result: ["compact weights"] if result else [])
         for function, part in _FOLDS.items():
             noting(folding, function, lambda _, part=part: [part])
         yield

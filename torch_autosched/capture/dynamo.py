@@ -28,6 +28,7 @@ from torch_autosched.faults import Faults
 from torch_autosched.graph.exclusions import label_calls
 from torch_autosched.graph.joint import prepared_for_the_cut
 from torch_autosched.graph.nodes import first_argument, is_convolution, returns_a_view_of_an_input, tensors_of
+from torch_autosched.graph.partition.compact_weights import likely_exact_types
 from torch_autosched.graph.partition.extraction import Weights, convolution_precision
 from torch_autosched.graph.seeds import merge_seeds
 from torch_autosched.graph.sizes import Symbols, Values
@@ -248,7 +249,10 @@ class CapturedGraph:
             fixed = parameters | self.inputs.static
             is_inference = len(self._frame.graphs) == 1
             freezes = session.options.freeze and is_inference
-            weights = Weights(parameters, fixed - self.inputs.mutated if freezes else frozenset(), fixed)
+            frozen = fixed - self.inputs.mutated if freezes else frozenset()
+            with without_modes():
+                exact_types = likely_exact_types(args, [n for n in frozen if session.options.compacts(args[n])])
+            weights = Weights(parameters, frozen, fixed, exact_types)
             session.router.sources[graph] = Source(graph._module, weights if graph is self else Weights(), is_inference)
         return session.router.sources[graph]
 

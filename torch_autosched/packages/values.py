@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 import torch_autosched.own_operators  # noqa: F401  (a package may name these too)
-from torch_autosched.lowering.runtime.preconditions import check_divisor, laid_out_like
+from torch_autosched.lowering.runtime.preconditions import check_divisor, laid_out_like, stored_exactly_as
 from torch_autosched.packages.file import PackageError
 from torch_autosched.torch_internals import OpOverload
 
-_OWN_FUNCTIONS = {"check_divisor": check_divisor, "laid_out_like": laid_out_like}
+_OWN_FUNCTIONS = {function.__name__: function for function in (check_divisor, laid_out_like, stored_exactly_as)}
 _MODULES: dict[str, Any] = {"operator": operator, "math": math, "torch": torch}
 
 

@@ -9,6 +9,7 @@ import sympy
 import torch
 
 from torch_autosched.capture.wrapper import Wrapper
+from torch_autosched.exports.entry import Entry
 from torch_autosched.exports.file import is_export
 from torch_autosched.graph.nodes import value_of
 from torch_autosched.graph.passes.pipeline import PASSES
@@ -68,8 +69,9 @@ def _with_kernels(wrapper: Wrapper, compiled: Compiled, contents: Contents) -> S
     if wrapper.keeps_original or compiled.substituted is None:
         extraction, _ = session.extractor.without(compiled, PASSES)
         return substitute(extraction, {}, Symbols(extraction.module.graph))
-    for site, kernel in session.kernels.of(compiled.extraction).items():
-        contents.add_kernel(kernel.lowered, session.choices.tasks[site.task.identity].entry)
+    for result in session.kernels.generated_in(compiled.extraction).values():
+        if result.kernel:
+            contents.add_kernel(result.kernel.lowered, Entry.of(result))
     return compiled.substituted
 
 

@@ -44,6 +44,7 @@ class Compiled:
     generated_flops: int = 0
     replayer: Replayer | None = None  # if it can run as a CUDA graph
     substituted: Substituted | None = None  # the graph with its kernels, which `run` calls once it is settled
+    has_compact_weights: bool = False  # some of its kernels read float32 weights in 16 bits
     is_searched: bool = True  # not if it is there only in case, for calls that a workload never made
 
     @property

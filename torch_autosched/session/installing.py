@@ -14,6 +14,7 @@ from torch_autosched.graph.runtime.written_inputs import guarding_writes
 from torch_autosched.graph.sizes import Symbols
 from torch_autosched.graph.writes import written_inputs
 from torch_autosched.lowering.collector import collector_paused
+from torch_autosched.session import compacting
 from torch_autosched.session.graphs import Compiled
 from torch_autosched.session.kernels import Kernels
 
@@ -37,6 +38,9 @@ def install(graph: Compiled, kernels: Kernels, cuda_graphs: bool | None, faults:
         graph.run = guarding_writes(run, traced, extraction.weights.parameters)
         graph.substituted, used = run, chosen
 
+    graph.has_compact_weights = any(kernel.signature != site.task.signature for site, kernel in used.items())
+    if graph.has_compact_weights:
+        choices.note(compacting.NOTE)
     calls = max(1, graph.calls)
     for (op, reason), count in _left_to_pytorch(extraction, kernels).items():
         choices.note_fallback(op, reason, count * calls)

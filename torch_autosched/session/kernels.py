@@ -32,6 +32,7 @@ from torch_autosched.search.store.sqlite import SqliteDatabase
 from torch_autosched.search.task import Task
 from torch_autosched.search.tuning.choice import TuneResult, borrowing, choose_despite_loss, library_competes
 from torch_autosched.search.tuning.scheduler import Budget, tune_tasks
+from torch_autosched.session.compacting import Compactor
 from torch_autosched.session.pinning import pinned
 
 _PYTORCH_INSTEAD = "it stays with PyTorch"
@@ -45,6 +46,7 @@ class Kernels:
     def __init__(self, options: Options, faults: Faults, server: Server | None) -> None:
         self._options, self._faults, self.server = options, faults, server
         self.results: dict[Identity, TuneResult] = {}
+        self.compactor = Compactor(faults)
 
     @cached_property
     def database(self) -> SqliteDatabase:
@@ -78,11 +80,13 @@ class Kernels:
 
     def of(self, extraction: Extraction) -> dict[Site, Kernel]:
         """The places where generated kernels run."""
-        return {site: kernel for site in self.sites_in_report(extraction) if (kernel := self._kernel(site))}
+        return {site: result.kernel for site, result in self.generated_in(extraction).items() if result.kernel}
 
-    def _kernel(self, site: Site) -> Kernel | None:
-        result = self.results[site.task.identity]
-        return None if result.source == "library" else result.kernel
+    def generated_in(self, extraction: Extraction) -> dict[Site, TuneResult]:
+        """Where weights are compact, the result is for another task than the site's."""
+        results = ((site, self.results[site.task.identity]) for site in self.sites_in_report(extraction))
+        generated = ((site, result) for site, result in results if result.source != "library")
+        return {site: self.compactor.compact(site, extraction, result) or result for site, result in generated}
 
     # Choosing
 
@@ -92,6 +96,12 @@ class Kernels:
         self._build(
             [pinned(task, given[task.name], self._options.seed) for task in self.unknown(tasks) if task.name in given]
         )
+
+    def allow_for_compact_weights(self, extraction: Extraction) -> None:
+        """Once its products have been chosen."""
+        for site in (site for site in extraction.sites if site.products):
+            result = self.results[site.task.identity]
+            self.results[site.task.identity] = self.compactor.against_the_library(site, extraction, result)
 
     def search(self, tasks: Sequence[Task], allowance: Budget, budget: Budget) -> None:
         """Within the `allowance`, which is paid out of the `budget`. After a fault the tasks are still unknown."""

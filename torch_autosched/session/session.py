@@ -9,14 +9,16 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from torch_autosched.choices import Choices
 from torch_autosched.exports.serving import MissingKernelError
 from torch_autosched.faults import Faults
 from torch_autosched.graph.exclusions import labels_of, labels_to_exclude
-from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.errors import AutoschedError, InexactWeightError
 from torch_autosched.options import Options
 from torch_autosched.process_choices import PROCESS_CHOICES
 from torch_autosched.reporting.report import Report, show
@@ -24,14 +26,16 @@ from torch_autosched.search.measure.runner import shared_runner
 from torch_autosched.search.task import deduplicate
 from torch_autosched.search.tuning.choice import TuneResult
 from torch_autosched.search.tuning.scheduler import Budget
+from torch_autosched.session import compacting
 from torch_autosched.session.background import Background
-from torch_autosched.session.graphs import Compiled, Extractor
+from torch_autosched.session.graphs import Compiled, Extractor, Run
 from torch_autosched.session.installing import install
 from torch_autosched.session.kernels import Kernels
 from torch_autosched.session.routing import Router
 from torch_autosched.session.sources import GraphKey, Source
 from torch_autosched.session.survey import Survey
 from torch_autosched.session.verdicts import Entrants, Referee
+from torch_autosched.torch_internals import without_modes
 
 
 class Session:
@@ -113,6 +117,8 @@ class Session:
         # Where the library wins a product, the steps around it fuse with their neighbours, into other tasks.
         with_products = deduplicate(site.task for site, _ in router.pending_sites() if site.products)
         chosen = kernels.choose_unmeasured(with_products, records_gradients)
+        for graph in router.pending:
+            kernels.allow_for_compact_weights(graph.extraction)
         in_use = deduplicate(
             replace(site.task, count=max(1, graph.calls))
             for graph in router.pending
@@ -131,9 +137,24 @@ class Session:
             self.choices.add(kernels.results[task.identity], earlier + task.count, *omitted)
         for graph in router.pending:
             install(graph, kernels, self.options.cuda_graphs, self.faults, self.choices)
+            if graph.has_compact_weights:
+                graph.run = partial(self._while_weights_are_exact, graph, graph.run)
         self.choices.ranges |= router.pending_ranges()
         self.has_searched |= has_searched
         self.report.refresh()
+
+    def _while_weights_are_exact(self, graph: Compiled, run: Run, args: list[Any]) -> Any:
+        """Weights are converted before anything else runs. The kernels for 32 bits are built already."""
+        with suppress(InexactWeightError):
+            return run(args)
+        self.stop_compacting()
+        return graph.run(args)
+
+    def stop_compacting(self) -> None:
+        with self.lock, without_modes():
+            self.kernels.compactor.is_on = False
+            self.choices.notes[:] = [note for note in self.choices.notes if note != compacting.NOTE]
+            self.settle_again()
 
     def require_tasks_on_its_device(self) -> None:
         if (device := self.extractor.foreign_device) and not self.router.pending_tasks():

@@ -16,7 +16,7 @@ from torch_autosched.capture.skeleton import Skeleton
 from torch_autosched.comparing.example import Example
 from torch_autosched.comparing.race import Entrant, random_state_kept
 from torch_autosched.lowering.collector import collector_paused
-from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.errors import AutoschedError, InexactWeightError
 from torch_autosched.session.checking import check_model
 from torch_autosched.session.flows import noting_graph_breaks, search, time_generated_kernels
 from torch_autosched.session.graphs import Compiled
@@ -121,7 +121,12 @@ def _tune(
     dense = (call.copied() for call in calls)
     wrapper.calls = [Skeleton(call.module, tuple(call.args), call.kwargs, call.modes) for call in dense]
     for call in [] if wrapper.keeps_original else calls:
-        _freeze_ahead(visit_of(wrapper, model, call))
+        visit = visit_of(wrapper, model, call)
+        try:
+            _freeze_ahead(visit)
+        except InexactWeightError:
+            session.stop_compacting()
+            _freeze_ahead(visit)
     gc.collect()  # tracing has made a full scan overdue, and it would stop some early request for most of a second
 
 

@@ -35,6 +35,7 @@ class Weights:
     parameters: frozenset[int] = frozenset()
     frozen: frozenset[int] = frozenset()
     in_place: frozenset[int] = frozenset()  # at the same address from call to call
+    exact_types: frozenset[tuple[int, DType]] = frozenset()  # narrower ones, that seem to hold a frozen weight exactly
 
 
 @dataclass(frozen=True, eq=False)

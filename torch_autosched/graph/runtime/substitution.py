@@ -24,8 +24,8 @@ from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.ir.signature import Signature
 from torch_autosched.lowering.runtime.kernel import Kernel
-from torch_autosched.lowering.runtime.launcher import Call, Launcher
-from torch_autosched.lowering.runtime.preconditions import check_divisor, laid_out_like
+from torch_autosched.lowering.runtime.launcher import Call, Launcher, torch_dtype
+from torch_autosched.lowering.runtime.preconditions import check_divisor, laid_out_like, stored_exactly_as
 from torch_autosched.torch_internals import is_profiling, nested_attribute, without_autocast
 
 Forward = Callable[..., Any]  # of the run-time sizes, the frozen values and the list of inputs
@@ -160,7 +160,9 @@ class _GraphBuilder:
             self._constants[node] = node.target(*args, **kwargs)
         return self._constants[node]
 
-    def _recipe(self, node: Node) -> Any:
+    def _recipe(self, node: Node | Recipe) -> Any:
+        if isinstance(node, Recipe):
+            return node
         if node.op == "placeholder" and node not in self._recipes:
             self.frozen.positions.append(self._input_positions[node])
             self._recipes[node] = Weight(self.frozen.positions[-1])
@@ -178,8 +180,9 @@ class _GraphBuilder:
 
     def _inputs(self, site: Site) -> list[tuple[Node | Recipe, Buffer, int]]:
         """Each input of the site's kernel: the tensor that holds it, that tensor's layout, and an offset."""
-        lowered, signature = self._kernels[site].lowered, site.task.signature
-        inputs: list[Any] = [(site.arguments[n], signature.arguments[n], start) for n, start in signature.views]
+        lowered, signature = self._kernels[site].lowered, self._kernels[site].signature
+        sources = list(map(self._as_stored, site.arguments, site.task.signature.arguments, signature.arguments))
+        inputs: list[Any] = [(sources[n], signature.arguments[n], start) for n, start in signature.views]
         if early := lowered.preparation:
             nodes, layouts, starts = zip(*early.select(inputs))
             views = Signature(layouts, tuple(enumerate(starts)))
@@ -187,6 +190,12 @@ class _GraphBuilder:
             prepared = Recipe((early.source, views, early.outputs), launcher, tuple(map(self._recipe, nodes)))
             inputs += [(Recipe(getitem, getitem, (prepared, n)), buffer, 0) for n, buffer in enumerate(early.outputs)]
         return lowered.select(inputs)
+
+    def _as_stored(self, node: Node, traced: Buffer, taken: Buffer) -> Node | Recipe:
+        """A kernel may take a frozen weight in a narrower type than the graph has."""
+        if taken.dtype is traced.dtype:
+            return node
+        return Recipe(stored_exactly_as, stored_exactly_as, (self._recipe(node), torch_dtype(taken.dtype)))
 
     def _hold(self, value: object) -> Node:
         self.held.append(value)
