@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch_autosched.lowering.ir.expr import Buffer
 
@@ -20,3 +20,9 @@ class Signature:
     @staticmethod
     def of(inputs: tuple[Buffer, ...]) -> Signature:
         return Signature(inputs, tuple((position, 0) for position in range(len(inputs))))
+
+    def with_the_types_of(self, inputs: tuple[Buffer, ...]) -> Signature:
+        """For a program whose inputs are stored in other types."""
+        types = {argument: buffer.dtype for (argument, _), buffer in zip(self.views, inputs)}
+        arguments = (replace(buffer, dtype=types.get(n, buffer.dtype)) for n, buffer in enumerate(self.arguments))
+        return Signature(tuple(arguments), self.views)

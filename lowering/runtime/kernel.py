@@ -39,11 +39,11 @@ class Kernel:
         self.lowered = lower(schedule.mod)
         compile_to_cache(self.lowered)  # so that a kernel that does not fit fails here, and not at its first call
         self._nest = schedule.mod.copy()[0]
-        self.signature = schedule.task.signature
-        self._launch = Launcher.of_kernel(self.lowered, self.signature)
+        self._signature = schedule.task.signature
+        self._launch = Launcher.of_kernel(self.lowered, self._signature)
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
-        check_arguments(self.name, self.signature, tensors, self.target.device)
+        check_arguments(self.name, self._signature, tensors, self.target.device)
         program = self._nest.program
         for buffer in program.divisors:
             check_divisor(self._view(buffer, tensors))
@@ -55,7 +55,12 @@ class Kernel:
 
     def _view(self, buffer: Buffer, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         inputs = self._nest.program.inputs
-        return input_views(inputs, self.signature, tensors)[inputs.index(buffer)]
+        return input_views(inputs, self._signature, tensors)[inputs.index(buffer)]
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        """Of its program. Each use of a task may take them from other parts of other tensors."""
+        return self._nest.program.inputs
 
     @property
     def source(self) -> str:

@@ -110,3 +110,13 @@ def test_the_library_needs_a_wide_lead(database, monkeypatch, library_us, source
     model = nn.Linear(256, 256, bias=False).bfloat16().float().eval()
     fast = tas.optimize(model, (torch.randn(1, 256),), database=database, freeze=True, trials=0)
     assert [task["source"] for task in fast.report.to_dict()["tasks"]] == [source]
+
+
+def test_two_uses_of_one_task_read_their_own_slices(database, launches):
+    def both(x):
+        return layer(x[:1]).relu(), other(x[1:]).relu()
+
+    layer, other = (nn.Linear(256, 256).bfloat16().float().requires_grad_(False) for _ in range(2))
+    fast = tas.optimize(both, (x := torch.randn(2, 256),), database=database, **OPTIONS)
+    torch.testing.assert_close(fast(x), both(x))
+    assert types_read(launches) == {DType.bfloat16} and len(fast.report.to_dict()["tasks"]) == 1

@@ -9,7 +9,7 @@ from torch_autosched.choices import Choices
 from torch_autosched.faults import Faults
 from torch_autosched.graph.partition.extraction import Extraction
 from torch_autosched.graph.runtime.cuda_graphs import Replayer, replay_obstacle
-from torch_autosched.graph.runtime.substitution import Forward, substitute
+from torch_autosched.graph.runtime.substitution import Forward, is_compact, substitute
 from torch_autosched.graph.runtime.written_inputs import guarding_writes
 from torch_autosched.graph.sizes import Symbols
 from torch_autosched.graph.writes import written_inputs
@@ -38,7 +38,7 @@ def install(graph: Compiled, kernels: Kernels, cuda_graphs: bool | None, faults:
         graph.run = guarding_writes(run, traced, extraction.weights.parameters)
         graph.substituted, used = run, chosen
 
-    graph.has_compact_weights = any(kernel.signature != site.task.signature for site, kernel in used.items())
+    graph.has_compact_weights = any(is_compact(site, kernel) for site, kernel in used.items())
     if graph.has_compact_weights:
         choices.note(compacting.NOTE)
     calls = max(1, graph.calls)

@@ -58,12 +58,8 @@ def compact_types(site: Site, extraction: Extraction) -> dict[int, DType]:
 
 
 def with_compact_weights(task: Task, types: Mapping[int, DType]) -> Task:
-    program, arguments = task.program, list(task.signature.arguments)
-    for position, dtype in types.items():
-        argument, _ = task.signature.views[position]
-        arguments[argument] = replace(arguments[argument], dtype=dtype)
-    program = with_inputs_stored_as(program, {program.inputs[position]: dtype for position, dtype in types.items()})
-    return replace(task, program=program, signature=replace(task.signature, arguments=tuple(arguments)), library=None)
+    program = with_inputs_stored_as(task.program, {task.program.inputs[n]: dtype for n, dtype in types.items()})
+    return replace(task, program=program, signature=task.signature.with_the_types_of(program.inputs), library=None)
 
 
 def _sets_the_pace(weight: Buffer, program: Program) -> bool:

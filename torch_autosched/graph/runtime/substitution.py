@@ -54,6 +54,11 @@ def substitute(
     return Substituted(extraction.module, builder, symbols, wrapped)
 
 
+def is_compact(site: Site, kernel: Kernel) -> bool:
+    """Whether the kernel takes some frozen weight in a narrower type than the graph has."""
+    return any(taken.dtype is not traced.dtype for taken, traced in zip(kernel.inputs, site.task.program.inputs))
+
+
 class Substituted:
     """A function of the list of the graph's inputs, which it empties.
 
@@ -180,7 +185,9 @@ class _GraphBuilder:
 
     def _inputs(self, site: Site) -> list[tuple[Node | Recipe, Buffer, int]]:
         """Each input of the site's kernel: the tensor that holds it, that tensor's layout, and an offset."""
-        lowered, signature = self._kernels[site].lowered, self._kernels[site].signature
+        lowered, signature = self._kernels[site].lowered, site.task.signature
+        if is_compact(site, self._kernels[site]):
+            signature = signature.with_the_types_of(self._kernels[site].inputs)
         sources = list(map(self._as_stored, site.arguments, site.task.signature.arguments, signature.arguments))
         inputs: list[Any] = [(sources[n], signature.arguments[n], start) for n, start in signature.views]
         if early := lowered.preparation:
@@ -192,7 +199,6 @@ class _GraphBuilder:
         return lowered.select(inputs)
 
     def _as_stored(self, node: Node, traced: Buffer, taken: Buffer) -> Node | Recipe:
-        """A kernel may take a frozen weight in a narrower type than the graph has."""
         if taken.dtype is traced.dtype:
             return node
         return Recipe(stored_exactly_as, stored_exactly_as, (self._recipe(node), torch_dtype(taken.dtype)))
