@@ -159,3 +159,15 @@ for function, *args in cases:
     print("thread_memory" in result.kernel.source)
 """
     assert run_python("-c", script, OMP_STACKSIZE="128K").split()[0] == "True"
+
+
+def test_a_reshuffle_after_a_product_with_a_run_time_batch(database, launches):
+    def shuffled(a, b):
+        return F.pixel_unshuffle(a @ b, 2)
+
+    options = {"trials": 0, "library": False, "database": database}
+    fast = torch.compile(shuffled, backend="autosched", options=options)
+    for batch in (13, 2):
+        args = torch.randn(batch, 12, 4).double(), torch.randn(batch, 4, 4).double()
+        assert_matches(fast(*args), shuffled, *args)
+    assert len(launches) == 2

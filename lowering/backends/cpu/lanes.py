@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass
 from math import prod
 
@@ -51,6 +52,10 @@ def _cut_tile(statement: Statement, cpu: Cpu) -> tuple[list[For], Lanes]:
     *outer, inner = statement.tile
     widest = max(4, statement.store.dtype.bytes, *(node.dtype.bytes for node in nodes(statement.value)))
     width = min(cpu.vector_bytes // widest, next_power_of_two(inner.extent))
+    if not statement.reducer and not statement.scan:
+        _, lane = _cut(trial := copy(statement), inner, width)
+        if not _are_the_first_lanes(trial, lane):  # as where a reshuffle follows a ragged tile
+            return [For(var, "serial") for var in statement.tile], SCALAR
     chunks, lane = _cut(statement, inner, width)
 
     if statement.reducer:
@@ -85,13 +90,17 @@ def _transposable(statement: Statement, row: Var, lane: Var) -> tuple[Load, ...]
     return tuple(load for load in candidates if load.offset.stride(lane) not in (0, 1))
 
 
+def _are_the_first_lanes(statement: Statement, lane: Var) -> bool:
+    """Whether the valid lanes of each vector are, which is all that a partial load or store can do."""
+    strides = (guard.index.stride(lane) for guard in statement.guards + statement.term_guards)
+    return all(stride is not None and stride >= 0 for stride in strides)
+
+
 def _check(statement: Statement, lanes: Lanes) -> None:
-    for guard in statement.guards + statement.term_guards:
-        stride = guard.index.stride(lanes.var)
-        if stride is None or stride < 0:
-            raise LoweringError(
-                f"the valid lanes of {statement.block} are not the first ones of each vector; "
-                "vectorize a loop that was not fused after a ragged split"
-            )
+    if not _are_the_first_lanes(statement, lanes.var):
+        raise LoweringError(
+            f"the valid lanes of {statement.block} are not the first ones of each vector; "
+            "vectorize a loop that was not fused after a ragged split"
+        )
     if prod(loop.var.extent for loop in statement.loops if loop.kind == "unrolled") > MAX_UNROLL:
         raise LoweringError(f"{statement.block} is unrolled more than {MAX_UNROLL} times; split the loops first")
