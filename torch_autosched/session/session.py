@@ -11,7 +11,6 @@ import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from torch_autosched.choices import Choices
@@ -137,18 +136,21 @@ class Session:
             self.choices.add(kernels.results[task.identity], earlier + task.count, *omitted)
         for graph in router.pending:
             install(graph, kernels, self.options.cuda_graphs, self.faults, self.choices)
-            if graph.has_compact_weights:
-                graph.run = partial(self._while_weights_are_exact, graph, graph.run)
+            graph.run = self.while_weights_are_exact(graph, graph.run)
         self.choices.ranges |= router.pending_ranges()
         self.has_searched |= has_searched
         self.report.refresh()
 
-    def _while_weights_are_exact(self, graph: Compiled, run: Run, args: list[Any]) -> Any:
-        """Weights are converted before anything else runs. The kernels for 32 bits are built already."""
-        with suppress(InexactWeightError):
-            return run(args)
-        self.stop_compacting()
-        return graph.run(args)
+    def while_weights_are_exact(self, graph: Compiled, run: Run) -> Run:
+        """Weights are converted before anything else runs, so a call can start again with the kernels for 32 bits."""
+
+        def guarded(args: list[Any]) -> Any:
+            with suppress(InexactWeightError):
+                return run(args)
+            self.stop_compacting()
+            return graph.run(args)
+
+        return guarded if graph.has_compact_weights else run
 
     def stop_compacting(self) -> None:
         with self.lock, without_modes():

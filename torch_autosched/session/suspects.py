@@ -86,7 +86,7 @@ def _running(session: Session, variant: Callable[[Compiled], Run]) -> Iterator[N
     settled = {graph: graph.run for graph in session.graphs}
     try:
         for graph in settled:
-            graph.run = variant(graph)
+            graph.run = session.while_weights_are_exact(graph, variant(graph))
         yield
     finally:
         for graph, run in settled.items():
