@@ -1,13 +1,19 @@
 """Handles, copies, errors and traces."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 from helpers import matmul_task, only_task
 
 import torch_autosched as tas
+from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.ir.expr import Buffer
+from torch_autosched.lowering.ir.index import Size
+from torch_autosched.lowering.ir.program import Program, define
 from torch_autosched.lowering.ir.serialize import program_from_json, program_to_json
+from torch_autosched.lowering.ir.signature import Signature
 
 
 @pytest.fixture(scope="module")
@@ -171,3 +177,14 @@ def test_programs_round_trip_through_json():
     data = json.loads(json.dumps(program_to_json(program)))
     assert [compute.body for compute in program_from_json(data).computes] == [c.body for c in program.computes]
     assert program_to_json(program_from_json(data)) == data
+
+
+def test_the_debug_check_lets_a_run_time_size_stand_in_an_index(task):
+    rows = Size("rows", 17)
+    x = Buffer.dense("x", (rows, 5), DType.float32)
+    doubled = define("doubled", (rows, 5), lambda i, j: x[i, j] * 2)
+    flipped = define("flipped", (rows, 5), lambda i, j: doubled.output[rows.index - 1 - i, j])
+    program = Program("flip", (x,), (doubled, flipped), (flipped.output,))
+    sch = tas.Schedule(replace(task, program=program, signature=Signature.of((x,))), debug=True)
+    sch.compute_at(sch.get_block("doubled"), sch.get_loops(sch.get_block("flipped"))[0])
+    assert "doubled[rows - " in str(sch.mod).partition("# block doubled")[0]
