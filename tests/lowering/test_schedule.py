@@ -180,7 +180,7 @@ def test_programs_round_trip_through_json():
 
 
 def test_the_debug_check_lets_a_run_time_size_stand_in_an_index(task):
-    rows = Size("rows", 17)
+    rows = Size("rows", 17, 1)
     x = Buffer.dense("x", (rows, 5), DType.float32)
     doubled = define("doubled", (rows, 5), lambda i, j: x[i, j] * 2)
     flipped = define("flipped", (rows, 5), lambda i, j: doubled.output[rows.index - 1 - i, j])
