@@ -27,7 +27,9 @@ def verify(nest: Nest) -> None:
         around = loops_around(node)
         require(set(node.bindings) == set(node.compute.all_axes), "does not bind each axis once", node)
         used = variables([*node.bindings.values(), *(guard.index for guard in node.guards)])
-        require(used <= {*(loop.var for loop in around), *nest.program.sizes}, "uses a loop that does not enclose it", node)
+        require(
+            used <= {*(loop.var for loop in around), *nest.program.sizes}, "uses a loop that does not enclose it", node
+        )
         require(not node.spatial_vars & node.reduce_vars, "has a loop that is both spatial and reducing", node)
         racing = any(loop.kind == "parallel" and loop.var in node.reduce_vars for loop in around)
         require(not racing, "is reduced by a parallel loop", node)

@@ -124,24 +124,29 @@ def reduction(b):
 @operator(4)
 def normalisation(b):
     x, kind = b.pick(SOME_RANK, floating=True), b.rng.random()
+    dtype = _type_of_a_norms_weights(b, x)
     if kind < 0.5:
         one_of(b, "{x}.softmax({d}); {x}.log_softmax({d}); F.rms_norm({x}, {x}.shape[-1:], eps=0.01)", x=x, d=b.dim(x))
     elif kind < 0.75:
-        weight, bias = (b.weight([x.fixed_size(-1)], x.dtype, "normal") for _ in range(2))
+        weight, bias = (b.weight([x.fixed_size(-1)], dtype, "normal") for _ in range(2))
         b.add(f"F.layer_norm({x}, {x}.shape[-1:], {weight}, {b.rng.choice([bias, None])}, 0.01)")
     elif x.rank > 1 and kind < 0.9:
-        weight = b.weight([channels := x.fixed_size(1)], x.dtype, "normal")
+        weight = b.weight([channels := x.fixed_size(1)], dtype, "normal")
         b.add(f"F.group_norm({x}, {b.rng.choice([1, 2, channels or 1])}, {b.rng.choice([weight, None])}, eps=0.01)")
     elif x.rank > 1:
         _batch_norm(b, x)
 
 
+def _type_of_a_norms_weights(b, x):
+    return torch.float32 if x.dtype.itemsize == 2 and b.rng.random() < 0.5 else x.dtype
+
+
 def _batch_norm(b, x):
-    channels, is_training = x.fixed_size(1), b.rng.random() < 0.15
-    mean, variance = (f"{b.weight([channels], x.dtype, kind)}.detach()" for kind in ("small", "positive"))
+    channels, is_training, dtype = x.fixed_size(1), b.rng.random() < 0.15, _type_of_a_norms_weights(b, x)
+    mean, variance = (f"{b.weight([channels], dtype, kind)}.detach()" for kind in ("small", "positive"))
     if b.modes.autograd == "backward":  # eager's backward pass reads stray memory unless they are contiguous
         mean, variance = f"{mean}.contiguous()", f"{variance}.contiguous()"
-    gain, shift = (b.rng.choice([b.weight([channels], x.dtype, "normal")] * 3 + [None]) for _ in range(2))
+    gain, shift = (b.rng.choice([b.weight([channels], dtype, "normal")] * 3 + [None]) for _ in range(2))
     statistics = "None, None" if is_training else f"{mean}, {variance}"
     return b.add(f"F.batch_norm({x}, {statistics}, {gain}, {shift}, {is_training}, eps=0.01)")
 

@@ -178,3 +178,34 @@ def test_a_schedule_that_overwrites_too_early_is_refused():
         sch.compute_inline(sch.get_block(name))
     with pytest.raises(tas.LoweringError, match="overwrites it"):
         tas.build(sch)
+
+
+@pytest.mark.parametrize(
+    ("norm", "excluded"),
+    [
+        (lambda x, w: F.layer_norm(x, [6], w, w), None),
+        (lambda x, w: F.layer_norm(x, [6], w, w), torch.ops.aten.native_layer_norm),
+        (lambda x, w: F.layer_norm(x, [6], w, w), torch.ops.aten.native_layer_norm_backward),
+        (lambda x, w: F.group_norm(x, 2, w, w), None),
+        (lambda x, w: F.batch_norm(x, None, None, w, w, training=True), None),
+        (lambda x, w: F.batch_norm(x, torch.zeros(6), torch.ones(6), w, w, training=True), None),
+    ],
+)
+def test_a_half_type_with_float32_weights_keeps_its_statistics_in_float32(norm, excluded, database, launches):
+    x, weight = (R(5, 6, 6) + 30).bfloat16().requires_grad_(), R(6, requires_grad=True)
+    options = {"trials": 0, "library": False, "exclude": excluded, "database": database}
+    found, wanted = (
+        with_gradients(f, x, weight) for f in (torch.compile(norm, backend="autosched", options=options), norm)
+    )
+    torch.testing.assert_close(found, wanted, rtol=0.02, atol=0.1)  # a mean in bfloat16 would be off by ten times that
+    assert launches
+
+
+def test_a_loss_of_two_types_gives_each_gradient_its_own(database, launches):
+    def loss(x, target):
+        return F.smooth_l1_loss(x * 2, target)
+
+    args = R(5, 3).half().requires_grad_(), R(5, 3, requires_grad=True)
+    fast = torch.compile(loss, backend="autosched", options={"trials": 0, "library": False, "database": database})
+    torch.testing.assert_close(with_gradients(fast, *args), with_gradients(loss, *args))
+    assert launches

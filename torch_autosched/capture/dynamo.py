@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary, ref
@@ -174,7 +174,7 @@ class Frame:
         tensors = (value for value in example_inputs if isinstance(value, torch.Tensor))
         records_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         keeps_writes = sets_data or not records_gradients
-        rules = self._tracing.decompositions()
+        rules = self._tracing.decompositions(records_gradients)
         return through_autograd(module, example_inputs, forward, backward, rules, keeps_writes, prepared)
 
     def _capture(self, module: GraphModule, inputs: Inputs) -> CapturedGraph:
@@ -252,8 +252,9 @@ class CapturedGraph:
             frozen = fixed - self.inputs.mutated if freezes else frozenset()
             with without_modes():
                 exact_types = likely_exact_types(args, [n for n in frozen if session.options.compacts(args[n])])
-            weights = Weights(parameters, frozen, fixed, exact_types)
-            session.router.sources[graph] = Source(graph._module, weights if graph is self else Weights(), is_inference)
+            weights = Weights(parameters, frozen, fixed, exact_types) if graph is self else Weights()
+            weights = replace(weights, is_backward=not graph._is_forward)
+            session.router.sources[graph] = Source(graph._module, weights, is_inference)
         return session.router.sources[graph]
 
     def _add(self, session: Session, values: Values, args: Sequence[Any]) -> Compiled | None:

@@ -36,6 +36,7 @@ class Weights:
     frozen: frozenset[int] = frozenset()
     in_place: frozenset[int] = frozenset()  # at the same address from call to call
     exact_types: frozenset[tuple[int, DType]] = frozenset()  # narrower ones, that seem to hold a frozen weight exactly
+    is_backward: bool = False  # so its inputs come from a forward graph, and from autograd
 
 
 @dataclass(frozen=True, eq=False)

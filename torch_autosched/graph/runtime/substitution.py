@@ -211,7 +211,9 @@ class _GraphBuilder:
         """Whether nothing but an operator's fake version vouches for its shape and type."""
         if not isinstance(source, Node):
             return False
-        return source.op != "placeholder" and source not in self._generated and source not in self._counts
+        if source.op == "placeholder":  # Dynamo guards a forward graph's inputs, but not what that one saves
+            return self._extraction.weights.is_backward
+        return source not in self._generated and source not in self._counts
 
     def _argument(self, source: Node | Recipe, buffer: Buffer) -> Node:
         if isinstance(source, Recipe):
