@@ -1,6 +1,6 @@
 """Operators that, given operands of two types, return another type than their fake versions say.
 
-A generated kernel goes by the fake version, so these are traced in a form for which the two agree. The conversions fuse.
+A generated kernel goes by the fake version, so these are traced in a form for which the two agree. The casts fuse.
 """
 
 from functools import partial, reduce
