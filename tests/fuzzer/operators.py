@@ -47,6 +47,7 @@ _BINARY = """
     torch.add({x}, {y}, alpha=3); torch.addcmul({x}, {y}, {x}, value=2); torch.where({y} > 0, {x}, {y})
     torch.logical_and({x}, {y}); {x}.clamp(min={y}); {x}.masked_fill({y} > 0, 2)
     F.mse_loss({x}, {y}.expand_as({x})); F.smooth_l1_loss({x}, {y}.expand_as({x}))
+    F.soft_margin_loss({x}.tanh(), {y}.expand_as({x}).tanh().detach())
     F.huber_loss({x}, {y}.expand_as({x})); {x}.lerp({y}, 0.3); {x}.lerp({y}, {y}.sigmoid()); {x} % {y}; {x}.fmod({y})
 """
 

@@ -124,3 +124,22 @@ def test_a_narrow_reduction_across_the_rows_of_another(untuned, target, launches
 def test_an_input_with_no_gradient_is_no_difference(untuned, launches):
     args = R(3).requires_grad_(), R(3).requires_grad_()
     assert untuned(lambda a, b: a.detach().mul_(2) * b, *args)(*args).requires_grad and launches
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        F.huber_loss,
+        F.soft_margin_loss,
+        lambda x, y: F.binary_cross_entropy(x, x.flip(0), y),
+        lambda x, y: torch.normal(x, y * 0),
+    ],
+)
+def test_a_result_has_its_first_operands_type_where_the_fake_version_promotes(function, database, launches):
+    def followed(x, y):
+        return function(x, y).cos()
+
+    args = torch.rand(5, 3), torch.rand(5, 3).double()
+    fast = torch.compile(followed, backend="autosched", options={"trials": 0, "library": False, "database": database})
+    torch.testing.assert_close(fast(*args), followed(*args))
+    assert launches

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch_autosched.ops.decompositions import decompositions
-from torch_autosched.ops.mixed_types import with_float32_statistics
+from torch_autosched.ops.mixed_types import with_eagers_types, with_float32_statistics
 from torch_autosched.ops.random_numbers import random_decompositions
 from torch_autosched.options import Options
 
@@ -22,5 +22,5 @@ class Tracing(NamedTuple):
         return Tracing(options.exact_random, options.library)
 
     def decompositions(self, records_gradients: bool = False) -> dict[Any, Callable[..., Any]]:
-        table = decompositions() | ({} if self.exact_random else random_decompositions())
+        table = with_eagers_types(decompositions()) | ({} if self.exact_random else random_decompositions())
         return with_float32_statistics(table) if records_gradients else table

@@ -15,7 +15,6 @@ from torch_autosched.ops.definition import DEFINITIONS
 from torch_autosched.ops.index_decompositions import index_decompositions
 from torch_autosched.ops.layouts import with_eagers_layouts
 from torch_autosched.ops.lists import list_decompositions
-from torch_autosched.ops.mixed_types import loss_gradient
 from torch_autosched.ops.rejection import rejection, unless_rejected
 from torch_autosched.torch_internals import get_decompositions
 
@@ -101,10 +100,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 @cache
 def _from_pytorch() -> dict[Any, Callable[..., Any]]:
     rules = get_decompositions([getattr(aten, name) for name in _FROM_PYTORCH])
-    gradient = aten.smooth_l1_loss_backward.default
     losses = get_decompositions([getattr(aten, name) for name in _LOSSES])
     rules |= {operator: partial(_if_of_one_type, rule) for operator, rule in losses.items()}
-    rules[gradient] = partial(loss_gradient, losses[gradient])
     return {operator: partial(unless_rejected, operator, rule) for operator, rule in rules.items()}
 
 
