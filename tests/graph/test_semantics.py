@@ -28,6 +28,14 @@ def test_empty_operands(untuned, target, launches):
     assert launches
 
 
+def test_picking_nothing_from_empty_rows_of_log_probabilities(untuned):
+    def function(x, at):
+        return x.log_softmax(1).gather(1, at)
+
+    args = R(4, 0), torch.zeros(4, 0, dtype=torch.int64)
+    torch.testing.assert_close(untuned(function, *args)(*args), function(*args))
+
+
 def test_a_ragged_average_pools_gradient(untuned, target, launches):
     x = on_target(target, torch.ones(1, 1, 6, 6)).requires_grad_()
     pooled = untuned(lambda a: F.avg_pool2d(a, 4, ceil_mode=True), x)(x)

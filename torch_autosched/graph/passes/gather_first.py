@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torch_autosched.graph.nodes import value_of
 from torch_autosched.graph.passes.editor import Editor
 from torch_autosched.graph.passes.setting import Setting
-from torch_autosched.graph.sizes import expression
+from torch_autosched.graph.sizes import expression, hint
 
 aten = torch.ops.aten
 
@@ -24,6 +24,8 @@ def _picks_log_probabilities(node: Any) -> bool:
         return False
     rank, (picked, whole) = value_of(node).dim(), (value_of(n).shape for n in (node, source))
     if not rank or len(source.users) > 1 or (dim := node.args[1] % rank) != source.args[1] % rank:
+        return False
+    if not hint(whole[dim]):  # an empty row has no maximum
         return False
     return all(expression(a) == expression(b) for n, (a, b) in enumerate(zip(picked, whole)) if n != dim)
 
