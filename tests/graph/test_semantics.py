@@ -151,3 +151,10 @@ def test_a_result_has_its_first_operands_type_where_the_fake_version_promotes(fu
     fast = torch.compile(followed, backend="autosched", options={"trials": 0, "library": False, "database": database})
     torch.testing.assert_close(fast(*args), followed(*args))
     assert launches
+
+
+def test_the_mean_of_a_bag_overflows_where_eagers_does(database, launches):
+    args = torch.tensor([[0, 1], [1, 2]]), torch.tensor([[6e4], [6e4], [2]]).half()
+    fast = tas.optimize(F.embedding_bag, args, trials=0, library=False, database=database)
+    torch.testing.assert_close(fast(*args), F.embedding_bag(*args))
+    assert launches

@@ -50,6 +50,8 @@ def _bags(
     empty = rows.new_zeros(count + 1, rows.shape[1])
     bags = _largest(empty, bag_of, rows) if mode == "max" else empty.index_add(0, bag_of, rows)
     if mode == "mean":
+        if weight.is_cpu:  # there eager stores the sum before it divides, so that a half type can overflow
+            bags = bags.to(weight.dtype).to(rows.dtype)
         bags = bags / bag_of.new_zeros(count + 1).index_add(0, bag_of, torch.ones_like(bag_of)).clamp(min=1)[:, None]
     return bags[:count].to(weight.dtype, copy=True)
 
