@@ -21,6 +21,7 @@ from torch_autosched.search.rules.rows import LONG_ROW
 SIZES = (1, 2, 3, 5, 7, 8, 13, 16, 17, 19, 33)
 _MORE_ONES = 0.1  # a loop over one element is a special case in most primitives
 _MOST_INTERPRETED_STEPS = 1500
+_LARGEST_TRITON_TILE = 1 << 16  # Triton takes over ten minutes and 5 GB to compile the largest that it allows
 _MOST_UNROLLED = 64  # GCC takes minutes over more copies of a nest that it unrolls further
 
 
@@ -261,7 +262,8 @@ def can_run(sch):
         return False
     nests = [loops_around(block) for block in sch.state.blocks]
     steps = sum(prod(loop.extent for loop in loops if loop.kind != "vector") for loops in nests)
-    return not sch.task.target.is_triton or steps <= _MOST_INTERPRETED_STEPS
+    tile = max(prod(loop.extent for loop in loops if loop.kind == "vector") for loops in nests)
+    return not sch.task.target.is_triton or (steps <= _MOST_INTERPRETED_STEPS and tile <= _LARGEST_TRITON_TILE)
 
 
 def _random_step(rng, sch):

@@ -171,3 +171,13 @@ def test_a_reshuffle_after_a_product_with_a_run_time_batch(database, launches):
         args = torch.randn(batch, 12, 4).double(), torch.randn(batch, 4, 4).double()
         assert_matches(fast(*args), shuffled, *args)
     assert len(launches) == 2
+
+
+def test_a_write_of_two_neighbouring_halves_is_no_copy_of_pairs():
+    def stepped(first, second, other):
+        return first.mul_(0.5).add_(second + other), second.mul_(0.5).add_(first + other)
+
+    args = [torch.randn(7, 2, 2).bfloat16().permute(2, 1, 0), *torch.randn(2, 2, 2, 7).bfloat16()]
+    args = [arg.clone() for arg in args]
+    kernel, wanted = tas.build(default_schedule(only_task(stepped, *args))), stepped(*(arg.clone() for arg in args))
+    torch.testing.assert_close(kernel(*args), wanted, rtol=0, atol=0)

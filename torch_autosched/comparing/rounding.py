@@ -24,6 +24,7 @@ _NARROWER_PRODUCTS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 _GIVES_EITHER_ZERO = re.compile("sum|mean|^mv|^dot|pool|max|min|relu|clamp|hardtanh")
 _DIFFERENCES = (torch.ops.aten.sub.Tensor, torch.ops.aten.add.Tensor)
 _NORMALISATION = re.compile("_norm(_|$)|softmax$|attention")
+_SATURATING = (torch.ops.aten.tanh.default, torch.ops.aten.sigmoid.default, torch.ops.aten.erf.default)
 _CENTRING = re.compile("(layer|group|batch)_norm(?!.*backward)")  # each subtracts a mean from its first operand
 _PRODUCT = re.compile("mm$|convolution|attention|^linear|transformer|rnn")  # in an operator's name
 _MARGIN = 4  # on what was seen, as a few runs do not show the worst
@@ -171,7 +172,7 @@ class _Disturbance(TorchDispatchMode):
                 return (result := func(*args, **kwargs)).add_(
                     (self._sign * last_digit * _size(args[0])).to(result.dtype)
                 )
-            if _NORMALISATION.search(func.overloadpacket.__name__):
+            if func in _SATURATING or _NORMALISATION.search(func.overloadpacket.__name__):
                 results = func(*args, **kwargs)
                 if not self._sign and _CENTRING.search(func.overloadpacket.__name__):
                     _without_residue(tree_leaves(results)[0], args[0])
@@ -187,7 +188,7 @@ class _Disturbance(TorchDispatchMode):
         return total.masked_fill_(total == 0, self._sign * 0.0) if is_plain(total) and total.dtype in _NOISE else total
 
     def _as_normalised(self, result: Any) -> Any:
-        """Dividing by a total cancels the operand's noise, and gives a whole number only by rounding."""
+        """Saturating, or dividing by a total, cancels the operand's noise. Only rounding gives a whole number."""
         if is_plain(result) and result.dtype in _NOISE:
             is_whole = result == result.round()
             result.copy_(result.where(~is_whole, result * (1 + self._sign * _NOISE[result.dtype])))

@@ -52,6 +52,8 @@ def _join_products(statement: Statement) -> bool:
 
 
 def _join_copy(statement: Statement) -> None:
+    if statement.write or statement.scan:  # these do more with each element than put it in `store`
+        return
     if joined := _as_pairs(statement, [statement.value, statement.store]):
         (statement.value, statement.store), statement.tile = joined, statement.tile[:-1]
 
