@@ -83,8 +83,7 @@ def test_one_element_that_needs_its_bits_keeps_them(database, launches, when):
 @pytest.mark.parametrize("tuned_in", [torch.bfloat16, torch.float32])
 def test_an_exported_file_serves_either_sort_of_weights(database, launches, tmp_path, tuned_in):
     x, path = torch.randn(1, 256), tmp_path / "kernels.json"
-    tas.optimize(saved_in(tuned_in), (x,), database=database, **OPTIONS)
-    tas.export(path)
+    tas.optimize(saved_in(tuned_in), (x,), database=database, **OPTIONS).export(path)
     for dtype in (torch.bfloat16, torch.float32):
         served = tas.optimize(model := saved_in(dtype), (x,), kernels=path, strict=True, freeze=True, library=False)
         torch.testing.assert_close(served(x), model(x))
