@@ -28,11 +28,11 @@ def test_empty_operands(untuned, target, launches):
     assert launches
 
 
-def test_picking_nothing_from_empty_rows_of_log_probabilities(untuned):
+def test_picking_nothing_from_empty_rows_of_log_probabilities(untuned, target):
     def function(x, at):
         return x.log_softmax(1).gather(1, at)
 
-    args = R(4, 0), torch.zeros(4, 0, dtype=torch.int64)
+    args = on_target(target, (R(4, 0), torch.zeros(4, 0, dtype=torch.int64)))
     torch.testing.assert_close(untuned(function, *args)(*args), function(*args))
 
 
