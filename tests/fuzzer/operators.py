@@ -254,6 +254,16 @@ def attention_within_ranges(b):
     b.add(f"torch.ops.aten._safe_softmax({scores}, -1) @ {k}")
 
 
+@operator(1)
+def convolution_and_norm(b):
+    """In one step, so that nothing else reads the convolution and the norm can fold into it."""
+    x, filters = b.pick((3, 4), floating=True), b.rng.choice([1, 3, 8])
+    weight = b.weight([filters, x.fixed_size(1), *[b.rng.choice([1, 3])] * (x.rank - 2)], x.dtype)
+    bias, gain, shift = (b.rng.choice([b.weight([filters], x.dtype), None]) for _ in range(3))
+    statistics = ", ".join(f"{b.weight([filters], x.dtype, kind)}.detach().clone()" for kind in ("small", "positive"))
+    b.add(f"F.batch_norm(F.conv{x.rank - 2}d({x}, {weight}, {bias}, padding=1), {statistics}, {gain}, {shift})")
+
+
 @operator(3)
 def convolution(b):
     x, rng = b.pick(b.rng.choice([(3,), (4,), (4,), (4,)]), floating=True), b.rng

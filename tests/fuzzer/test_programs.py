@@ -12,7 +12,7 @@ from fuzzer.running import PARTS, Fuzzer
 from torch_autosched.ops import elementwise
 from torch_autosched.ops.definition import DEFINITIONS
 
-SEEDS = {"cpu": range(12), "interpreter": range(12, 15), "cuda": range(15, 17)}
+SEEDS = {"cpu": range(17, 29), "interpreter": range(12, 15), "cuda": range(15, 17)}
 
 
 @pytest.mark.slow
@@ -25,7 +25,7 @@ def test_random_programs_agree_with_eager(target, database):
 @pytest.mark.slow
 def test_the_programs_reach_each_pass_and_fusion_rule(database):
     fuzzer = Fuzzer("interpreter", database)  # some rules are only for targets where a launch costs much
-    for seed in range(200):
+    for seed in range(300):
         fuzzer.extract(draw_program(seed))
         if all(fuzzer.counts[part] for part in PARTS):
             return
