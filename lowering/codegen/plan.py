@@ -50,6 +50,13 @@ class Statement:
         return accessed(self.place or self.store).buffer
 
     @property
+    def plain_store(self) -> Load | None:
+        """Where its result goes, unless data decides that or the result is combined with what is there."""
+        place = self.place or self.store
+        is_plain = not (self.write and (self.write.reducer or self.write.in_order))
+        return place if is_plain and isinstance(place, Load) else None
+
+    @property
     def read_values(self) -> tuple[Expr, ...]:
         """Its value, and the positions that it writes at."""
         return self.value, *(self.place.args if isinstance(self.place, Gather) else ())

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 import torch_autosched as tas
 from torch_autosched.comparing.rounding import Yardstick
@@ -97,6 +97,21 @@ def is_pytorchs_too(program, target, failure):
         return True
     theirs = kind == "values" and _first_failure(program, with_plain_kernels, device)
     return bool(theirs) and theirs.kind == kind
+
+
+def convolves_infinities(program):
+    """In eager. Winograd's algorithm may make NaNs of them, as the docs say."""
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.overloadpacket in (torch.ops.aten.convolution, torch.ops.aten.conv2d):
+                found.extend(operand.isinf().any() for operand in args[:2])
+            return operator(*args, **(kwargs or {}))
+
+    found = []
+    for call in program.calls:
+        _attempt(lambda call=call: _outcome(program, call, "cpu", program.function(), mode=Watching()))
+    return any(found)
 
 
 def _has_the_traced_strides(program, device, failure):

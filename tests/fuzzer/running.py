@@ -3,12 +3,13 @@
 import random
 from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from unittest.mock import patch
 
 from random_schedules import can_run, random_schedule
 
 import torch_autosched as tas
-from fuzzer.comparing import failure_of, is_pytorchs_too
+from fuzzer.comparing import convolves_infinities, failure_of, is_pytorchs_too
 from fuzzer.shrinking import shrunk
 from torch_autosched.capture.substitutes import cross_entropy
 from torch_autosched.graph.partition import compact_weights, extraction, fusion_rules, grouping
@@ -17,7 +18,7 @@ from torch_autosched.lowering.runtime.launcher import Launcher
 from torch_autosched.search.space.default import default_schedule
 from torch_autosched.search.targets.cpu import matrix_vector
 from torch_autosched.search.tuning import choice
-from torch_autosched.session import compacting, graphs
+from torch_autosched.session import compacting, graphs, overwriting
 
 _FOLDS = {"_merged_linears": "fold: merged linears", "_folded_norm": "fold: batch norm"}
 # All that the fuzzer must reach.
@@ -43,6 +44,8 @@ class Fuzzer:
             failure = self.failure(program)
         if failure and is_pytorchs_too(program, self.target, failure):
             failure = reached.add(f"PyTorch differs from itself: {failure.kind}")
+        if failure and "Winograd's algorithm" in reached and failure.kind == "values" and convolves_infinities(program):
+            failure = reached.add("Winograd's algorithm met an infinity")
         self.counts.update(reached | {f"mode: {name} {value}" for name, value in vars(program.modes).items()})
         if not failure:
             return None
@@ -64,17 +67,18 @@ class Fuzzer:
         self.counts.update(reached)
 
     def failure(self, program):
-        def schedule(task):
-            return _sampled(random.Random(f"{program.seed} {task.key}"), task, program.modes.schedules)
-
         with (
-            patch.object(choice, "default_schedule", schedule),
+            patch.object(choice, "default_schedule", partial(self.schedule_of, program)),
             # No tensor here is large enough for these otherwise.
             patch.object(cross_entropy, "MOST_HELD_BYTES", 64),
             patch.object(compact_weights, "FEWEST_ELEMENTS", 1),
+            patch.object(overwriting, "FEWEST_BYTES", 1),
             patch.object(matrix_vector, "FEWEST_ELEMENTS", 1),
         ):
             return failure_of(program, self.target, self.database)
+
+    def schedule_of(self, program, task):
+        return _sampled(random.Random(f"{program.seed} {task.key}"), task, program.modes.schedules)
 
     def summary(self):
         return "\n".join(f"{count:7,}  {name}" for name, count in sorted(self.counts.items()))
@@ -112,6 +116,8 @@ def _watched(reached):
         noting(extraction, "partition", lambda result: (f"fusion: {name}" for name in result.rules_used))
         noting(Launcher, "__call__", lambda _: ["programs that ran generated kernels"])
         noting(compacting.Compactor, "compact", lambda result: ["compact weights"] if result else [])
+        noting(overwriting, "stored_over", lambda _: ["results stored over operands"])
+        noting(Fuzzer, "schedule_of", lambda sch: ["Winograd's algorithm"] if "winograd" in str(sch.trace) else [])
         for function, part in _FOLDS.items():
             noting(folding, function, lambda _, part=part: [part])
         yield

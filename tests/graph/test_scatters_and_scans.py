@@ -86,3 +86,11 @@ def test_candidates_pass_the_accuracy_check(target, database):
     for result in tas.tune(tasks, trials=12, library=False, database=database, verbose=False):
         records = tas.SqliteDatabase(database).records(result.task)
         assert records and all(record.measurement.time_us for record in records)
+
+
+def test_totals_of_negative_zeros_have_eagers_signs(target, database, launches):
+    def signs(short, long):
+        totals = short.cumsum(0), short.cumsum(1), short[:1].cumsum(0), long.cumsum(0), short.sum(0), short[:1].sum(0)
+        return [total.reciprocal() for total in totals]
+
+    agrees(signs, target, database, launches, -torch.zeros(2, 5), -torch.zeros(9000))

@@ -33,7 +33,7 @@ def install(graph: Compiled, kernels: Kernels, cuda_graphs: bool | None, faults:
     traced, used = graph.traced, {}
     graph.run = lambda args: traced.forward(*args)
     with faults.contained("putting kernels into a graph", "it stays with PyTorch"):
-        chosen = kernels.of(extraction)
+        chosen = kernels.of(extraction) if graph.setting.is_inference else kernels.saving_memory_in(extraction)
         run = substitute(extraction, chosen, Symbols(extraction.module.graph), wrapped)
         graph.run = guarding_writes(run, traced, extraction.weights.parameters)
         graph.substituted, used = run, chosen

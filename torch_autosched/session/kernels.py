@@ -33,6 +33,7 @@ from torch_autosched.search.task import Task
 from torch_autosched.search.tuning.choice import TuneResult, borrowing, choose_despite_loss, library_competes
 from torch_autosched.search.tuning.scheduler import Budget, tune_tasks
 from torch_autosched.session.compacting import Compactor
+from torch_autosched.session.overwriting import Overwriter
 from torch_autosched.session.pinning import pinned
 
 _PYTORCH_INSTEAD = "it stays with PyTorch"
@@ -46,7 +47,7 @@ class Kernels:
     def __init__(self, options: Options, faults: Faults, server: Server | None) -> None:
         self._options, self._faults, self.server = options, faults, server
         self.results: dict[Identity, TuneResult] = {}
-        self.compactor = Compactor(faults)
+        self.compactor, self._overwriter = Compactor(faults), Overwriter(faults)
 
     @cached_property
     def database(self) -> SqliteDatabase:
@@ -81,6 +82,10 @@ class Kernels:
     def of(self, extraction: Extraction) -> dict[Site, Kernel]:
         """The places where generated kernels run."""
         return {site: result.kernel for site, result in self.generated_in(extraction).items() if result.kernel}
+
+    def saving_memory_in(self, extraction: Extraction) -> dict[Site, Kernel]:
+        """As `of`, but large results are stored over spent operands."""
+        return self._overwriter.kernels(extraction, self.generated_in(extraction))
 
     def generated_in(self, extraction: Extraction) -> dict[Site, TuneResult]:
         """Where weights are compact, the result is for another task than the site's."""

@@ -317,7 +317,7 @@ class KernelEmitter:
         if not self._gpu.has_tma:
             raise LoweringError(f"{self._gpu.arch} has no tensor memory accelerator; unannotate {key}")
         boxes = {access: box for access in accesses if (box := as_box(access, statement.tile))}
-        if statement.store in boxes and not set(statement.guards) <= set(boxes[statement.store].bounds):
+        if key == "tma_store" and not all(set(statement.guards) <= set(box.bounds) for box in boxes.values()):
             boxes = {}
         if not boxes:
             raise LoweringError(
@@ -367,16 +367,18 @@ class KernelEmitter:
                 partial = total.within(accumulator.dims)
                 text = operation(statement.reducer, statement.value.dtype, accumulator.text, partial)
                 total = Tile(text, accumulator.dims)
+            elif statement.reducer == "add" and statement.value.dtype.is_float:
+                total = Tile(f"({total.text} + 0.0)", total.dims)  # as in PyTorch, a sum of negative zeros is positive
         if accumulator:
             self._out.line(f"{accumulator.text} = {bare(total.text)}")
         if len(outer_loops(statement)) == len(statement.loops):
             self._finish(statement, accumulator or total)
 
     def _finish(self, statement: Statement, value: Tile) -> None:
-        buffer, boxes = statement.store.buffer, {}
+        buffer, boxes, plain = statement.store.buffer, {}, statement.plain_store
         if statement.block.annotations.get("tma_store"):
             is_reloaded = any(use not in self._matches for use in self._kernel.reads(buffer))
-            stores = [statement.store] if buffer in self.stored and not is_reloaded else []
+            stores = [plain] if plain and plain.buffer in self.stored and not is_reloaded else []
             boxes = self._boxes(statement, stores, "tma_store")
         tiles = TileWriter(self._scope, statement.tile, boxes=boxes, active=statement.guards)
         text = convert(value.text, statement.value.dtype, buffer.dtype)

@@ -67,7 +67,7 @@ def _simplified(expr: Expr, known: Collection[Guard], written: Collection[Buffer
             case Op("cast", (Op("cast", (half,), wide),), dtype) if half.dtype is dtype and wide is dtype.arithmetic:
                 new[node] = half
             case Op("where", (test, value, fill)) if (guards := as_guards(test)) is not None:
-                zeroed = _zeroed_by(value, written) if isinstance(fill, Const) and fill.literal in ("0", "0.0") else ()
+                zeroed = _zeroed_by(value, written) if _is_zero(fill) else ()
                 if all(guard in known or guard in zeroed for guard in guards):
                     new[node] = value
     return new[expr]
@@ -75,6 +75,16 @@ def _simplified(expr: Expr, known: Collection[Guard], written: Collection[Buffer
 
 def _zeroed_by(value: Expr, written: Collection[Buffer]) -> tuple[Guard, ...]:
     """A masked load gives zeros. Only a bare one can be copied to shared memory asynchronously."""
+    source = _without_casts(value)
+    return source.bounds if isinstance(source, Load) and source.buffer not in written else ()
+
+
+def _is_zero(value: Expr) -> bool:
+    source = _without_casts(value)
+    return isinstance(source, Const) and source.literal in ("0", "0.0")
+
+
+def _without_casts(value: Expr) -> Expr:
     while isinstance(value, Op) and value.name == "cast":
         value = value.args[0]
-    return value.bounds if isinstance(value, Load) and value.buffer not in written else ()
+    return value

@@ -59,6 +59,8 @@ class RunningTotals:
             text += f".to({type_name(self.dtype)})" if self.dtype.bits < 32 else ""  # Triton widens what it adds up
         if self.loops:
             text = self._combined(self._carry.within(frame), text)
+        elif self._combiner == "add" and self.dtype.is_float:  # as in PyTorch, a sum of negative zeros is positive
+            text = f"{text} + 0.0"
         totals = Tile(tiles.assign("totals", text), frame)
         if self.loops:
             self._out.line(f"{self._carry.text} = {self._last(totals, tiles)}")
@@ -68,7 +70,8 @@ class RunningTotals:
         if not self._along:
             return totals.text
         var, frame = self._along[0], totals.dims
-        alone = f"tl.where({tiles.index(var.index, frame)} == {var.hi}, {totals.text}, 0)"
+        nothing = tiles.value(const(-0.0, self.dtype), ())  # a positive zero would change the sign of a negative one
+        alone = f"tl.where({tiles.index(var.index, frame)} == {var.hi}, {totals.text}, {nothing})"
         return f"tl.sum({alone}, {frame.index(var)}).to({type_name(self.dtype)})"
 
     def _combined(self, a: str, b: str) -> str:

@@ -15,7 +15,8 @@ from torch_autosched.capture.tracing import Tracing
 from torch_autosched.lowering.ir.index import ceil_div
 
 MOST_HELD_BYTES = 128 << 20  # of logits. Past this, a linear layer's are made a few rows at a time.
-_MOST_PARTS = 4  # each reads the weights, and adds to their gradient
+_MOST_PARTS = 3  # each reads the weights, and adds to their gradient
+_TILE_ROWS = 128
 _ALIGNED_CLASSES = 64
 
 
@@ -31,7 +32,8 @@ def for_cross_entropy(node: Node, tracing: Tracing) -> Substitute | None:
     dtype, projection = example(node).dtype, projection_behind(logits) if reduction != "none" else None
     if projection and projection.bytes > MOST_HELD_BYTES:
         parts = min(_MOST_PARTS, ceil_div(projection.bytes, MOST_HELD_BYTES))
-        return Substitute(_of_a_projection, (*projection.operands, labels, (ignored, reduction, dtype, parts)))
+        settings = ignored, reduction, dtype, parts, tracing.library
+        return Substitute(_of_a_projection, (*projection.operands, labels, settings))
     return Substitute(_CrossEntropy.apply, (logits, labels, ignored, reduction, dtype))
 
 
@@ -44,20 +46,18 @@ def _statistics(wide: Tensor) -> tuple[Tensor, Tensor]:
     return peak, (wide - peak).exp().sum(1, keepdim=True).log()
 
 
-def _row_losses(logits: Tensor, labels: Tensor, ignored: int, peak: Tensor, log_total: Tensor) -> Tensor:
-    labels = labels[:, None]
-    picked = _widened(logits.gather(1, labels.masked_fill(labels == ignored, 0)))
-    return (log_total - (picked - peak)).masked_fill(labels == ignored, 0)[:, 0]
+def _positions(labels: Tensor, ignored: int) -> Tensor:
+    return labels.masked_fill(labels == ignored, 0)
 
 
-def _gradient(wide: Tensor, labels: Tensor, ignored: int, peak: Tensor, log_total: Tensor, factor: Tensor) -> Tensor:
-    """`factor` is the gradient of each row's loss, or of all."""
-    factor = torch.where(labels == ignored, 0, factor)[:, None]
-    shares, is_label = (
-        (wide - peak - log_total).exp(),
-        torch.arange(wide.shape[1], device=wide.device) == labels[:, None],
-    )
-    return torch.where(is_label, shares - 1, shares) * factor
+def _row_losses(logits: Tensor, positions: Tensor, is_ignored: Tensor, peak: Tensor, log_total: Tensor) -> Tensor:
+    picked = _widened(logits.gather(1, positions[:, None]))
+    return (log_total - (picked - peak)).masked_fill(is_ignored[:, None], 0)[:, 0]
+
+
+def _is_label(logits: Tensor, positions: Tensor) -> Tensor:
+    """In 32 bits, as each row reads all the class numbers."""
+    return torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device) == positions.int()[:, None]
 
 
 def _divisor(labels: Tensor, ignored: int, reduction: str, dtype: torch.dtype) -> Tensor:
@@ -71,13 +71,15 @@ class _CrossEntropy(torch.autograd.Function):
         statistics, divisor = _statistics(_widened(logits)), _divisor(labels, ignored, reduction, dtype)
         ctx.ignored = ignored
         ctx.save_for_backward(logits, labels, divisor, *statistics)
-        losses = _row_losses(logits, labels, ignored, *statistics)
+        losses = _row_losses(logits, _positions(labels, ignored), labels == ignored, *statistics)
         return (losses if reduction == "none" else losses.sum() / divisor).to(dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
         logits, labels, divisor, peak, log_total = ctx.saved_tensors
-        of_logits = _gradient(_widened(logits), labels, ctx.ignored, peak, log_total, _widened(grad) / divisor)
+        shares = (_widened(logits) - peak - log_total).exp()
+        factors = torch.where(labels == ctx.ignored, 0, _widened(grad) / divisor)
+        of_logits = torch.where(_is_label(logits, labels), shares - 1, shares) * factors[:, None]
         return of_logits.to(logits.dtype), None, None, None, None
 
 
@@ -94,22 +96,28 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, settings: Any) -> Tensor:
-        ignored, reduction, dtype, parts = settings
+        ignored, reduction, dtype, parts, library = settings
         classes, divisor = len(weight), _divisor(labels, ignored, reduction, dtype)
-        weight, bias = _with_aligned_classes(weight, bias)
-        wants_rows, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        added, height = _added_classes(weight), _part_height(len(rows), parts)
+        positions, is_ignored = _positions(labels, ignored), labels == ignored
+        if added:  # they get logits of -inf, and so no share; and a label of theirs stays out of range
+            positions = positions.masked_fill(positions >= classes, classes + added)
+            bias = torch.zeros(classes, dtype=weight.dtype, device=weight.device) if bias is None else bias
+            bias = F.pad(bias, (0, added), value=-torch.inf)
+        if library:  # its products need aligned weights in memory, where ours pad them as they load them
+            weight = _with_rows(weight, classes + added)
+        share, (wants_rows, wants_weight, wants_bias) = 1 / divisor, ctx.needs_input_grad[:3]
         losses, of_rows, of_weight, of_bias = [], [], None, None
-        for part, part_labels in zip(rows.chunk(parts), labels.chunk(parts)):
-            logits = F.linear(part, weight, bias)
-            peak, log_total = _statistics(wide := _widened(logits))
-            of_logits = _gradient(wide, part_labels, ignored, peak, log_total, 1 / divisor).to(logits.dtype)
-            losses.append(_row_losses(logits[:, :classes], part_labels, ignored, peak, log_total))
+        for part, part_positions, is_part_ignored in zip(*(x.split(height) for x in (rows, positions, is_ignored))):
+            logits = F.linear(part, _with_rows(weight, classes + added), bias)
+            part_losses, of_logits = _losses_and_gradient(logits, part_positions, is_part_ignored, share)
+            losses.append(part_losses)
             if wants_weight:
                 of_weight = of_logits.T @ part if of_weight is None else torch.addmm(of_weight, of_logits.T, part)
             if wants_bias:
                 of_bias = _widened(of_logits).sum(0) + (0 if of_bias is None else of_bias)
             if wants_rows:
-                of_rows.append(of_logits @ weight)
+                of_rows.append(of_logits[:, : len(weight)] @ weight)
         ctx.classes, ctx.dtype = classes, rows.dtype
         ctx.save_for_backward(of_weight, of_bias, *of_rows)
         return (torch.cat(losses).sum() / divisor).to(dtype)
@@ -122,10 +130,25 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
         return *(None if unit is None else (_widened(unit) * grad).to(ctx.dtype) for unit in units), None, None
 
 
-def _with_aligned_classes(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """A GPU multiplies rows of an odd length slowly. The added classes get logits of -inf, and so no share."""
-    if not weight.is_cuda or len(weight) * weight.itemsize % 16 == 0:
-        return weight, bias
-    added = -len(weight) % _ALIGNED_CLASSES
-    bias = weight.new_zeros(len(weight)) if bias is None else bias
-    return F.pad(weight, (0, 0, 0, added)), F.pad(bias, (0, added), value=-torch.inf)
+def _losses_and_gradient(logits: Tensor, positions: Tensor, is_ignored: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    """The label's gradient comes from the loss. So its logit is read early, and the gradient can overwrite them all."""
+    peak, log_total = _statistics(wide := _widened(logits))
+    losses = _row_losses(logits, positions, is_ignored, peak, log_total)
+    unscaled = torch.where(_is_label(logits, positions), (-losses).expm1()[:, None], (wide - peak - log_total).exp())
+    return losses, (unscaled * torch.where(is_ignored, 0, share)[:, None]).to(logits.dtype)
+
+
+def _part_height(rows: int, parts: int) -> int:
+    """Whole tiles, where a part has several."""
+    height = ceil_div(rows, parts)
+    return ceil_div(height, _TILE_ROWS) * _TILE_ROWS if height > parts * _TILE_ROWS else height
+
+
+def _added_classes(weight: Tensor) -> int:
+    """A GPU multiplies rows of an odd length slowly."""
+    is_slow = weight.is_cuda and len(weight) * weight.itemsize % 16
+    return -len(weight) % _ALIGNED_CLASSES if is_slow else 0
+
+
+def _with_rows(weight: Tensor, rows: int) -> Tensor:
+    return weight if len(weight) == rows else F.pad(weight, (0, 0, 0, rows - len(weight)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
@@ -52,6 +52,7 @@ class Site:
     sizes: dict[Size, Any]  # the expression of each run-time size
     flops: int
     products: list[Node]
+    stored_over: Mapping[Node, Node] = field(default_factory=dict)  # more results, each with the argument it replaces
 
 
 @dataclass(frozen=True)

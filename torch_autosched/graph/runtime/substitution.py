@@ -99,7 +99,7 @@ class _GraphBuilder:
         self._recipes: dict[Node, Recipe | Weight] = {}
         self._extraction = extraction
         self._kernels, self._watch, self._around_runs = kernels, probes.watch, probes.around_runs
-        self._generated = {node for site in kernels for node in site.outputs}
+        self._generated = {node for site in kernels for node in (*site.outputs, *site.stored_over)}
         self._input_positions = {node: n for n, node in enumerate(extraction.module.graph.find_nodes(op="placeholder"))}
         inputs = self.graph.placeholder("inputs")
         self._copies = {
@@ -120,7 +120,7 @@ class _GraphBuilder:
             self.graph.call_function(check_divisor, (self._copy(node),))
         self._waiting.append(site)
         self._being_written |= storages(first_argument(node) for node in site.nodes if is_write(node))
-        self._unwritten.update(site.outputs)
+        self._unwritten.update(site.outputs, site.stored_over)
         read = zip(site.arguments, site.task.signature.arguments)
         cold = {site.task.signature.views[position][0] for position in site.task.weights}
         held = [buffer for n, (node, buffer) in enumerate(read) if n not in cold and node not in self._unwritten]
@@ -240,8 +240,10 @@ class _GraphBuilder:
             operands = [(values[source], start) for source, _, start in inputs[site]]
             calls.append(Call(kernel.lowered, operands, where[site], site.task.name))
             values |= {node: count + position for node, position in site.outputs.items()}
+            values |= {node: values[spent] for node, spent in site.stored_over.items()}
             count += len(kernel.lowered.outputs)
-        results = [node for node in values if node in produced and self._extraction.is_read_outside(node, members)]
+        needed = [node for node in values if node in produced and self._extraction.is_read_outside(node, members)]
+        results = [node for node in needed if values[node] >= len(arguments)]
 
         layouts = {values[node]: layout for site in sites for node, layout in site.layouts.items()}
         unguarded = [n for n, source in enumerate(arguments) if self._comes_from_pytorch(source)]
@@ -254,6 +256,7 @@ class _GraphBuilder:
         returned = self.graph.call_method("__call__", (run, *tensors), {"sizes": self._sizes})
         for position, node in enumerate(results):
             self._copies[node] = self.graph.call_function(getitem, (returned, position))
+        self._copies |= {node: tensors[values[node]] for node in needed if node not in results}
 
     def _add_watch(self, site: Site, launcher: Launcher, tensors: list[Node], results: list[Node]) -> None:
         operators, operands = as_function(site, results)
