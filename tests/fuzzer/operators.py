@@ -342,6 +342,29 @@ def bags(b):
     one_of(b, options, i=ids, t=f"{table}.nan_to_num()", mode=mode)  # PyTorch's maximum sees only some NaNs
 
 
+@operator(1)
+def table_rows(b):
+    """A few rows of a long table, by token or by position; or the gradient of that."""
+    table, length = b.weight([b.rng.choice([5, 13, 33]), b.rng.choice(WIDTHS)], b.float), b.rng.choice([1, 3, 4])
+    count = table.fixed_size(0)
+    counted = f"torch.arange({length}, device={table}.device)[None] + {b.rng.choice([0, 1])}"
+    rows = counted if b.rng.random() < 0.6 else b.input([[2, length]] * b.count, torch.int64, (count,) * b.count)
+    padding = b.rng.choice([None, None, 0, 2])
+    picked = b.add(f"F.embedding({rows}, {table}, {padding})")
+    if b.modes.autograd != "backward":
+        padding = -1 if padding is None else padding
+        b.add(f"torch.ops.aten.embedding_dense_backward({picked}.sin(), {rows}, {count}, {padding}, False)")
+
+
+@operator(1)
+def layer_gradients(b):
+    """Those of a linear layer's weights and bias."""
+    grad = b.pick((2,), floating=True)
+    x = b.input([[shape[0], 5] for shape in grad.shapes], grad.dtype)
+    one_of(b, "{x}.t() @ {g}; {g}.t() @ {x}", x=x, g=grad)
+    b.add(f"{grad}.sum(0, keepdim={b.rng.random() < 0.5})")
+
+
 @operator(2)
 def cross_entropy(b):
     x = b.pick((2,), floating=True)

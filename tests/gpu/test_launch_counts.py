@@ -1,6 +1,7 @@
 """What shares a launch on a GPU. Each case is checked for its values too."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -114,3 +115,10 @@ def test_unmeasured_a_kernel_that_saves_most_of_the_traffic_is_kept(launched):
 def test_the_benchmark_counts_us_and_inductor():
     table = run_simulated("-m", "benchmarks.gpu.counts", "repeat_kv", "ce128k", SIM_DRY="1")
     assert "| repeat_kv | 1 / 537 | 1 / 537 | 3 / " in table and "| ce128k | 2 / 1,051 | 2 / 1,051 | " in table
+
+
+@pytest.mark.slow
+def test_a_training_step_of_gpt2():
+    table = run_simulated("-m", "benchmarks.gpu.counts", "gpt2_train", "--sides", "generated", SIM_DRY="1")
+    launches, moved, peak = map(int, re.search(r"(\d+) / (\d+) .*\n.*MB . (\d+)", table.replace(",", "")).groups())
+    assert launches <= 75 and moved <= 8000 and peak <= 1090

@@ -68,6 +68,10 @@ CASES = {
         (lambda x, w, v: (x - x.amax(1, keepdim=True)) @ w, ["amax sub mm"]),
         (lambda x, w, v: ((y := x - x.amax(1, keepdim=True)) @ w, y), ["amax sub", "mm"]),
     ],
+    "sum_of_an_operand": [
+        (lambda x, w, v: (x.t() @ w, w.sum(0)), ["mm sum"]),
+        (lambda x, w, v: (x @ w, x.sum(0)), ["mm", "sum"]),
+    ],
     "neighbours": [
         (lambda x, w, v: (x * v, w * v), ["mul mul"]),
         (lambda x, w, v: (x.exp(), w.sin()), ["exp", "sin"]),

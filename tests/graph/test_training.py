@@ -86,10 +86,18 @@ def test_attentions_gradients_use_wgmma_freely():
     heads = [torch.empty(8, 1024, 12, 64, dtype=torch.bfloat16).transpose(1, 2) for _ in range(5)]
     args = *heads[:2], R(8, 12, 1024), R(8, 12, 1024), *heads[2:], torch.zeros(2, dtype=torch.int32)
     kernel = tas.build(default_schedule(only_task(backward, *args, target="interpreter")))
-    _, *chains = kernel.resources
-    assert len(chains) == 2 and all("wgmma" in used.tensor_cores for used in chains)
-    assert not any(used.spill_bytes or used.warnings for used in chains)
+    _, chains = kernel.resources
+    assert "wgmma" in chains.tensor_cores and not chains.spill_bytes and not chains.warnings
     assert "_end = " in kernel.source and "_start = " in kernel.source  # both skip their masked tiles
+
+
+def test_a_weight_of_one_stays_one_under_huge_scores(untuned):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q * 4096, k, v, dropout_p=1e-9)
+
+    q, k, v = leaves("cpu", *[(1, 2, 16, 16)] * 3)
+    _, (*_, of_values) = with_gradients(untuned(attend, q, k, v, exact_random=False), q, k, v)
+    torch.testing.assert_close(of_values, with_gradients(attend, q, k, v)[1][2])
 
 
 def test_cross_entropy_saves_only_its_rows_statistics(untuned):
@@ -122,6 +130,38 @@ def test_an_activation_and_a_mask_are_worked_out_again(untuned):
 
     args = leaves("cpu", (10, 4), (4, 30))
     assert sorted(saved_elements(untuned(layer, *args, exact_random=False), *args)) == [2, 300]
+
+
+def test_a_biass_gradient_shares_the_launch_of_the_weights():
+    for product in (lambda x, grad: x.T @ grad, lambda x, grad: grad.T @ x):
+        args = R(4096, 768).half(), R(4096, 1024).half()
+        task = only_task(lambda x, grad, f=product: (f(x, grad), grad.sum(0)), *args, target="interpreter")
+        assert len(lower(default_schedule(task).mod).launches) == 1
+
+
+@pytest.mark.parametrize("padding", [None, 7])
+def test_a_long_half_tables_gradient_is_summed_by_token(target, untuned, padding):
+    def embed(table, tokens):
+        return F.embedding(tokens, table, padding).float()
+
+    tokens = torch.tensor([[7, 3, 3, 199], [0, 3, 7, 3]])
+    table, tokens = on_target(target, (R(200, 8).bfloat16(), tokens))
+    fast = untuned(embed, table.requires_grad_(), tokens, target=target)
+    (ours,), (exact,) = with_gradients(fast, table, tokens)[1], with_gradients(embed, table.float(), tokens)[1]
+    torch.testing.assert_close(ours, exact.bfloat16())
+    programs = (result.task.program for result in wrapper_of(fast).session.kernels.results.values())
+    assert max(b.span for program in programs for b in program.outputs if b.dtype.bits == 32) < table.numel()
+
+
+@pytest.mark.parametrize(("start", "padding", "is_scattered"), [(0, None, False), (2, 1, False), (2, 3, True)])
+def test_the_gradient_of_position_embeddings_is_no_scatter(untuned, start, padding, is_scattered):
+    def embed(x, table):
+        return x * F.embedding(torch.arange(5)[None] + start, table, padding)
+
+    args = leaves("cpu", (3, 5, 4), (9, 4))
+    fast = untuned(embed, *args)
+    torch.testing.assert_close(with_gradients(fast, *args), with_gradients(embed, *args))
+    assert any("embedding_dense_backward" in task["ops"] for task in fast.report.to_dict()["tasks"]) is is_scattered
 
 
 def test_a_norms_gradients_share_one_pass():

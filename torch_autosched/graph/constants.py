@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from torch_autosched.graph.nodes import is_item, is_mutation, is_static, shares_memory, tensors_of, value_of
 from torch_autosched.graph.writes import has_other_mutations
@@ -23,6 +24,15 @@ def constant_nodes(graph: Graph) -> set[Node]:
         if _is_repeatable(node) and constants.issuperset(node.all_input_nodes) and not may_escape(node):
             constants.add(node)
     return constants
+
+
+def constant_value(node: Node, known: dict[Node, Any], **placement: Any) -> Any:
+    """`known` gains it, and those that it is made from. `placement` may give them all another `device`."""
+    if node not in known:
+        args, kwargs = map_arg((node.args, node.kwargs), lambda source: constant_value(source, known, **placement))
+        assert callable(node.target)
+        known[node] = node.target(*args, **{name: placement.get(name, value) for name, value in kwargs.items()})
+    return known[node]
 
 
 def counting_nodes(graph: Graph) -> set[Node]:

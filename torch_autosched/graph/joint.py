@@ -6,6 +6,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from torch_autosched.graph.constants import constant_nodes
 from torch_autosched.graph.nodes import value_of
 from torch_autosched.graph.passes.channels_last import train_channels_last
 from torch_autosched.graph.seeds import merge_seeds
@@ -22,6 +23,8 @@ def prepared_for_the_cut(joint: GraphModule) -> GraphModule:
         joint.graph.erase_node(node)
     for node in joint.graph.find_nodes(op="call_function", target=uniform):
         _draw_again(node)
+    for node in constant_nodes(joint.graph):  # saved, it would be a result that each forward call must make anew
+        _work_out_again(node)
     joint.recompile()
     return train_channels_last(joint)
 
@@ -35,8 +38,12 @@ def _alias_in_the_place_of(node: Node) -> Node:
 
 def _draw_again(node: Node) -> None:
     """The backward pass works a mask out from its seed, which costs less than storing it."""
-    if "recompute" not in node.meta:  # or checkpointing has decided
-        node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": -1}
+    _work_out_again(node)
     for user in node.users if value_of(node).is_floating_point() else ():
         if user.target in (aten.permute.default, aten.ge.Scalar):
             _draw_again(user)
+
+
+def _work_out_again(node: Node) -> None:
+    if "recompute" not in node.meta:  # or checkpointing has decided
+        node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": -1}

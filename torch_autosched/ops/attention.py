@@ -31,8 +31,8 @@ def _for_cpu(
     attn_mask: Operand | None = None,
     scale: float | None = None,
 ) -> None:
-    peak, log_total = _attend(op, Attention(query, key, value, attn_mask, None, dropout_p, is_causal, scale))
-    op.result(lambda *row: peak(*row) + log_total(*row), suffix="logsumexp")
+    peak, log_total = _attend(op, call := Attention(query, key, value, attn_mask, None, dropout_p, is_causal, scale))
+    op.result(lambda *row: peak(*row) * call.unit + log_total(*row), suffix="logsumexp")
 
 
 # On a GPU the other results are laid out for one library's backward kernel, so they have no definition.
@@ -87,7 +87,7 @@ def _within_ranges(op: OpBuilder, scores: Operand, starts: Operand, stops: Opera
 
 
 def _attend(op: OpBuilder, call: Attention) -> tuple[ByRow, ByRow]:
-    """Defines the first result. Returns a row's highest score, and the logarithm of its sum of weights."""
+    """Defines the first result. Returns a row's highest score in the call's unit, and the log of its total weight."""
     query, key, value, group = call.query, call.key, call.value, call.group
     *rows, depth = query.shape
     keys = key.shape[2]
@@ -113,4 +113,4 @@ def _attend(op: OpBuilder, call: Attention) -> tuple[ByRow, ByRow]:
     )
     reciprocal = op.stage("reciprocal", rows, lambda *row: call.gain / divisor[row])
     op.result(lambda *at: mixed[at] * reciprocal[at[:3]])
-    return (lambda *row: shift[row] * call.unit), (lambda *row: log(divisor[row]))
+    return (lambda *row: shift[row]), (lambda *row: log(divisor[row]))

@@ -6,7 +6,7 @@ a square, and no two panels add into one place.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,21 +36,21 @@ def _for_cpu(
     scale: float | None = None,
 ) -> None:
     call = Attention(query, key, value, attn_mask, None, dropout_p, is_causal, scale)
-    _Gradients(op, call, grad, output, [logsumexp]).define()
+    _Gradients(op, call, grad, output, None, logsumexp).define()
 
 
 @define_op(for_training.backward)
 def _for_training(op: OpBuilder, grad: Operand, output: Operand, peak: Operand, log_total: Operand, *rest: Any) -> None:
-    _Gradients(op, Attention(*rest), grad, output, [peak, log_total]).define()
+    _Gradients(op, Attention(*rest), grad, output, peak, log_total).define()
 
 
 class _Gradients:
-    """A weight is the exponential of its score, less each of its row's `statistics`."""
+    """A weight is the power of its score, less its row's `peak` and `log_total`. The second may include the first."""
 
     def __init__(
-        self, op: OpBuilder, call: Attention, grad: Operand, output: Operand, statistics: Sequence[Operand]
+        self, op: OpBuilder, call: Attention, grad: Operand, output: Operand, peak: Operand | None, log_total: Operand
     ) -> None:
-        self._op, self._call, self._grad, self._statistics = op, call, grad, statistics
+        self._op, self._call, self._grad, self._peak, self._log_total = op, call, grad, peak, log_total
         *rows, width = grad.shape
         self._along_output = op.stage("delta", rows, lambda *at: grad[at] * output[at], over=[width])
 
@@ -81,9 +81,9 @@ class _Gradients:
 
         def weight(*at: Index) -> Expr:
             score = call.score(scores[at], pair(*at))
-            for statistic in self._statistics:
-                score -= _scaled(statistic[pair(*at)[:3]], 1 / call.unit)
-            power = call.power(score)
+            if self._peak:
+                score -= self._peak[pair(*at)[:3]]
+            power = call.power(score - _scaled(self._log_total[pair(*at)[:3]], 1 / call.unit))
             # Its sign tells its readers whether it is dropped, so that its random number is drawn only once.
             return call.if_visible(pair(*at), where(call.is_kept(pair(*at)), power, -power) if call.seed else power, 0)
 

@@ -6,12 +6,13 @@ import math
 from dataclasses import dataclass
 
 from torch_autosched.lowering.errors import DefinitionError
-from torch_autosched.lowering.ir.expr import Expr
+from torch_autosched.lowering.ir.expr import Expr, const
 from torch_autosched.lowering.ir.index import Index
 from torch_autosched.ops.conditions import below
 from torch_autosched.ops.definition import Operand
 from torch_autosched.ops.functions import exp, exp2, where
 from torch_autosched.ops.random_numbers import bits_at
+from torch_autosched.own_operators.attention import score_unit
 from torch_autosched.own_operators.random_numbers import least_kept
 
 At = tuple[Index, ...]  # a batch, a head, a query and a key
@@ -45,8 +46,7 @@ class Attention:
 
     @property
     def unit(self) -> float:
-        """Of scores. In base 2 the exponential saves a multiplication, but a mask of the lowest float overflows."""
-        return math.log(2) if self.mask is None else 1.0
+        return score_unit(self.mask is not None and self.mask.dtype.is_float)
 
     @property
     def gain(self) -> float:
@@ -54,11 +54,15 @@ class Attention:
         return 1 / (1 - self.dropout_p)
 
     def power(self, score: Expr) -> Expr:
-        return exp2(score) if self.mask is None else exp(score)
+        return exp(score) if self.unit == 1 else exp2(score)
 
     def score(self, product: Expr, at: At) -> Expr:
         scaled = product * (self.scale / self.unit)
-        return scaled if self.mask is None else scaled + self.mask.broadcast(at).to(scaled.dtype)
+        if self.mask is None:
+            return scaled
+        mask = self.mask.broadcast(at)
+        added = mask if mask.dtype.is_float else where(mask, const(0, scaled.dtype), -math.inf)
+        return scaled + added.to(scaled.dtype)
 
     def if_visible(self, at: At, value: Expr, otherwise: float) -> Expr:
         return where(below(at[3] - at[2], 1), value, otherwise) if self.is_causal else value

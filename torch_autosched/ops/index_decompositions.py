@@ -15,6 +15,7 @@ from torch_autosched.ops.rejection import unless_rejected
 
 aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
+_SPARSE_TABLE = 4  # rows for each one that is read. With fewer, wide sums for all of them cost little more.
 
 
 def index_decompositions() -> dict[Any, Callable[..., Any]]:
@@ -68,7 +69,20 @@ def _embedding_backward(grad: Tensor, indices: Tensor, count: int, padding_idx: 
     if by_frequency:
         uses = wide.new_zeros(count).index_put([indices], wide.new_ones(()), accumulate=True)
         wide = wide / uses[indices].unsqueeze(-1)
+    if grad.dtype in _HALVES and statically_known_true(count >= _SPARSE_TABLE * indices.numel()):
+        return _summed_by_token(wide, indices, count, padding_idx).to(grad.dtype)
     return aten.embedding_dense_backward.default(wide, indices, count, padding_idx, False).to(grad.dtype)
+
+
+def _summed_by_token(grad: Tensor, indices: Tensor, count: int, padding_idx: int) -> Tensor:
+    """The sums have a row for each token, and not for each of the table's. Equal tokens take the row of any one."""
+    tokens = indices.reshape(-1)
+    unused, own_rows = tokens.shape[0], torch.arange(tokens.shape[0], device=tokens.device)
+    if padding_idx >= 0:
+        own_rows = own_rows.masked_fill(tokens == padding_idx, unused)
+    row_of = own_rows.new_full([count], unused).index_copy(0, tokens.long(), own_rows)
+    sums = aten.embedding_dense_backward.default(grad, row_of[indices], unused + 1, unused, False)
+    return sums.index_select(0, row_of)
 
 
 def _scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Any:

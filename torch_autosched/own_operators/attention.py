@@ -1,7 +1,8 @@
 """Attention for training, whose dropout follows from a seed, and whose saved statistics have one plain layout.
 
 A row's weights are `exp(score - peak - log_total)`. The two statistics stay apart, as a mask of the lowest float would
-leave nothing of the second in their sum.
+leave nothing of the second in their sum. The peak is counted in `score_unit`s, as kernels count their scores, so that
+the backward pass takes from the highest score exactly that score.
 """
 
 import math
@@ -16,6 +17,11 @@ from torch_autosched.own_operators.random_numbers import bits_at, least_kept
 _PANEL_SCORES = 1 << 22  # that are held at once
 _ARGUMENTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seed, float p, bool is_causal, float? scale"
 Results = tuple[Tensor, Tensor, Tensor]
+
+
+def score_unit(mask_is_added: bool) -> float:
+    """In base 2 the exponential saves a multiplication, but a mask of the lowest float overflows."""
+    return 1.0 if mask_is_added else math.log(2)
 
 
 class _Scores:
@@ -37,6 +43,9 @@ class _Scores:
         self.key, self.value = (x.to(wide).repeat_interleave(group, 1) for x in (key, value))
         self.scale = query.shape[-1] ** -0.5 if scale is None else scale
         self._shape = (*query.shape[:3], key.shape[2])
+        self.unit = score_unit(mask is not None and mask.is_floating_point())
+        if mask is not None and mask.dtype is torch.bool:
+            mask = torch.where(mask, 0.0, -math.inf)
         self._mask = None if mask is None else mask.expand(self._shape)
         self._seed, self._p, self._is_causal = seed, p, is_causal
 
@@ -46,7 +55,7 @@ class _Scores:
         height, columns = max(1, _PANEL_SCORES // (batch * heads * keys)), torch.arange(keys, device=self.key.device)
         row_numbers = torch.arange(batch * heads * length, device=self.key.device).view(batch, heads, length, 1)
         for rows in (slice(start, start + height) for start in range(0, length, height)):
-            scores = self.query[:, :, rows] @ self.key.mT * self.scale
+            scores = self.query[:, :, rows] @ self.key.mT * (self.scale / self.unit)
             if self._mask is not None:
                 scores += self._mask[:, :, rows]
             if self._is_causal:
@@ -78,7 +87,7 @@ def _forward(*arguments: Tensor) -> Results:
     for rows, scores, factors in call.panels():
         highest = scores.amax(-1, keepdim=True)
         highest.masked_fill_(highest == -math.inf, 0)  # a row whose keys are all masked gives zeros
-        weights = (scores - highest).exp()
+        weights = ((scores - highest) * call.unit).exp()
         total = weights.sum(-1, keepdim=True)
         total.masked_fill_(total == 0, 1)
         output[:, :, rows] = (weights * factors) @ call.value / total
@@ -97,7 +106,7 @@ def _backward(grad: Tensor, output: Tensor, peak: Tensor, log_total: Tensor, *ar
     of_keys, of_values = torch.zeros_like(call.key), torch.zeros_like(call.value)
     along_output = (grad * output).sum(-1, keepdim=True)
     for rows, scores, factors in call.panels():
-        weights = (scores - peak[:, :, rows, None] - log_total[:, :, rows, None]).exp()
+        weights = ((scores - peak[:, :, rows, None]) * call.unit - log_total[:, :, rows, None]).exp()
         of_scores = weights * (grad[:, :, rows] @ call.value.mT * factors - along_output[:, :, rows]) * call.scale
         results[0][:, :, rows] = of_scores @ call.key
         of_keys += of_scores.mT @ call.query[:, :, rows]

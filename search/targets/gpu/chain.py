@@ -123,10 +123,22 @@ def _pipeline(sch: Schedule, products: list[BlockRV], program: LoopRV, step: Loo
         if sch.get(products[0]).intrinsic:
             for product in products:
                 offer_tma_loads(sch, product, first.points >= TMA_POINTS)
+    if _joined_an_earlier_chain(sch, products[0]):
+        return
     is_wide = as_contraction(first) and first.reduce_axes[-1].extent > 64
     sch.annotate(products[0], "num_warps", choose(sch, warp_counts(sch, 2, 8), 8 if is_wide else 4))
     sch.annotate(products[0], "num_stages", choose(sch, [1, 2, 3, 4], 1 if gpu.is_amd else 3))
     finish_kernel(sch, products[0])
+
+
+def _joined_an_earlier_chain(sch: Schedule, product: BlockRV) -> bool:
+    """As attention's two gradient chains can. One's last programs then run beside the other's first."""
+    for other in sch.state.blocks:
+        if is_product(other.compute) and "num_warps" in other.annotations:
+            with suppress(ScheduleError):
+                sch.join_launch(product, sch.get_block(other.name))
+                return True
+    return False
 
 
 def _tile_member(sch: Schedule, block: BlockRV, own: list[LoopRV], panel: LoopRV) -> None:

@@ -35,6 +35,7 @@ from torch_autosched.search.rules.steps import (
 )
 from torch_autosched.search.targets.gpu import matrix_vector
 from torch_autosched.search.targets.gpu.estimate import WARP_GROUP_ROWS
+from torch_autosched.search.targets.gpu.operand_sums import launched_together, operand_sum
 from torch_autosched.search.targets.gpu.padding import with_aligned_rows
 from torch_autosched.search.targets.gpu.siblings import (
     Twins,
@@ -113,6 +114,11 @@ def _spaces(sch: Schedule, block: BlockRV) -> list[Schedule]:
     if loops.outer_depth and extent(sch, loops.k) >= _FEWEST_STEPS * tile.step:
         forms.append((_Form.NESTED, tile))
     spaces = [_build(sch.copy(), members, form, guess) for form, guess in forms]
+    if beside := operand_sum(sch.state):
+        plain = [form for form, _ in forms].index(_Form.PLAIN)
+        with suppress(ScheduleError):
+            joined = spaces[plain].copy()
+            spaces.insert(plain, launched_together(joined, loops.block, joined.get_block(beside.name)))
     square = tile._replace(width=min(tile.width, 128))  # its programs hold two tiles of accumulators
     tiles, has_fixed_sizes = _tile_count(sch, members, square), not sch.state.program.sizes
     is_ragged = units < tiles < _FULL_SHARE * units * ceil_div(tiles, units)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -57,8 +56,6 @@ def _only_joins_heads(node: Node) -> bool:
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, settings: Any, dtype: torch.dtype, order: list[int]
 ) -> Tensor:
-    if mask is not None and mask.dtype is torch.bool:
-        mask = torch.where(mask, torch.zeros((), dtype=dtype, device=mask.device), -math.inf)
     seed = new_seed(query.device) if settings[0] else None
     return in_order(_Attention.apply(query.to(dtype), key.to(dtype), value.to(dtype), mask, seed, settings), order)
 

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torch_autosched.graph.nodes import is_item, left_factor, tensors_of, value_of
+from torch_autosched.graph.nodes import first_argument, is_item, left_factor, tensors_of, value_of
 from torch_autosched.graph.partition.drafts import Draft, Partition
 from torch_autosched.graph.writes import conflict, is_write
 
+aten = torch.ops.aten
 _MOST_NODES = 64
 _MOST_DECODED_ROWS = 8  # with more, each program would spend as long on the norm as on its share of the weights
 _SMALL_GROUP = 1 << 20  # elements; its launch takes longer than its work
@@ -50,6 +52,22 @@ def norm_before_decoding(drafts: Sequence[Draft], parts: Partition, order: Order
     return [draft for draft in drafts if draft not in joined]
 
 
+def sum_of_an_operand(drafts: Sequence[Draft], parts: Partition, order: Order) -> list[Draft]:
+    """A matrix's columns are summed beside a product along those same columns, as a linear layer's gradients are."""
+    products = [draft for draft in drafts if sum(node in parts.products for node in draft.nodes) == 1]
+    joined = set()
+    for draft in (draft for draft in drafts if _sums_columns(draft)):
+        matrix = first_argument(draft.nodes[0])
+        for product in (product for product in products if _multiplies_columns(product, matrix, parts)):
+            earlier, later = sorted((draft, product), key=lambda one: order[one.nodes[-1]])
+            if _can_join(earlier, later, parts):
+                product.take_in(draft, order)
+                joined.add(draft)
+                products.remove(product)
+                break
+    return [draft for draft in drafts if draft not in joined]
+
+
 def neighbours(drafts: Sequence[Draft], parts: Partition, order: Order) -> list[Draft]:
     """Groups that follow each other and share an input are launched together, as two RoPEs are.
 
@@ -63,7 +81,12 @@ def neighbours(drafts: Sequence[Draft], parts: Partition, order: Order) -> list[
     return kept
 
 
-JOINS: list[Callable[[Sequence[Draft], Partition, Order], list[Draft]]] = [siblings, norm_before_decoding, neighbours]
+JOINS: list[Callable[[Sequence[Draft], Partition, Order], list[Draft]]] = [
+    siblings,
+    norm_before_decoding,
+    sum_of_an_operand,
+    neighbours,
+]
 
 
 def _shared_operand(draft: Draft, parts: Partition) -> Node | None:
@@ -78,6 +101,23 @@ def _shared_operand(draft: Draft, parts: Partition) -> Node | None:
 def _are_siblings(a: Draft, b: Draft, parts: Partition) -> bool:
     operands: list[Any] = [_shared_operand(draft, parts) for draft in (a, b)]
     return parts.hold_the_same(*operands)
+
+
+def _sums_columns(draft: Draft) -> bool:
+    node = draft.nodes[0]
+    if len(draft.nodes) > 1 or node.target is not aten.sum.dim_IntList:
+        return False
+    matrix = value_of(first_argument(node))
+    return matrix.dim() == 2 and node.args[1] in ([0], [-2]) and matrix.is_contiguous()
+
+
+def _multiplies_columns(draft: Draft, matrix: Node, parts: Partition) -> bool:
+    """Whether its product sums over the matrix's rows, which are computed elsewhere."""
+    product: Any = next(node for node in draft.nodes if node in parts.products)
+    if not (left := left_factor(product)) or parts.owner(matrix) in draft.nodes:
+        return False
+    is_transposed = left.target in (aten.t.default, aten.permute.default) and value_of(left).stride(0) == 1
+    return parts.hold_the_same(product.args[-1], matrix) or (is_transposed and left.args[0] is matrix)
 
 
 def _are_neighbours(a: Draft, b: Draft, parts: Partition) -> bool:

@@ -11,6 +11,7 @@ from torch_autosched.faults import Faults
 from torch_autosched.graph.nodes import IS_EXCLUDED
 from torch_autosched.graph.partition.group import objection_to
 from torch_autosched.graph.passes.channels_last import use_channels_last
+from torch_autosched.graph.passes.counted_rows import pad_counted_rows
 from torch_autosched.graph.passes.duplicates import merge_duplicates
 from torch_autosched.graph.passes.fills import detach_fills
 from torch_autosched.graph.passes.flat_rows import flatten_rows
@@ -54,6 +55,7 @@ def _excluded(module: GraphModule) -> Counter[object]:
 PASSES: dict[str, Callable[[GraphModule, Setting], GraphModule]] = {
     "merge_duplicates": lambda module, _: merge_duplicates(module),
     "detach_fills": lambda module, _: detach_fills(module),
+    "pad_counted_rows": lambda module, _: pad_counted_rows(module),
     "narrow_rows": narrow_rows,
     "fold_weights": fold_weights,
     "channels_last": use_channels_last,

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from torch_autosched.graph.constants import counting_nodes
+from torch_autosched.graph.constants import constant_value, counting_nodes
 from torch_autosched.graph.nodes import first_argument, is_item, is_mutation, storages, value_of
 from torch_autosched.graph.partition.extraction import Extraction, Site
 from torch_autosched.graph.runtime.frozen_values import FrozenValues, Recipe, Weight
@@ -149,7 +149,7 @@ class _GraphBuilder:
         if node not in self._copies and node in self._extraction.constants:
             # If PyTorch rejects it, each call is to raise as it does in eager.
             with suppress(RuntimeError, IndexError), torch.inference_mode(False), without_autocast():
-                self._copies[node] = self._hold(self._evaluate(node))
+                self._copies[node] = self._hold(constant_value(node, self._constants))
         if node not in self._copies and node in self._extraction.frozen:
             self._copies[node] = self._once(self._recipe(node))
         elif node not in self._copies:
@@ -157,13 +157,6 @@ class _GraphBuilder:
             if strides := promised_strides(node):
                 self._copies[node] = self.graph.call_function(laid_out_like, (self._copies[node], strides))
         return self._copies[node]
-
-    def _evaluate(self, node: Node) -> Any:
-        if node not in self._constants:
-            args, kwargs = map_arg((node.args, node.kwargs), self._evaluate)
-            assert callable(node.target)
-            self._constants[node] = node.target(*args, **kwargs)
-        return self._constants[node]
 
     def _recipe(self, node: Node | Recipe) -> Any:
         if isinstance(node, Recipe):
