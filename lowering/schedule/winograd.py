@@ -61,7 +61,10 @@ def sliding_windows(compute: Compute) -> tuple[Expr, Expr, tuple[Window, ...]] |
     )
     if not pair or compute.reducer != "add" or compute.domain or not is_fixed:
         return None
-    for image, kernel in (pair, pair[::-1]):
+    # A transposed convolution goes through its taps backwards, and the order of a sum's terms does not matter.
+    backwards = {tap: _TAPS - 1 - tap.index for tap in compute.reduce_axes if tap.extent == _TAPS}
+    mirrored = [substitute(factor, backwards) for factor in pair]
+    for image, kernel in (pair, pair[::-1], mirrored, mirrored[::-1]):
         windows = tuple(
             (axis, tap)
             for axis in compute.axes

@@ -23,6 +23,10 @@ _NOISE = {torch.float64: 2.0**-44, torch.float32: 2.0**-17, torch.float16: 2.0**
 _NARROWER_PRODUCTS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 _GIVES_EITHER_ZERO = re.compile("sum|mean|^mv|^dot|pool|max|min|relu|clamp|hardtanh")
 _DIFFERENCES = (torch.ops.aten.sub.Tensor, torch.ops.aten.add.Tensor)
+_ADDING_IN_STEPS = (
+    torch.ops.aten.index_add.default, torch.ops.aten.index_put.default, torch.ops.aten.scatter_add.default,
+    torch.ops.aten.scatter_reduce.two, torch.ops.aten.embedding_dense_backward.default,
+)  # fmt: skip
 _NORMALISATION = re.compile("_norm(_|$)|softmax$|attention")
 _SATURATING = (torch.ops.aten.tanh.default, torch.ops.aten.sigmoid.default, torch.ops.aten.erf.default)
 _CENTRING = re.compile("(layer|group|batch)_norm(?!.*backward)")  # each subtracts a mean from its first operand
@@ -166,6 +170,10 @@ class _Disturbance(TorchDispatchMode):
             args, kwargs = tree_map(lambda x: noisy.get(id(x), x), (args, kwargs))
             if not self._sign and func in _DIFFERENCES:
                 return _without_residue(func(*args, **kwargs), args[0])
+            if not self._sign and func in _ADDING_IN_STEPS and is_plain(args[0]) and args[0].dtype in _NOISE:
+                # In a half type eager rounds each partial sum, which may overflow where the total does not.
+                wide = tree_map(lambda x: _widened(x) if is_plain(x) and x.is_floating_point() else x, args)
+                return func(*wide, **kwargs).to(args[0].dtype)
             if func is torch.ops.aten.gelu.default and is_plain(args[0]) and args[0].dtype in _NOISE:
                 # Below zero, 1 + tanh and 1 + erf cancel, and the last digit of either decides much of the result.
                 last_digit = torch.finfo(_widened(args[0]).dtype).eps / 4

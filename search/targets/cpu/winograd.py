@@ -1,4 +1,4 @@
-"""The rule that tries Winograd's algorithm, for 3×3 convolutions whose filters are frozen.
+"""The rule that tries Winograd's algorithm, for 3×3 convolutions.
 
 A thread takes a block of tiles and of filters. For each of the 16 points it transforms its tiles and multiplies
 them in registers; then it puts the results together. Only those leave its caches.
@@ -18,6 +18,7 @@ from torch_autosched.search.rules.steps import attach_epilogue, choose, extent, 
 from torch_autosched.search.targets.cpu.register_tiles import BLOCK_ELEMENTS, register_tile, split_in_three
 
 _FEWEST_CHANNELS = 32  # with fewer, the transforms cost more than they save
+_FEWEST_PIXELS = 1024  # that pay for transforming the filters at each call
 _FILTERS_PER_BLOCK = 128  # each block of them transforms the same tiles again
 
 
@@ -35,8 +36,10 @@ class TransformWindows:
             or prod(axis.extent for axis in shape.batch) > 1
             or compute.store.offset.stride(shape.columns[0]) != 1
             or any(buffer.dtype is not DType.float32 for buffer in compute.reads)
-            or any(load.buffer.name not in nest.program.frozen for load in loads(kernel))
         ):
+            return [sch]
+        is_frozen = all(load.buffer.name in nest.program.frozen for load in loads(kernel))
+        if not is_frozen and prod(axis.extent for axis in shape.rows) < _FEWEST_PIXELS:
             return [sch]
         return [_build(sch.copy(), block, [axis for axis, _ in windows], shape.columns[0]), sch]
 
