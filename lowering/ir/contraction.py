@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import reduce
 from itertools import combinations
 from operator import mul
 
+from torch_autosched.lowering.collector import remembered
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Expr, Op, free_vars
 from torch_autosched.lowering.ir.index import Var
@@ -31,7 +32,7 @@ class Contraction:
     is_as_written: bool  # otherwise the primitive `regroup` gives it this form
 
 
-@lru_cache(maxsize=1 << 10)
+@remembered(1 << 10)
 def as_contraction(compute: Compute) -> Contraction | None:
     if compute.reducer != "add" or not compute.reduce_axes:
         return None

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from math import prod
 
 import numpy as np
 
+from torch_autosched.lowering.collector import remembered
 from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.index import (
@@ -43,7 +44,7 @@ _BINARY = (
 ARITY = dict.fromkeys((*_FLOAT_ONLY, "neg", "abs", "not"), 1) | dict.fromkeys(_BINARY, 2) | {"where": 3}
 
 
-@lru_cache(maxsize=1 << 12)
+@remembered(1 << 12)
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
@@ -306,7 +307,7 @@ def apply(name: str, *args: Expr | Number) -> Expr:
     return Op(name, (*tests, *typed), DType.bool if name in COMPARISONS else dtype)
 
 
-@lru_cache(maxsize=1 << 12)
+@remembered(1 << 12)
 def nodes(expr: Expr) -> tuple[Expr, ...]:
     """Each distinct subexpression, operands before their users."""
     seen: dict[Expr, None] = {}

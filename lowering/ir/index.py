@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from math import gcd
 
+from torch_autosched.lowering.collector import remembered
 from torch_autosched.lowering.ir.interning import Interned, Symbolic
 
 
@@ -200,12 +200,12 @@ def variables(indices: Iterable[Index]) -> frozenset[Var]:
     return _variables(*indices)
 
 
-@lru_cache(maxsize=1 << 14)
+@remembered(1 << 14)
 def _variables(*indices: Index) -> frozenset[Var]:
     return frozenset().union(*(index.vars for index in indices))
 
 
-@lru_cache(maxsize=1 << 16)
+@remembered(1 << 16)
 def weighted_sum(parts: tuple[tuple[Index, int], ...]) -> Index:
     coefficients: dict[Atom, int] = {}
     constant = 0
@@ -229,7 +229,7 @@ def weighted_sum(parts: tuple[tuple[Index, int], ...]) -> Index:
     return total
 
 
-@lru_cache(maxsize=1 << 16)
+@remembered(1 << 16)
 def _substitute(index: Index, changes: tuple[tuple[Var, Index], ...]) -> Index:
     values = dict(changes)
     parts = [(as_index(index.constant), 1)]
@@ -263,7 +263,7 @@ def _shared_digit(index: Index, divisor: int) -> tuple[int, Index, Index] | None
     return None
 
 
-@lru_cache(maxsize=1 << 16)
+@remembered(1 << 16)
 def _divide(index: Index, divisor: int) -> Index:
     whole, rest = _factor(index, divisor)
     if rest.hi < divisor:
@@ -278,7 +278,7 @@ def _divide(index: Index, divisor: int) -> Index:
     return whole + Index(((Div(rest, divisor), 1),), 0)
 
 
-@lru_cache(maxsize=1 << 16)
+@remembered(1 << 16)
 def _remainder(index: Index, divisor: int) -> Index:
     _, rest = _factor(index, divisor)
     if rest.hi < divisor:
@@ -303,7 +303,7 @@ class Guard(Interned):
         return f"{self.index} < {self.bound}"
 
 
-@lru_cache(maxsize=1 << 16)
+@remembered(1 << 16)
 def less_than(index: Index, bound: int) -> tuple[Guard, ...]:
     """The guard for `index < bound`, or none where the bounds already prove it."""
     if index.hi < bound:

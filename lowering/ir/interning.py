@@ -2,10 +2,10 @@
 
 import threading
 from contextvars import ContextVar
-from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
+from torch_autosched.lowering.collector import remembered
 from torch_autosched.lowering.errors import DefinitionError
 
 _nodes: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
@@ -13,7 +13,7 @@ _lock = threading.RLock()
 
 
 class _Interner(type):
-    @lru_cache(maxsize=1 << 15)  # noqa: B019 - a search makes the same few nodes over and over, so keep them alive
+    @remembered(1 << 15)  # a search makes the same few nodes over and over, so keep them alive
     def __call__(cls, *fields: Any) -> Any:
         key = (cls, *fields)
         node = _nodes.get(key)

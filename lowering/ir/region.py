@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import NamedTuple
 
+from torch_autosched.lowering.collector import remembered
 from torch_autosched.lowering.ir.expr import Load
 from torch_autosched.lowering.ir.index import ZERO, Atom, Div, Index, Mod, Var, next_power_of_two, variables
 
@@ -43,7 +43,7 @@ class Region:
     tangled_vars: tuple[tuple[Var, ...], ...]
 
 
-@lru_cache(maxsize=1 << 12)
+@remembered(1 << 12)
 def cover(shape: tuple[int, ...], *accesses: Access) -> Region:
     intervals: dict[int, Interval] = {}
     tangled = []
@@ -77,7 +77,7 @@ def _interval(parts: list[tuple[Index, Index] | None]) -> Interval | None:
     return Interval(known[0][0] + low, high - low + 1, tuple(inner - low for _, inner in known))
 
 
-@lru_cache(maxsize=1 << 12)
+@remembered(1 << 12)
 def invert(load: Load, element: tuple[Index, ...]) -> Mapping[Var, Index] | None:
     """The values of its variables at which `load` reads `element`.
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 
+from torch_autosched.lowering.collector import remembered
 from torch_autosched.lowering.ir.expr import Buffer, Expr, Load, contiguous_strides, rewrite, substitute
 from torch_autosched.lowering.ir.index import Var, ceil_div
 from torch_autosched.lowering.ir.nest import Nest
@@ -151,7 +151,7 @@ def _require_workspace(nest: Nest, block: Block, index: int) -> None:
         raise Refusal(f"{block} is an output, stored as the caller expects; cache_write it first", block)
 
 
-@lru_cache(maxsize=1 << 10)
+@remembered(1 << 10)
 def _with_read_copy(compute: Compute, load: Load, name: str, order: tuple[int, ...]) -> tuple[Compute, Compute]:
     axes = tuple(axis for axis in compute.all_axes if axis in load.vars)
     strides = dict(zip(order, contiguous_strides(tuple(axes[dim].extent for dim in order))))
@@ -160,13 +160,13 @@ def _with_read_copy(compute: Compute, load: Load, name: str, order: tuple[int, .
     return copy, replace(compute, body=rewrite(compute.body, lambda leaf: copy.store if leaf is load else leaf))
 
 
-@lru_cache(maxsize=1 << 10)
+@remembered(1 << 10)
 def _with_write_copy(compute: Compute, name: str) -> tuple[Compute, Compute]:
     cached = replace(compute, output=Buffer.dense(name, compute.output.extents, compute.body.dtype))
     return cached, Compute(name, compute.output, compute.axes, cached.store)
 
 
-@lru_cache(maxsize=1 << 10)
+@remembered(1 << 10)
 def _in_strips(compute: Compute, dim: int, factor: int) -> Compute:
     """The last strip is filled whole, with arbitrary values past the end."""
     old, axis = compute.output, compute.axes[dim]
@@ -179,7 +179,7 @@ def _in_strips(compute: Compute, dim: int, factor: int) -> Compute:
     return Compute(compute.name, output, axes, substitute(compute.body, {axis: strip.index * factor + lane.index}))
 
 
-@lru_cache(maxsize=1 << 10)
+@remembered(1 << 10)
 def _reading_strips(compute: Compute, old: Buffer, new: Buffer, dim: int) -> Compute:
     def leaf(node: Expr) -> Expr:
         if not isinstance(node, Load) or node.buffer != old:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 
+from torch_autosched.lowering.collector import remembered
 from torch_autosched.lowering.ir.expr import Expr, Load, rewrite, substitute
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.program import Compute
@@ -92,7 +92,7 @@ def _require_inlinable(nest: Nest, block: Block) -> None:
         raise Refusal(f"{block} is an output and must be stored; use reverse_compute_at on its consumers", block)
 
 
-@lru_cache(maxsize=1 << 10)
+@remembered(1 << 10)
 def _inlined(producer: Compute, consumer: Compute) -> Compute:
     def leaf(node: Expr) -> Expr:
         if isinstance(node, Load) and node.buffer == producer.output:

@@ -11,9 +11,9 @@ Larger tiles would save more, but they round worse, and let an input reach resul
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from math import prod
 
+from torch_autosched.lowering.collector import remembered
 from torch_autosched.lowering.ir.contraction import written_factors
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer, Expr, IndexValue, apply, contiguous_strides, free_vars, substitute
@@ -52,7 +52,7 @@ def winograd(nest: Nest, block: Block) -> list[Block]:
     return [nest.add_kernel(position + n, stage) for n, stage in enumerate(stages)]
 
 
-@lru_cache(maxsize=1 << 10)
+@remembered(1 << 10)
 def sliding_windows(compute: Compute) -> tuple[Expr, Expr, tuple[Window, ...]] | None:
     """The image, the filter and the two windows of a computation that `winograd` can take."""
     pair, is_fixed = (
@@ -98,7 +98,7 @@ def _number(index: Index, dtype: DType) -> Expr:
     return IndexValue(index, DType.int32).to(dtype)
 
 
-@lru_cache(maxsize=1 << 10)
+@remembered(1 << 10)
 def _transformed(compute: Compute, names: tuple[str, ...]) -> tuple[Compute, ...]:
     found, dtype = sliding_windows(compute), compute.body.dtype
     assert found

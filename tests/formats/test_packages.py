@@ -90,6 +90,15 @@ def test_a_call_that_it_does_not_serve_is_refused(args, cause, package):
         tas.load(package)(*args)
 
 
+def test_integers_keep_their_values_in_any_layout_and_other_zeros_are_named(database, tmp_path):
+    divisors = torch.arange(1, 13).view(3, 4).T
+    tas.package(tas.optimize(lambda x: 24 // (x + x), (divisors,), trials=0, database=database), tmp_path / "a")
+    assert torch.equal(tas.load(tmp_path / "a")(divisors), 12 // divisors)
+    fast = tas.optimize(lambda x: 24 // x.long(), (divisors.float(),), trials=0, database=database)
+    with pytest.raises(tas.PackageError, match="with zeros in the place"):
+        tas.package(fast, tmp_path / "b")
+
+
 def test_a_damaged_or_newer_file_gets_one_line(package, tmp_path):
     whole, path = package.read_bytes(), tmp_path / "other.package"
     with zipfile.ZipFile(package) as archive:

@@ -132,6 +132,16 @@ def test_an_activation_and_a_mask_are_worked_out_again(untuned):
     assert sorted(saved_elements(untuned(layer, *args, exact_random=False), *args)) == [2, 300]
 
 
+def test_a_relu_between_a_norm_and_a_convolution_is_not_saved(untuned):
+    def block(x, first, second, scale):
+        return F.conv2d(F.batch_norm(F.conv2d(x, first), None, None, scale, scale, training=True).relu(), second)
+
+    args = leaves("cpu", (2, 3, 5, 5), (7, 3, 1, 1), (2, 7, 1, 1), (7,))
+    fast = untuned(block, *args)
+    torch.testing.assert_close(with_gradients(fast, *args), with_gradients(block, *args), rtol=1e-4, atol=1e-4)
+    assert saved_elements(fast, *args).count(2 * 7 * 5 * 5) == 1
+
+
 def test_a_biass_gradient_shares_the_launch_of_the_weights():
     for product in (lambda x, grad: x.T @ grad, lambda x, grad: grad.T @ x):
         args = R(4096, 768).half(), R(4096, 1024).half()

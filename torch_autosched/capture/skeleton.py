@@ -41,10 +41,13 @@ class _Blank:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._layout, self._options = (tensor.shape, tensor.stride()), {"dtype": tensor.dtype, "device": tensor.device}
-        is_kept = not tensor.is_floating_point() and tensor.is_contiguous() and tensor.numel() <= _MOST_KEPT_ELEMENTS
-        self._values = tensor.detach().clone() if is_kept else None
+        span = sum((size - 1) * step for size, step in zip(*self._layout)) + 1
+        is_kept = not tensor.is_floating_point() and tensor.numel() > 0 and span <= _MOST_KEPT_ELEMENTS
+        self._memory = tensor.detach().as_strided([span], [1]).clone() if is_kept else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         tensor = torch.empty_strided(*self._layout, **self._options)  # type: ignore[arg-type]
         tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
-        return tensor if self._values is None else tensor.copy_(self._values)
+        if self._memory is not None:
+            tensor.as_strided(self._memory.shape, [1]).copy_(self._memory)
+        return tensor

@@ -13,6 +13,7 @@ from torch_autosched.capture.dynamo import Visit, observing
 from torch_autosched.capture.skeleton import Skeleton
 from torch_autosched.capture.wrapper import Wrapper
 from torch_autosched.comparing.example import Example
+from torch_autosched.faults import brief
 from torch_autosched.graph.writes import has_other_mutations
 from torch_autosched.packages.dispatch import by_name
 from torch_autosched.packages.file import PackageError
@@ -132,8 +133,13 @@ def _watched(wrapper: Wrapper, model: Any, skeleton: Skeleton) -> Seen:
         calls.append(Seen(arguments, visit._replace(args=list(visit.args)), traced, list(outputs), made))
         return outputs
 
-    with skeleton.modes.entered(model), observing(run):
-        result = wrapper.run(model, args, kwargs)
+    try:
+        with skeleton.modes.entered(model), observing(run):
+            result = wrapper.run(model, args, kwargs)
+    except PackageError:
+        raise
+    except (RuntimeError, IndexError) as error:
+        raise refusal(f"a call with zeros in the place of its example's values raised {brief(error)}") from error
     if not calls:
         raise refusal("PyTorch runs it, and not a graph; its report says why")
     return replace(calls[0], result=result)

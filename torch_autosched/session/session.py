@@ -17,6 +17,7 @@ from torch_autosched.choices import Choices
 from torch_autosched.exports.serving import MissingKernelError
 from torch_autosched.faults import Faults
 from torch_autosched.graph.exclusions import labels_of, labels_to_exclude
+from torch_autosched.lowering.collector import forget_analyses
 from torch_autosched.lowering.errors import AutoschedError, InexactWeightError
 from torch_autosched.options import Options
 from torch_autosched.process_choices import PROCESS_CHOICES
@@ -104,6 +105,7 @@ class Session:
             raise
         finally:
             self.router.pending.clear()
+            forget_analyses()
 
     def _settle(self, allowance: Budget | None) -> None:
         router, kernels = self.router, self.kernels
