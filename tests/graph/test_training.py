@@ -110,6 +110,14 @@ def test_cross_entropy_saves_only_its_rows_statistics(untuned):
     assert max(saved_elements(fast, *args)) == 12
 
 
+def test_the_losses_of_rows_can_be_changed_in_place(untuned):
+    def loss(logits, labels):
+        return F.cross_entropy(logits, labels, reduction="none").mul_(labels)
+
+    args = *leaves("cpu", (12, 50)), torch.arange(12) % 5
+    torch.testing.assert_close(with_gradients(untuned(loss, *args), *args), with_gradients(loss, *args))
+
+
 def test_a_linear_layer_before_the_loss_never_holds_all_its_logits(target, untuned, monkeypatch):
     def loss(x, weight, bias, labels):
         return 3 * F.cross_entropy(F.linear(x, weight, bias)[:, :-1].flatten(0, 1), labels)

@@ -52,7 +52,7 @@ def _positions(labels: Tensor, ignored: int) -> Tensor:
 
 def _row_losses(logits: Tensor, positions: Tensor, is_ignored: Tensor, peak: Tensor, log_total: Tensor) -> Tensor:
     picked = _widened(logits.gather(1, positions[:, None]))
-    return (log_total - (picked - peak)).masked_fill(is_ignored[:, None], 0)[:, 0]
+    return (log_total - (picked - peak))[:, 0].masked_fill(is_ignored, 0)  # no view, as the caller may write to it
 
 
 def _is_label(logits: Tensor, positions: Tensor) -> Tensor:
