@@ -31,8 +31,9 @@ def _for_cpu(
     attn_mask: Operand | None = None,
     scale: float | None = None,
 ) -> None:
-    peak, log_total = _attend(op, call := Attention(query, key, value, attn_mask, None, dropout_p, is_causal, scale))
-    op.result(lambda *row: peak(*row) * call.unit + log_total(*row), suffix="logsumexp")
+    is_saved = 1 not in op.unread_results
+    peak, log_total = _attend(op, Attention(query, key, value, attn_mask, None, dropout_p, is_causal, scale, is_saved))
+    op.result(lambda *row: peak(*row) + log_total(*row), suffix="logsumexp")
 
 
 # On a GPU the other results are laid out for one library's backward kernel, so they have no definition.

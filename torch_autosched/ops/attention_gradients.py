@@ -35,7 +35,7 @@ def _for_cpu(
     attn_mask: Operand | None = None,
     scale: float | None = None,
 ) -> None:
-    call = Attention(query, key, value, attn_mask, None, dropout_p, is_causal, scale)
+    call = Attention(query, key, value, attn_mask, None, dropout_p, is_causal, scale, has_logsumexp=True)
     _Gradients(op, call, grad, output, None, logsumexp).define()
 
 

@@ -30,6 +30,7 @@ class Attention:
     dropout_p: float = 0.0
     is_causal: bool = False
     given_scale: float | None = None
+    has_logsumexp: bool = False  # between its passes. Converting that to another unit would round it.
 
     def __post_init__(self) -> None:
         if self.dropout_p and self.seed is None:
@@ -46,7 +47,7 @@ class Attention:
 
     @property
     def unit(self) -> float:
-        return score_unit(self.mask is not None and self.mask.dtype.is_float)
+        return 1.0 if self.has_logsumexp else score_unit(self.mask is not None and self.mask.dtype.is_float)
 
     @property
     def gain(self) -> float:

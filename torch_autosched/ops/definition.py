@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -122,6 +122,7 @@ class OpBuilder:
         self.in_memory: set[Buffer] = set()
         self.trusted_positions: dict[str, int] = {}
         self.device = device
+        self.unread_results: Collection[int] = ()  # by position. They must be defined all the same.
         self._layouts = layouts
         self._names = names
 

@@ -62,6 +62,9 @@ class Group:
         kwargs = {name: self._argument(name, value) for name, value in node.kwargs.items()}
         layouts = [cache(partial(self.parameters.buffer, "result", tensor)) for tensor in tensors_of(node)]
         op = OpBuilder(_identifier(operator_name(node)), layouts, tensors_of(node)[0].device, self._names)
+        if not isinstance(value_of(node), torch.Tensor):
+            read = {user.args[1] for user in node.users if is_item(user) and user.users}
+            op.unread_results = set(range(len(value_of(node)))) - read
         DEFINITIONS[node.target](op, *args, **kwargs)
 
         if isinstance(value_of(node), torch.Tensor):
