@@ -14,11 +14,13 @@ from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.schedule.instruction import ExprRV, Instruction, instruction_kind
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.measure.results import Measurement
-from torch_autosched.search.model.cost_model import LightGbmModel
+from torch_autosched.search.model.cost_model import KNOBS, LightGbmModel
 from torch_autosched.search.space.mutators import MutateCategorical
 from torch_autosched.search.strategy.evolutionary import EvolutionarySearch
 
-_ROUND_SIZE = 2
+_OPTIMISM = 3.0  # more than for schedules, where an estimate already knows where to look
+_ODD_SIZE = -0.5  # a hunch of the log speed, for each size that could be a power of two and is none
+_LEAST_SIZE = 32  # a knob that stays below this is more likely a count
 _MOST_DRAWS = 1 << 20  # configs that are offered to `allowed` in search of any that it accepts
 
 Config = dict[str, Any]
@@ -50,9 +52,9 @@ def tune_knobs(
     if not callable(measure) or not (allowed is None or callable(allowed)):
         raise AutoschedError("measure and allowed must be functions of a config")
     space: Any = _KnobSpace(knobs, allowed, int(seed))
-    strategy, model = EvolutionarySearch(), LightGbmModel(int(seed))
+    strategy, model = EvolutionarySearch(optimism=_OPTIMISM), LightGbmModel(int(seed))
     strategy.initialize(space)
-    strategy.pre_tuning(int(trials), _ROUND_SIZE, [space], cost_model=model)
+    strategy.pre_tuning(int(trials), 1, [space], cost_model=model)
     history: list[tuple[Config, float]] = []
     failure: Exception | None = None
     points: list[Any] | None
@@ -97,7 +99,7 @@ class _Point:
 class _KnobSpace:
     """What they use of a `TuneContext`, of its task, and of a design space."""
 
-    identity = "knobs", "knobs"
+    identity = "knobs", KNOBS
     seed_traces = ()
     mutators = (MutateCategorical(),)
 
@@ -106,6 +108,7 @@ class _KnobSpace:
             raise AutoschedError(f"knobs must be a dict from each name to a list of its values, not {knobs!r}")
         self._values = {name: _distinct(name, values) for name, values in knobs.items()}
         self._features = [_encoded(values) for values in self._values.values()]
+        self._hunches = [_hunches(values) for values in self._values.values()]
         self._allowed = allowed
         self._points: dict[tuple[int, ...], _Point | None] = {}
         self._counts = [len(values) for values in self._values.values()]
@@ -127,7 +130,8 @@ class _KnobSpace:
             config = {name: values[n] for (name, values), n in zip(self._values.items(), positions)}
             if self._allowed and not self._allowed(dict(config)):
                 return None
-            features = [0.0, *(x for encoded, n in zip(self._features, positions) for x in encoded[n])]  # no estimate
+            hunch = sum(hunches[n] for hunches, n in zip(self._hunches, positions))
+            features = [hunch, *(x for encoded, n in zip(self._features, positions) for x in encoded[n])]
             trace = self.trace.with_decisions(dict(enumerate(positions)))
             self._points[positions] = _Point(config, trace, positions, features)
         return self._points[positions]
@@ -166,6 +170,11 @@ def _distinct(name: str, values: Iterable[Any]) -> list[Any]:
 
 def _are_numbers(values: Sequence[Any]) -> bool:
     return all(isinstance(value, Real) and isfinite(value) for value in values)
+
+
+def _hunches(values: Sequence[Any]) -> list[float]:
+    are_sizes = all(isinstance(value, Integral) for value in values) and min(values) > 0 and max(values) >= _LEAST_SIZE
+    return [_ODD_SIZE if are_sizes and value & (value - 1) else 0.0 for value in values]
 
 
 def _encoded(values: Sequence[Any]) -> list[list[float]]:

@@ -9,7 +9,8 @@ import csv
 import gzip
 import random
 from concurrent.futures import ProcessPoolExecutor
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, combinations
 from math import inf
 from pathlib import Path
 
@@ -27,9 +28,27 @@ def read(path):
     return names, {tuple(map(int, values)): float(time or inf) for *values, time in rows}
 
 
-def curves(path, seeds):
+def with_a_cliff(times):
+    """About half of the configs fail, as those do whose tiles overflow a GPU: where a product of sizes is largest.
+
+    Of the products of two to four knobs, it takes the one that brings the optimum nearest to an edge in the middle.
+    """
+    configs, costs = np.array(list(times)), np.array(list(times.values()))
+    sizes = [column for column in configs.T if column.min() > 0]
+
+    def cliff(factors):
+        product = np.prod(factors, 0)
+        edge = max(np.median(product), best := product[costs.argmin()])
+        return abs((product > edge).mean() - 0.5) + ((best < product) & (product <= edge)).mean(), product > edge
+
+    _, fails = min((cliff(f) for count in (2, 3, 4) for f in combinations(sizes, count)), key=lambda pair: pair[0])
+    return dict(zip(times, np.where(fails, inf, costs).tolist()))
+
+
+def curves(path, seeds, has_cliff):
     """The optimum divided by the best so far, averaged over the seeds: ours, and random search's."""
     names, times = read(path)
+    times = with_a_cliff(times) if has_cliff else times
     knobs = {name: set(column) for name, column in zip(names, zip(*times))}
     every = list(times.values())
 
@@ -54,6 +73,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--cliff", action="store_true", help="let the larger half of the configs fail")
     parser.add_argument("--plot", type=Path, help="an image file to draw the mean curves in")
     settings = parser.parse_args()
     paths = sorted(settings.folder.glob("*.csv.gz"))
@@ -61,9 +81,8 @@ def main():
         parser.exit(1, f"{settings.folder} holds no table named *.csv.gz\n")
     seeds = range(settings.first_seed, settings.first_seed + settings.seeds)
     with ProcessPoolExecutor() as pool:
-        found = dict(
-            zip((p.name.removesuffix(".csv.gz") for p in paths), pool.map(curves, paths, [seeds] * len(paths)))
-        )
+        results = pool.map(partial(curves, seeds=seeds, has_cliff=settings.cliff), paths)
+        found = dict(zip((path.name.removesuffix(".csv.gz") for path in paths), results))
     ours, at_random = np.mean(list(found.values()), 0)
     print(f"{'trials':18}", *(f"{mark:5}" for mark in MARKS))
     for name, curve in [

@@ -9,7 +9,6 @@ import numpy as np
 from torch_autosched.search.model.trees import Array
 
 _STEPS, _STEP_SIZE, _LONGEST_STEP = 6, 0.25, 0.5
-_SPREAD = 1.5  # of the logarithm of each setting, before any data
 _SLOPE_VARIANCE = 0.03
 
 
@@ -19,6 +18,7 @@ class Beliefs(NamedTuple):
     relevance: float  # of all features together: at 1, opposite corners of the space correlate by 0.6
     noise: float  # as a share of the labels' variance
     least_deviation: float  # of the labels, however alike those so far are
+    spread: float  # of the logarithm of each of these settings
 
 
 class GaussianProcess:
@@ -45,7 +45,7 @@ class GaussianProcess:
         self._points, self._trend = self._scaled(rows, trend)
         residuals, free = (labels - self._mean) / self._scale - self._trend, np.append(self._varies, [True, True])
         for _ in range(_STEPS):
-            ascent = self._gradient(residuals) - self._log_factors[free] / _SPREAD**2
+            ascent = self._gradient(residuals) - self._log_factors[free] / self._beliefs.spread**2
             self._log_factors[free] += np.clip(_STEP_SIZE * ascent, -_LONGEST_STEP, _LONGEST_STEP)
         self._gradient(residuals)
 

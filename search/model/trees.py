@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 Array = np.ndarray[Any, Any]
 
-_SLOWEST = 0.1  # of a task's best speed: how much slower still, or a failure, is of no interest
+_SLOWEST = 0.1  # of a task's best speed: how much slower still is of no interest
+_FEWEST_FAILURES = 8
 _OUTLIER = 0.25  # an error past this pulls no harder, as it may be a measurement's
 _PARAMETERS = {
     "min_data_in_leaf": 5,
@@ -29,12 +30,16 @@ class Samples(NamedTuple):
     rows: Array
     times: Array
 
+    @property
+    def working(self) -> Samples:
+        return Samples(self.rows[self.times < np.inf], self.times[self.times < np.inf])
+
 
 def train(tasks: Iterable[Samples], base: Callable[[Array], Array], settings: Mapping[str, Any]) -> Any:
     """A booster whose predictions, added to `base(rows)`, are each task's log speeds up to a constant of its own."""
     import lightgbm
 
-    useful = [task for task in tasks if 0 < task.times.min() < np.inf]
+    useful = [task.working for task in tasks if 0 < task.times.min() < np.inf]
     rows = np.concatenate([task.rows for task in useful])
     speeds = np.concatenate([np.maximum(task.times.min() / task.times, _SLOWEST) for task in useful])
     owners = np.repeat(range(len(useful)), [len(task.times) for task in useful])
@@ -50,5 +55,16 @@ def train(tasks: Iterable[Samples], base: Callable[[Array], Array], settings: Ma
     return lightgbm.train({**_PARAMETERS, **settings, "objective": within_tasks}, data)
 
 
+def train_on_failures(tasks: Sequence[Samples], settings: Mapping[str, Any]) -> Any:
+    """A booster whose predictions are the log odds that a candidate works. None without enough of both kinds."""
+    import lightgbm
+
+    has_worked = np.concatenate([task.times < np.inf for task in tasks])
+    if min(has_worked.sum(), (~has_worked).sum()) < _FEWEST_FAILURES:
+        return None
+    data = lightgbm.Dataset(np.concatenate([task.rows for task in tasks]), has_worked)
+    return lightgbm.train({**_PARAMETERS, **settings, "objective": "binary"}, data)
+
+
 def corrections(booster: Any, rows: Array) -> Array:
-    return booster.predict(rows[:, : booster.num_feature()].copy(), num_threads=1)
+    return booster.predict(rows[:, : booster.num_feature()].copy(), raw_score=True, num_threads=1)

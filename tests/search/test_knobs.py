@@ -60,6 +60,16 @@ def test_failures_cost_one_trial_each():
     assert sum(cost == math.inf for _, cost in result.history) == 3
 
 
+def test_the_best_is_found_on_the_edge_of_what_works():
+    def measure(config):
+        x, y, z = (math.log2(config[name]) for name in "xyz")
+        return math.inf if x + y + z > 10 else 2 ** (-(x + y + z) / 3) * (1 + (x - 5) ** 2 / 20 + (y - 3) ** 2 / 20)
+
+    knobs = dict.fromkeys("xyz", SIZES) | {"flag": [0, 1]}
+    found = [tas.tune_knobs(knobs, measure, trials=48, seed=seed).cost for seed in range(4)]
+    assert max(found) == measure({"x": 32, "y": 8, "z": 4})
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -34,7 +34,8 @@ def match_tile(writer: Statement, reader: Statement, load: Load) -> Match | None
             store = writer.store.substitute({theirs: ours.index for ours, theirs in zip(order, written)})
             if store.indices == load.indices:
                 return Match(dict(zip(written, order)))
-            if half := half_read(store, load, order):
+            # A load that moves along no lane would gain a dimension, which the reader's own store may not have.
+            if (half := half_read(store, load, order)) and half.var in load.vars:
                 halves.append(Match(dict(zip(written, order)), half))
     return next(iter(halves), None)
 
