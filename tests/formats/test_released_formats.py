@@ -13,6 +13,7 @@ import torch
 from fixture_model import build, edited_package
 
 import torch_autosched as tas
+from torch_autosched.capture.substitutes import cross_entropy
 from torch_autosched.exports import file
 from torch_autosched.exports.merging import read_either
 from torch_autosched.lowering.build import load, lower
@@ -116,7 +117,9 @@ def test_it_serves_a_model_whose_operators_have_kernels_since(launches):
         tas.optimize(*changed_models.build_messages(rows=13), **options)
 
 
-def test_it_serves_a_training_step_whose_graphs_have_changed_since(launches):
+@pytest.mark.parametrize("held_bytes", [1 << 30, 256], ids=["whole loss", "loss in parts"])
+def test_it_serves_a_training_step_whose_graphs_have_changed_since(launches, held_bytes, monkeypatch):
+    monkeypatch.setattr(cross_entropy, "MOST_HELD_BYTES", held_bytes)
     model, args = changed_models.build_learner()
     wanted = changed_models.training_step(model, *args)
     with pytest.warns(UserWarning, match="have changed"):

@@ -126,3 +126,12 @@ def test_flex_attention_is_one_kernel_that_skips_masked_blocks(target, database,
     torch.testing.assert_close(fast(q, k, v), wanted, rtol=1e-4, atol=1e-4)
     tasks = fast.report.to_dict()["tasks"]
     assert launches and not fast.report.fallbacks and tasks[0]["ops"].count("bmm") == 2
+
+
+def test_values_that_are_the_same_in_each_column_may_be_cast(target):
+    def attend(q, k, v):
+        return (q @ k.T).softmax(-1) @ v.half().float()
+
+    args = torch.randn(20, 16), torch.randn(17, 16), torch.arange(17.0)[:, None].expand(17, 13)
+    kernel = tas.build(default_schedule(only_task(attend, *args, target=target)))
+    assert_matches(kernel(*on_target(target, args)), lambda q, k, v: (q @ k.T).softmax(-1) @ v, *args)

@@ -14,11 +14,11 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
-from torch_autosched.graph.nodes import IS_EXCLUDED, operator_name
+from torch_autosched.graph.nodes import CARRIED, IS_EXCLUDED, operator_name
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.torch_internals import OpOverload, OpOverloadPacket, modules_around, unwrapped_operator
 
-_CARRIED, _LABELS = "custom", "autosched_labels"  # tracing copies that entry of a node's meta to what it makes of it
+_LABELS = "autosched_labels"
 
 
 def labels_to_exclude(given: Any, model: Any) -> dict[str, frozenset[str]]:
@@ -64,11 +64,11 @@ def label_calls(module: GraphModule, local_variables: Mapping[str, Any]) -> None
             labels = {getattr(node.target, "__name__", str(node.target)), *everywhere}
             for identity, kind in modules_around(node):
                 labels |= {kind, *by_module[identity]}
-            node.meta[_CARRIED] = {**node.meta.get(_CARRIED, {}), _LABELS: frozenset(labels)}
+            node.meta[CARRIED] = {**node.meta.get(CARRIED, {}), _LABELS: frozenset(labels)}
 
 
 def labels_of(node: Node) -> set[str]:
-    labels = set(node.meta.get(_CARRIED, {}).get(_LABELS, ()))
+    labels = set(node.meta.get(CARRIED, {}).get(_LABELS, ()))
     if isinstance(node.target, OpOverload):
         labels |= {operator_name(node), str(node.target), str(node.target.overloadpacket)}
     return labels

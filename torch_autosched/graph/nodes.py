@@ -19,6 +19,8 @@ aten = torch.ops.aten
 _UNMARKED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor)
 
 IS_EXCLUDED = "autosched_is_excluded"  # in the meta of a node that the user leaves to PyTorch
+CARRIED = "custom"  # tracing copies this entry of a node's meta to what it makes of that node
+ALGORITHM = "autosched_algorithm"  # in that entry: the name of a substitute whose tensors have shapes of their own
 IS_RETRACED = "autosched_retraced"  # a key of `meta`: the node's value comes from a pass, not from PyTorch's trace
 UPDATE_GROUP = "autosched_update_group"  # a key of `meta`: the number of the group that a pass has put the node in
 
@@ -104,9 +106,10 @@ def is_attention(node: Node) -> bool:
 
 
 def origins(node: Node) -> set[str]:
-    """The name of its operator, and of any that tracing decomposed into it."""
+    """The name of its operator, of any that tracing decomposed into it, and of its substitute's algorithm."""
     operators = (node.target, node.meta.get("original_aten"))
-    return {operator.overloadpacket.__name__ for operator in operators if isinstance(operator, OpOverload)}
+    names = {operator.overloadpacket.__name__ for operator in operators if isinstance(operator, OpOverload)}
+    return names | set(filter(None, [node.meta.get(CARRIED, {}).get(ALGORITHM)]))
 
 
 def flops(node: Node, sizes: Sizes) -> int:

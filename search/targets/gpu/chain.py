@@ -69,12 +69,19 @@ class FuseChain:
 
 
 def _with_copies_inlined(sch: Schedule) -> Schedule:
-    """Only then does it show that several heads read the same keys, where a model has repeated those."""
-    for block in filter(is_untouched, reversed(sch.state.blocks)):
-        if isinstance(body := block.compute.body, Load) and body.buffer in sch.state.program.inputs:
+    """Only then does it show that several heads read the same keys, or that a factor is the same in each column."""
+    for block in filter(is_untouched, sch.state.blocks):
+        compute, reads_inputs = block.compute, set(block.compute.reads) <= set(sch.state.program.inputs)
+        if reads_inputs and (isinstance(compute.body, Load) or _is_expanded(compute)):
             with suppress(ScheduleError):
                 sch.compute_inline(sch.get_block(block.name))
     return sch
+
+
+def _is_expanded(compute: Compute) -> bool:
+    moving = {var for load in compute.loads for var in load.offset.vars}
+    is_idle = (axis.extent > 1 and axis in free_vars(compute.body) - moving for axis in compute.axes)
+    return not compute.reducer and any(is_idle)
 
 
 def _group_of_heads(compute: Compute, rows: Var, columns: Var) -> _Group | None:

@@ -17,6 +17,7 @@ class Substitute(NamedTuple):
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
+    algorithm: str | None = None  # names one that makes tensors of other shapes, which older exported files cannot know
 
 
 def example(argument: Any) -> Any:

@@ -33,7 +33,7 @@ def for_cross_entropy(node: Node, tracing: Tracing) -> Substitute | None:
     if projection and projection.bytes > MOST_HELD_BYTES:
         parts = min(_MOST_PARTS, ceil_div(projection.bytes, MOST_HELD_BYTES))
         settings = ignored, reduction, dtype, parts, tracing.library
-        return Substitute(_of_a_projection, (*projection.operands, labels, settings))
+        return Substitute(_of_a_projection, (*projection.operands, labels, settings), "loss_in_parts")
     return Substitute(_CrossEntropy.apply, (logits, labels, ignored, reduction, dtype))
 
 
@@ -56,8 +56,7 @@ def _row_losses(logits: Tensor, positions: Tensor, is_ignored: Tensor, peak: Ten
 
 
 def _is_label(logits: Tensor, positions: Tensor) -> Tensor:
-    """In 32 bits, as each row reads all the class numbers."""
-    return torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device) == positions.int()[:, None]
+    return torch.arange(logits.shape[1], dtype=positions.dtype, device=logits.device) == positions[:, None]
 
 
 def _divisor(labels: Tensor, ignored: int, reduction: str, dtype: torch.dtype) -> Tensor:
@@ -134,7 +133,8 @@ def _losses_and_gradient(logits: Tensor, positions: Tensor, is_ignored: Tensor, 
     """The label's gradient comes from the loss. So its logit is read early, and the gradient can overwrite them all."""
     peak, log_total = _statistics(wide := _widened(logits))
     losses = _row_losses(logits, positions, is_ignored, peak, log_total)
-    unscaled = torch.where(_is_label(logits, positions), (-losses).expm1()[:, None], (wide - peak - log_total).exp())
+    is_label = _is_label(logits, positions.int())  # each row reads all the class numbers, so they are kept narrow
+    unscaled = torch.where(is_label, (-losses).expm1()[:, None], (wide - peak - log_total).exp())
     return losses, (unscaled * torch.where(is_ignored, 0, share)[:, None]).to(logits.dtype)
 
 

@@ -16,6 +16,7 @@ from torch_autosched.capture.substitutes.cross_entropy import for_cross_entropy
 from torch_autosched.capture.substitutes.embedding_bag import for_embedding_bag
 from torch_autosched.capture.substitutes.flex_attention import for_flex_attention
 from torch_autosched.capture.tracing import Tracing
+from torch_autosched.graph.nodes import ALGORITHM, CARRIED
 from torch_autosched.torch_internals import without_autocast
 
 _RULES: dict[Any, Callable[[Node, Tracing], Substitute | None]] = {
@@ -33,6 +34,10 @@ def substitutes_in(module: GraphModule, tracing: Tracing) -> Iterator[None]:
     calls = (node for part in parts for node in part.graph.nodes if node.op == "call_function")
     found = {node: rule(node, tracing) for node in calls if (rule := _RULES.get(node.target))}
     originals = {node: (node.target, node.args, node.kwargs) for node, substitute in found.items() if substitute}
+
+    for node, one in found.items():
+        if one and one.algorithm:
+            node.meta[CARRIED] = {**node.meta.get(CARRIED, {}), ALGORITHM: one.algorithm}
 
     def rewrite(new: dict[Node, Any]) -> None:
         for node, call in new.items():
