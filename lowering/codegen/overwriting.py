@@ -24,14 +24,18 @@ def can_overwrite(nest: Nest, result: Buffer, spent: Buffer) -> bool:
     program = nest.program
     if (result.extents, result.steps, result.dtype) != (spent.extents, spent.steps, spent.dtype):
         return False
-    if program.writes or program.scan_of(result) or any(result in block.compute.reads for block in nest.blocks):
+    computes = [*program.computes, *(block.compute for block in nest.blocks)]  # as defined, and as scheduled
+    if any(result in compute.reads or (compute.reducer and compute.output == result) for compute in computes):
+        return False
+    if program.writes or program.scan_of(result):
         return False
     if any(block.launched_with for block in nest.blocks):
         return False
     statements = [statement for kernel in plan(nest) for statement in kernel.statements]
     writers = [statement for statement in statements if statement.store.buffer == result]
-    if len(writers) != 1 or (writer := writers[0]).reducer:
+    if len(writers) != 1:
         return False
+    (writer,) = writers
     if not all(loop.var in writer.store.vars for loop in writer.loops):  # it would store an element twice
         return False
     position = statements.index(writer)

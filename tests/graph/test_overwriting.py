@@ -75,3 +75,10 @@ def test_no_row_is_overwritten_that_another_still_needs(function, is_safe):
     for block in reversed(earlier):
         sch.compute_at(block, sch.get_loops(last)[0])
     assert can_overwrite(sch.mod, *program.results, *program.inputs) is is_safe
+
+
+def test_a_sum_is_stored_over_nothing_even_where_a_copy_stores_it():
+    task = only_task(torch.mm, R(8, 8), R(8, 8))
+    sch = tas.Schedule(task)
+    sch.cache_write(sch.get_block("mm"), 0, "global")
+    assert not can_overwrite(sch.mod, *task.program.results, task.program.inputs[0])
