@@ -65,6 +65,19 @@ def test_a_process_with_no_compiler_and_no_cache_gets_the_very_same_results(targ
     assert len(launches) >= 2 * len(inputs)
 
 
+@torch.no_grad()
+def test_other_strides_are_refused_where_the_result_depends_on_them(tmp_path, database):
+    def function(x):
+        return x.as_strided((4,), (1,)) * 2
+
+    x = torch.randn(4, 4)
+    tas.package(tas.optimize(function, (x,), trials=0, database=database), tmp_path / "package")
+    run = tas.load(tmp_path / "package")
+    assert torch.equal(run(x), function(x))
+    with pytest.raises(tas.PackageError, match="depend on strides"):
+        run(x.t())
+
+
 def test_it_is_called_like_the_model(package, launches):
     x, extras = arguments(6)
     expected, strided = tas.load(package)(x, extras), x.t().contiguous().t()

@@ -68,6 +68,29 @@ def test_a_slice_that_the_model_hands_back_is_the_callers_own(options, launches)
     torch.testing.assert_close(result["new"], x.sin())
 
 
+@pytest.mark.parametrize(
+    "function", [lambda x: x.as_strided((4,), (1,)) * 2, lambda x: x.select_scatter(x[0].sin(), 0, -1)]
+)
+@torch.no_grad()
+def test_a_slice_is_not_copied_for_a_model_that_sees_its_strides(function, options, launches):
+    x = torch.randn(5, 32)[:, ::2]
+    fast = tas.optimize(function, workload=lambda model: (model(x.contiguous()), model(x)), **options)
+    launches.clear()
+    torch.testing.assert_close(fast(x), function(x), check_stride=True)
+    assert launches
+
+
+@torch.no_grad()
+def test_sizes_that_the_model_refuses_are_left_out_of_its_range(options, launches):
+    def function(x):
+        return x.narrow(0, 5, 2).sin()
+
+    fast = tas.optimize(function, workload=calling((9,), (16,)), **options)
+    launches.clear()
+    torch.testing.assert_close(fast(x := torch.randn(12, 16)), function(x))
+    assert launches
+
+
 def test_a_branch_on_a_size_between_those_seen_is_prepared(options, launches):
     def function(x):
         return x.sin() if 10 < len(x) < 14 else x.cos()

@@ -58,6 +58,11 @@ _OBSERVER: ContextVar[Callable[[Visit], Any] | None] = ContextVar("autosched_obs
 ENTRY_NAME = "autosched_"  # starts that of each function through which a wrapper calls its model
 
 _SETTING_DATA = ("set_", "shallow_copy_data_", "resize_storage_bytes_")
+# Where an operand's elements lie in memory decides the values of the first three, and the strides of the others.
+_SEEING_STRIDES = (
+    *("as_strided", "as_strided_copy", "as_strided_scatter"),
+    *("slice_scatter", "select_scatter", "diagonal_scatter"),
+)
 
 
 class Visit(NamedTuple):
@@ -108,6 +113,7 @@ class Frame:
         self.allowance = allowance
         self.graphs: list[CapturedGraph] = []
         self.guards: ShapeGuards | None = None  # only if it is the whole of a wrapper's call
+        self.depends_on_strides = False
 
     @property
     def is_repeatable(self) -> bool:
@@ -115,8 +121,10 @@ class Frame:
         return len(self.graphs) == 1 and not self.graphs[0].inputs.change
 
     @cached_property
-    def only_reads_its_arguments(self) -> bool:
-        """If so, a copy of an argument does as well as the argument."""
+    def takes_copies_of_its_arguments(self) -> bool:
+        """Whether a dense copy of an argument does as well as the argument."""
+        if self.depends_on_strides:
+            return False
         forward = self.graphs[0]
         changes_one = forward.inputs.are_reshaped or not forward.inputs.mutated <= forward.inputs.static
         # What a training graph saves for its backward pass is among its results, and may well be an input.
@@ -133,7 +141,7 @@ class Frame:
     def compile(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         if any(isinstance(value, (list, tuple, dict)) for value in example_inputs):
             return with_flat_inputs(module, example_inputs, self.compile)
-        compiled = None
+        compiled, self.depends_on_strides = None, _depends_on_strides(module)
         with self._faults.contained("tracing a graph", "it stays with PyTorch"):
             compiled = self._traced(module, example_inputs)
         if compiled is None:
@@ -269,6 +277,13 @@ class CapturedGraph:
                 allowance, self._frame.allowance = self._frame.allowance, None
                 session.settle(allowance() if allowance else None)
             return session.router.routes[self._key(values)]
+
+
+def _depends_on_strides(module: GraphModule) -> bool:
+    """Asked of Dynamo's graph, as tracing makes such calls of its own, which suit whatever strides it met."""
+    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
+    calls = (node for graph in graphs for node in graph.nodes if node.op.startswith("call_"))
+    return any(_name_of(call.target).rstrip("_") in _SEEING_STRIDES for call in calls)
 
 
 def _name_of(target: Any) -> str:

@@ -101,7 +101,7 @@ class WholeCalls:
     def _call_on_dense_copies(self, model: Any, arguments: Arguments) -> Any:
         """A slice of a larger tensor has strides of its own, and would need a trace for those."""
         tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
-        if not all(frame.only_reads_its_arguments for frame in self.frames) or all(map(_is_dense, tensors)):
+        if not all(frame.takes_copies_of_its_arguments for frame in self.frames) or all(map(_is_dense, tensors)):
             return UNTRACED
         originals = {id(tensor): tensor for tensor in tensors if not _is_dense(tensor)}
         copies = {key: _dense_copy(tensor) for key, tensor in originals.items()}

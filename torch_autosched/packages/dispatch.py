@@ -29,6 +29,7 @@ class Graph:
         self._kinds = [(getattr(torch, one["dtype"]), torch.device(one["device"])) for one in self._inputs]
         self._shapes = [self._evaluator(one["shape"]) for one in self._inputs]
         self._strides = [self._evaluator(one["strides"]) for one in self._inputs]
+        self.depends_on_strides = data.get("depends_on_strides", False)
         self._sizes = self._evaluator(data["sizes"])
         self._is_inside = self._evaluator([" and ".join(f"({test})" for test in data["conditions"]) or "True"])
 
@@ -67,8 +68,14 @@ class Graph:
         strides = [steps(*symbols) for steps in self._strides]
         if given == self.paths and all(steps in (None, t.stride()) for steps, t in zip(strides, tensors)):
             return run
+        if self.depends_on_strides and not all(map(_lies_as, tensors, strides)):
+            return None
         order = [given.index(path) for path in self.paths]
         return lambda tensors: run([_with_strides(tensors[n], steps) for n, steps in zip(order, strides)])
+
+
+def _lies_as(tensor: torch.Tensor, strides: tuple[int, ...] | None) -> bool:
+    return all(size == 1 or own == step for size, own, step in zip(tensor.shape, tensor.stride(), strides or ()))
 
 
 def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...] | None) -> torch.Tensor:
@@ -111,7 +118,10 @@ class Package:
         if all(mismatches):
             raise PackageError(f"the package cannot take this call: {min(filter(None, mismatches), key=len)}")
         shapes = (f"{described(path)} {list(t.shape)}" for path, t in leaves.items() if isinstance(t, torch.Tensor))
-        raise PackageError(f"the package has no graph for {', '.join(shapes)}; its largest is for {self._ranges}")
+        message = f"the package has no graph for {', '.join(shapes)}; its largest is for {self._ranges}"
+        if any(graph.depends_on_strides for graph in self._graphs):
+            message += ", and its results depend on strides, so those must be as when it was tuned"
+        raise PackageError(message)
 
 
 def by_name(

@@ -143,6 +143,7 @@ def _graph(inputs: _Inputs, source: Source, compiled: Compiled, graph: Substitut
     arguments = inputs.seen.arguments.items()
     return {
         "inputs": inputs.to_json(),
+        "depends_on_strides": inputs.seen.visit.frame.depends_on_strides,
         "constants": [[path, _constant(value)] for path, value in arguments if not isinstance(value, torch.Tensor)],
         "symbols": {str(symbol): place for symbol, place in inputs.symbols.items()},
         "conditions": list(dict.fromkeys(as_python(test) for test in tests if test is not sympy.true)),

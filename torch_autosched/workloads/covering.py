@@ -13,6 +13,7 @@ from torch_autosched.capture.dynamo import Visit, observing
 from torch_autosched.capture.modes import Modes
 from torch_autosched.comparing.example import Example, Wrap
 from torch_autosched.comparing.race import random_state_kept
+from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.session.survey import Survey
 from torch_autosched.torch_internals import tree_map_only
 from torch_autosched.workloads.calls import Call
@@ -83,6 +84,10 @@ def visit_of(wrapper: PreparedWrapper, model: Any, call: Call, may_trace: bool =
                 wrapper.call_if_traced(module, tuple(call.args), call.kwargs, call.module)
     except _Stop as stopped:
         return stopped.args[0]
+    except (Warning, MemoryError, AutoschedError):
+        raise
+    except Exception:  # tracing raises the model's own error at sizes that it does not take
+        return None
     return None
 
 
