@@ -38,6 +38,7 @@ class Task:
     inputs_token: str | None = None  # tells the runner one set of example inputs from another
     spared_bytes: int = 0  # that would be moved as well, if the library had its products
     origins: frozenset[str] = frozenset()  # the names of its operators, and of those that they were decomposed from
+    model_weight_bytes: int | None = None  # that its model reads between two uses of one weight, if that is known
 
     @property
     def name(self) -> str:
@@ -58,6 +59,10 @@ class Task:
     def work(self) -> int:
         """A rough size of all its uses, before any is measured. A byte costs about four operations."""
         return self.count * (self.program.flops + 4 * self.program.bytes_moved)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self.program.inputs[n].span * self.program.inputs[n].dtype.bytes for n in self.weights)
 
     def with_inputs(self, *tensors: Any) -> Task:
         """The task, measured on copies of these tensors in the place of random ones."""

@@ -41,11 +41,24 @@ def _onnx_runtime(model, args, options):
     return lambda *inputs: torch.from_numpy(session.run(None, {n: x.numpy() for n, x in zip(names, inputs)})[0])
 
 
+def _openvino(model, args, options):
+    import openvino
+
+    # Left to itself, it computes in bfloat16 on a processor that has that.
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    with tempfile.TemporaryDirectory() as folder:
+        torch.onnx.export(model, args, path := Path(folder, "model.onnx"), verbose=False)
+        request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    shared = {"share_inputs": True, "share_outputs": True}
+    return lambda *inputs: torch.from_numpy(request.infer([x.numpy() for x in inputs], **shared)[0])
+
+
 _COMPILERS = {
     "eager": lambda model, args, options: model,
     "torch.compile": lambda model, args, options: torch.compile(model),
     "max-autotune": _max_autotune,
     "ONNX Runtime": _onnx_runtime,
+    "OpenVINO": _openvino,
     OURS: lambda model, args, options: tas.optimize(model, args, verbose=False, **options),
 }
 

@@ -13,6 +13,7 @@ from benchmarks.cpu.models import MODELS
 from benchmarks.cpu.tasks import Layer
 
 _CONTEXT = 128  # tokens before a decoding step
+_EFFICIENTNET_B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "image_size": 224, "hidden_dim": 1280}
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class FirstOutput(nn.Module):
         self.model = model
 
     def forward(self, *inputs):
-        if self.model.main_input_name == "pixel_values":
+        if len(inputs) == 1:
             return self.model(*inputs)[0]
         return self.model(input_ids=inputs[0], attention_mask=inputs[1], use_cache=False)[0]
 
@@ -48,6 +49,37 @@ def _model(name, batch, **settings):
     if model.main_input_name == "pixel_values":
         return FirstOutput(model).eval(), (torch.randn(batch, 3, 224, 224),)
     ids = torch.randint(1000, 20000, (batch, 128))
+    return FirstOutput(model).eval(), (ids, torch.ones_like(ids))
+
+
+def _mobile(name):
+    """With random weights, and the statistics of its norms set by a batch, so that its activations keep their scale."""
+    config = hf.MobileNetV2Config() if name == "mobilenet" else hf.EfficientNetConfig(**_EFFICIENTNET_B0)
+    config.num_labels = 1000
+    model = hf.AutoModelForImageClassification.from_config(config)
+    if name == "efficientnet":  # its own has a window larger than the image, which OpenVINO refuses
+        model.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d | nn.BatchNorm2d):
+            layer.reset_parameters()
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum, layer.eps = 1.0, 0.1
+    with torch.no_grad():
+        model.train()(torch.randn(8, 3, 224, 224))
+    return FirstOutput(model).eval(), (torch.randn(1, 3, 224, 224),)
+
+
+def _swin():
+    model = hf.AutoModelForImageClassification.from_pretrained("microsoft/swin-tiny-patch4-window7-224")
+    return FirstOutput(model).eval(), (torch.randn(1, 3, 224, 224),)
+
+
+def _whisper_encoder():
+    return FirstOutput(hf.AutoModel.from_pretrained("openai/whisper-tiny").encoder).eval(), (torch.randn(1, 80, 3000),)
+
+
+def _short_bert():
+    model, ids = hf.AutoModel.from_pretrained("google-bert/bert-base-uncased"), torch.randint(1000, 20000, (1, 32))
     return FirstOutput(model).eval(), (ids, torch.ones_like(ids))
 
 
@@ -116,6 +148,13 @@ _INFERENCE = {
     "ResNet-50": partial(_model, "resnet50", 1),
     "ViT-B/16": partial(_model, "vit", 1),
 }
+_FURTHER_MODELS = {
+    "MobileNetV2": partial(_mobile, "mobilenet"),
+    "EfficientNet-B0": partial(_mobile, "efficientnet"),
+    "Swin-T": _swin,
+    "whisper-tiny's encoder": _whisper_encoder,
+    "BERT-base 1×32": _short_bert,
+}
 _PRODUCTS = {
     "matmul 128×1536×384": partial(_linear, 128, 1536, 384),
     "matmul 128×2304×768": partial(_linear, 128, 2304, 768),
@@ -142,7 +181,9 @@ def _each(makers, *fields, **named):
 
 
 GROUPS = {
-    "frozen": _each(_INFERENCE, ("eager", "max-autotune", "ONNX Runtime"), {"freeze": True, "budget_s": 120}),
+    "frozen": _each(
+        _INFERENCE | _FURTHER_MODELS, ("eager", "max-autotune", "ONNX Runtime", "OpenVINO"), {"freeze": True}
+    ),
     "products": _each(_PRODUCTS, ("eager",), {"freeze": True, "budget_s": 10}),
     "rows": _each(_ROWS, ("eager", "torch.compile"), {"budget_s": 4}),
     "decoding": {

@@ -22,6 +22,7 @@ class Stage:
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     sizes: tuple[Size, ...]
+    runs_once: bool = False  # for each set of weights
 
     def workspaces(self, stored: Iterable[Buffer]) -> tuple[Buffer, ...]:
         return tuple(buffer for buffer in dict.fromkeys(stored) if buffer not in self.outputs + self.inputs)
@@ -79,7 +80,7 @@ def stages(nest: Nest) -> tuple[Stage | None, Stage]:
         return None, whole
     sources, rest = (tuple(b for b in program.inputs if b in _read(group)) for group in (early, late))
     return (
-        Stage("preparation", early, sources, prepared, ()),
+        Stage("preparation", early, sources, prepared, (), runs_once=True),
         Stage(program.name, late, rest + prepared, program.results, program.sizes),
     )
 

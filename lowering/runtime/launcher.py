@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from itertools import compress
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -89,6 +90,7 @@ class Launcher:
     While it `is_profiling`, each kernel runs on its own, under its name.
 
     The `constants` are arguments, by position, that are given once and for all. Calls pass only the others.
+    The `steady` ones are passed, but keep their layouts for as long as they keep their addresses.
     """
 
     def __init__(
@@ -100,6 +102,7 @@ class Launcher:
         unguarded: Sequence[int] = (),
         is_profiling: Callable[[], bool] = bool,
         constants: Mapping[int, torch.Tensor] | None = None,
+        steady: Collection[int] = (),
     ) -> None:
         self.plan = Plan(arguments, calls, results, layouts or {}, unguarded)
         self._backend = backend_of(calls[0].lowered.target)
@@ -155,6 +158,9 @@ class Launcher:
 
         self._layouts = at_sizes
         self._unguarded = [(places[n][0], torch_dtype(arguments[n][0].dtype)) for n in unguarded if n in passed]
+        self._is_steady = [position in steady for position in passed]
+        self._unsteady = [n for n, is_steady in enumerate(self._is_steady) if not is_steady]
+        self._checked_starts: list[int] | None = None  # of the steady arguments, when none needed a copy
         self._device = next((tensor.device for tensor in self._constants.values()), None)
 
     @staticmethod
@@ -179,14 +185,16 @@ class Launcher:
         for position, dtype in self._unguarded:
             if tensors[position].dtype is not dtype or tensors[position].shape != expected[position][0].shape:
                 _refuse(tensors[position], expected[position][0])
-        starts: list[int] = []
-        copies: dict[int, torch.Tensor] = {}
-        for tensor, (buffer, alignment) in zip(tensors, expected):
-            start = tensor.data_ptr()
+        starts, copies = list(map(torch.Tensor.data_ptr, tensors)), {}
+        steady_starts = list(compress(starts, self._is_steady))
+        is_checked = steady_starts == self._checked_starts
+        for position in self._unsteady if is_checked else range(len(tensors)):
+            tensor, start, (buffer, alignment) = tensors[position], starts[position], expected[position]
             if tensor.stride() != buffer.strides or not start or start % alignment or tensor.is_neg():
-                copies[len(starts)] = copy = _laid_out(tensor, buffer, alignment)
-                start = copy.data_ptr()
-            starts.append(start)
+                copies[position] = copy = _laid_out(tensor, buffer, alignment)
+                starts[position] = copy.data_ptr()
+        if not is_checked and steady_starts == list(compress(starts, self._is_steady)):
+            self._checked_starts = steady_starts
         results = []
         for shape, strides, dtype in created:
             results.append(tensor := torch.empty_strided(shape, strides, dtype=dtype, device=device))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import cycle
 from math import inf
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -18,13 +19,21 @@ from torch_autosched.lowering.runtime.launcher import Launcher, allocate
 from torch_autosched.search.measure.checking.accuracy import check, make_cases
 from torch_autosched.search.measure.checking.room import free_bytes, tensor_bytes
 from torch_autosched.search.measure.failures import as_outcome
-from torch_autosched.search.measure.timing import CHOOSING_S, RANKING_S, Timing, time_calls
+from torch_autosched.search.measure.timing import (
+    CHOOSING_S,
+    RANKING_PRECISION,
+    RANKING_S,
+    Timing,
+    has_a_winner,
+    is_decided,
+    time_calls,
+)
 from torch_autosched.search.targets.registry import tuner_for
 from torch_autosched.search.targets.timer import Stopwatch
 from torch_autosched.search.task import Task
 
 _CLEARLY_SLOW = 1.5  # times the best so far: one run is enough to tell
-_HICCUP_S = 0.008  # unless it is so short that one pause of a thread could explain it
+_HICCUP_S = 0.003  # unless it is so short that one pause of a thread could explain it
 # Pauses that fall on the yardstick would set a false record, so a gain of so much is timed again for so long.
 _CONFIRMATIONS = ((1.0, RANKING_S), (1.15, CHOOSING_S))
 
@@ -34,6 +43,13 @@ class Anchor(NamedTuple):
 
     kernel: Lowered
     us: float
+
+
+Copies = list[list[torch.Tensor]]
+
+
+class _Prepared(Copies):
+    """Each set of inputs, followed by what a preparation makes of it. A plain list cannot be referred to weakly."""
 
 
 class Bench:
@@ -48,8 +64,7 @@ class Bench:
         self.recomputing_seconds = 0 if all(e.is_kept_whole for e in expected) else time.perf_counter() - start
 
         inputs = self.cases[0].inputs
-        weights = {n: task.program.inputs[n] for n in task.weights}
-        size = sum(buffer.span * buffer.dtype.bytes for buffer in weights.values())
+        weights, size = {n: task.program.inputs[n] for n in task.weights}, task.weight_bytes
         copies = self.timer.copies_to_stay_cold(size, free_bytes(task.target.device)) if size else 0
         self.bytes = size * copies + sum(expectation.bytes for expectation in expected)
         self.bytes += len({case.memory for case in self.cases}) * tensor_bytes(task.program)
@@ -63,6 +78,7 @@ class Bench:
         others = ([clone(n) if n in weights else tensor for n, tensor in enumerate(inputs)] for _ in range(copies))
         self.copies = [inputs, *others]
         self._turns = cycle(range(len(self.copies)))
+        self._prepared = WeakValueDictionary[Hashable, _Prepared]()  # for as long as a stopwatch has them
 
     def measure(self, kernels: Sequence[Lowered | None]) -> list[Timing | str]:
         watches = [self._checked(kernel) for kernel in kernels]
@@ -73,7 +89,7 @@ class Bench:
         elif len(kernels) == 1 or not passed:
             times = map(self._time_alone, passed)
         else:
-            times = iter(time_calls(passed, CHOOSING_S))
+            times = iter(time_calls(passed, CHOOSING_S, has_a_winner))
         return [watch if isinstance(watch, str) else next(times) for watch in watches]
 
     def adopt(self, anchor: Anchor) -> None:
@@ -86,7 +102,7 @@ class Bench:
     def _time_alone(self, call: Stopwatch) -> Timing:
         """A shared machine's speed drifts, so a kernel runs in turns with an earlier one, whose time sets the scale."""
         if self._yardstick is None:
-            (timing,) = time_calls([call], RANKING_S)
+            (timing,) = time_calls([call], RANKING_S / 2)
         else:
             earlier, earlier_us = self._yardstick
             scale = earlier_us / earlier()
@@ -95,9 +111,14 @@ class Bench:
                 runs.append(call())
             timing = Timing(min(runs) * scale, 0)
 
+            def scaled(pair: Sequence[Timing]) -> Timing:
+                return pair[0]._replace(us=pair[0].us * earlier_us / pair[1].us)
+
+            def is_settled(pair: Sequence[Timing]) -> bool:
+                return is_decided(scaled(pair), Timing(self._best_us, pair[1].noise), RANKING_PRECISION)
+
             def in_turns(seconds: float) -> Timing:
-                timing, yardstick = time_calls([call, earlier], seconds)
-                return timing._replace(us=timing.us * earlier_us / yardstick.us)
+                return scaled(time_calls([call, earlier], seconds, is_settled))
 
             if min(runs) <= bar:
                 timing = in_turns(RANKING_S)
@@ -119,27 +140,27 @@ class Bench:
                 return self._stopwatch(self.task.library, self.copies)
             entry = load(kernel)
             problems = (check(kernel, entry, case) for case in self.cases)
-            return next(filter(None, problems), None) or self._stopwatch(*self._callable(kernel, entry))
+            return next(filter(None, problems), None) or self._stopwatch(*self._callable(kernel, entry), kernel.select)
         except Exception as error:
             return as_outcome(error, self.task.target)
 
-    def _stopwatch(self, function: Callable[..., Any], copies: Sequence[Sequence[torch.Tensor]]) -> Stopwatch:
+    def _stopwatch(self, function: Callable[..., Any], copies: Copies, select: Callable[..., Any] = list) -> Stopwatch:
         self.cases[0].place()
+        arguments = list(map(select, copies))
 
-        def call() -> object:
-            return function(*copies[next(self._turns)])
+        def call(alive: Copies = copies) -> object:
+            return function(*arguments[next(self._turns)])
 
         return self.timer.stopwatch(call)
 
-    def _callable(self, kernel: Lowered, entry: Entry) -> tuple[Callable[..., Any], list[list[torch.Tensor]]]:
+    def _callable(self, kernel: Lowered, entry: Entry) -> tuple[Callable[..., Any], Copies]:
         """The kernel as a function, and the sets of inputs for it."""
         case, copies = self.cases[0], self.copies
         device, sizes = case.inputs[0].device, tuple(case.sizes[size] for size in kernel.sizes)
         if early := kernel.preparation:  # a model runs it once, so it is not timed
-            prepare = Launcher.of_part(early)
-            copies = [inputs + prepare(*early.select(inputs)) for inputs in copies]
+            copies = self._with_results_of(early)
         if not self.timer.reuses_outputs:
-            return partial(Launcher.of_part(kernel), sizes=sizes), list(map(kernel.select, copies))
+            return partial(Launcher.of_part(kernel), sizes=sizes), copies
 
         outputs = dict(zip(case.program.returned, case.poisoned_outputs()))
         written = [outputs[buffer].tensor for buffer in case.program.results]
@@ -148,4 +169,13 @@ class Bench:
         def launch(*inputs: torch.Tensor) -> None:
             entry([*(tensor.data_ptr() for tensor in (*inputs, *written)), *sizes], device)
 
-        return launch, list(map(kernel.select, copies))
+        return launch, copies
+
+    def _with_results_of(self, preparation: Lowered) -> _Prepared:
+        """Most candidates pack their weights alike."""
+        key = preparation.source, preparation.positions
+        if (found := self._prepared.get(key)) is None:
+            prepare = Launcher.of_part(preparation)
+            found = _Prepared(inputs + prepare(*preparation.select(inputs)) for inputs in self.copies)
+            self._prepared[key] = found
+        return found

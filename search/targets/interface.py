@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch_autosched.lowering.codegen.lowered import Lowered, Resources
 from torch_autosched.lowering.ir.nest import Nest
@@ -23,6 +23,7 @@ class TargetTuner:
     postprocs: ClassVar[Sequence[Postproc]] = ()
     timer: ClassVar[type[Timer]] = Timer
     round_size: ClassVar[int] = 4  # candidates
+    evolution: ClassVar[Mapping[str, Any]] = {}  # settings of the search strategy, unless the user gives one
     trusts_other_hardware: ClassVar[bool] = False  # with nothing measured, takes a winner of another target of its kind
     always_converts_filters: ClassVar[bool] = False  # to channels-last, even at each call
     interruption_us: ClassVar[float] = 0  # what a library call costs among generated kernels, beyond its own time

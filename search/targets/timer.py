@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_autosched.search.task import Task
 
 SLOW_S = 0.5  # a call this slow is timed well enough by one run
+_LONG_S = 0.001  # in a longer call it hardly matters which core has the output in its cache
 _COLD_BYTES = 64 << 20  # more than a processor's caches keep of one model
 _MOST_COPIES = 128
 
@@ -33,11 +34,12 @@ class Timer:
         """Give the process the settings that the task's kernels and its library call run under."""
 
     def copies_to_stay_cold(self, weight_bytes: int, free_bytes: int) -> int:
-        """How many further copies of the weights the calls should take turns on, so that none finds them cached."""
-        return min(_COLD_BYTES // weight_bytes, _MOST_COPIES)
+        """How many further copies of the weights the calls should take turns on, to find them as a model does."""
+        cold_bytes = min(self.task.model_weight_bytes or _COLD_BYTES, _COLD_BYTES)
+        return min(cold_bytes // weight_bytes, _MOST_COPIES)
 
     def stopwatch(self, call: Call) -> Stopwatch:
-        return partial(seconds_of_second_run, call)
+        return partial(seconds_of_second_run, call, _LONG_S)
 
     def measured_least_us(self, copies: Sequence[Sequence[Tensor]]) -> float:
         """The task's roofline, or 0 if there is none. Its kernels take turns on the sets of inputs in `copies`."""
@@ -50,7 +52,7 @@ def wall_seconds(call: Call) -> float:
     return time.perf_counter() - start
 
 
-def seconds_of_second_run(call: Call) -> float:
+def seconds_of_second_run(call: Call, long_s: float = SLOW_S) -> float:
     """The second of two runs: the first finds the output in the caches of whichever cores a rival used."""
     first = wall_seconds(call)
-    return first if first > SLOW_S else wall_seconds(call)
+    return first if first > long_s else wall_seconds(call)

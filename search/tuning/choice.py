@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from math import log
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -60,6 +59,7 @@ class TuneResult:
     miss: str | None = None  # why the exported file has no kernel for it
     has_changed: bool = False  # since the release that exported the file
     is_pinned: bool = False  # the user gave its schedule
+    _built: list[Kernel] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def carried_over(self, tuned_on: str) -> TuneResult:
         """Another target's choice, without its times."""
@@ -69,11 +69,14 @@ class TuneResult:
     def time_us(self) -> float | None:
         return self.library_us if self.source == "library" else self.generated_us
 
-    @cached_property
+    @property
     def kernel(self) -> Kernel | None:
         from torch_autosched.lowering.runtime.kernel import build
 
-        return None if self.schedule is None else build(self.schedule)
+        # In Python 3.11 a `cached_property` has one lock for all instances, so threads would build one at a time.
+        if self.schedule is not None and not self._built:
+            self._built.append(build(self.schedule))
+        return self._built[0] if self._built else None
 
 
 def library_competes(task: Task, library: bool) -> bool:

@@ -47,6 +47,11 @@ def build_together(jobs: Sequence[Job]) -> None:
 
 def run_in_turn(jobs: Sequence[Job], is_wanted: IsWanted, on_taken: Callable[[Job], None]) -> None:
     """For kernels that run on the processor, where a compiler at work would spoil their times."""
+    build_together(jobs)
+    run_built(jobs, is_wanted, on_taken)
+
+
+def run_built(jobs: Sequence[Job], is_wanted: IsWanted, on_taken: Callable[[Job], None]) -> None:
 
     def measure(job: Job) -> Sequence[Measurement] | None:
         return job.measure(job.builds) if is_wanted(job) else None
@@ -55,5 +60,4 @@ def run_in_turn(jobs: Sequence[Job], is_wanted: IsWanted, on_taken: Callable[[Jo
         run_in_turn(job.take(results), is_wanted, on_taken)
         on_taken(job)
 
-    build_together(jobs)
     concurrently(measure, jobs, min((job.runner.width(job.task) for job in jobs), default=1), take)

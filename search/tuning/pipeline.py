@@ -1,4 +1,4 @@
-"""Does a GPU's jobs in the background, so that the cores build while the GPU times and the search proposes."""
+"""Does jobs in the background: the cores build while the search proposes, and while a GPU times."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
 from contextvars import copy_context
 from queue import Empty, SimpleQueue
 from statistics import mean
 
 from torch_autosched.search.measure.results import Measurement
 from torch_autosched.search.measure.workers.waiting import TICK_S, abandoning_when, require_time
-from torch_autosched.search.tuning.jobs import IsWanted, Job, build_together, run_in_turn
+from torch_autosched.search.tuning.jobs import IsWanted, Job, build_together, run_built, run_in_turn
 
 _BATCH = 16  # kernels for one call of a builder that does not say how many calls it can take
 _JOBS_FOR_EACH_BUILDER = 3  # one building, one waiting for that, and one with the runner
@@ -53,11 +54,32 @@ class _Stage:
             self._work(jobs)
 
 
-class Pipeline:
-    """Only the search's own thread calls it. On leaving it as a context, whatever is still under way is abandoned."""
+class _HostRound:
+    """Jobs for the processor, which a thread is building."""
 
-    def __init__(self, is_wanted: IsWanted, on_taken: Callable[[Job], None]) -> None:
-        self._is_wanted, self._on_taken = is_wanted, on_taken
+    def __init__(self, jobs: Sequence[Job], is_over: threading.Event) -> None:
+        def build() -> None:
+            try:
+                with abandoning_when(is_over):
+                    build_together(jobs)
+                self.built.set_result(jobs)
+            except BaseException as error:
+                self.built.set_exception(error)
+
+        self.built = Future[Sequence[Job]]()
+        self.thread = threading.Thread(target=copy_context().run, args=[build], daemon=True)
+        self.thread.start()
+
+
+class Pipeline:
+    """Only the search's own thread calls it. On leaving it as a context, whatever is still under way is abandoned.
+
+    If it `looks_ahead`, a round for the processor is built while the search proposes the next.
+    """
+
+    def __init__(self, is_wanted: IsWanted, on_taken: Callable[[Job], None], looks_ahead: bool = False) -> None:
+        self._is_wanted, self._on_taken, self._looks_ahead = is_wanted, on_taken, looks_ahead
+        self._host_round: _HostRound | None = None
         self._builders: dict[Hashable, _Stage] = {}
         self._runners: dict[Hashable, _Stage] = {}
         self._finished = SimpleQueue[tuple[Job, _Outcome]]()
@@ -73,13 +95,13 @@ class Pipeline:
         self._is_over.set()
         self._is_more_coming.clear()
         deadline = time.monotonic() + 3 * TICK_S
-        for stage in (*self._runners.values(), *self._builders.values()):
-            for thread in list(stage.threads):
-                thread.join(max(0.0, deadline - time.monotonic()))
+        threads = [t for stage in (*self._runners.values(), *self._builders.values()) for t in list(stage.threads)]
+        for thread in [*threads, self._host_round.thread] if self._host_round else threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
 
     @property
     def is_idle(self) -> bool:
-        return not self._under_way
+        return not (self._under_way or self._host_round)
 
     @property
     def has_room(self) -> bool:
@@ -87,7 +109,7 @@ class Pipeline:
         builders = sum(stage.width * stage.batch for stage in self._builders.values())
         runners = sum(stage.width for stage in self._runners.values())
         most = _JOBS_FOR_EACH_BUILDER * builders + _JOBS_FOR_EACH_RUNNER * runners
-        return self.is_idle or (self._waiting_for_builders < builders and self._under_way < most)
+        return not self._under_way or (self._waiting_for_builders < builders and self._under_way < most)
 
     @property
     def seconds_until_built(self) -> float:
@@ -101,13 +123,17 @@ class Pipeline:
         return sum(len(stage.waiting) for stage in self._builders.values())
 
     def submit(self, jobs: Sequence[Job]) -> None:
-        """Jobs that are timed on the processor get the machine to themselves, and are done when this returns."""
+        """Jobs that are timed on the processor get the machine to themselves, once all earlier ones are done."""
         if not jobs:
             return
         if any(job.task.target.is_on_host for job in jobs):
             self.finish()
-            run_in_turn(jobs, self._is_wanted, self._on_taken)
+            if self._looks_ahead and all(job.kernels and job.builder.concurrency() for job in jobs):
+                self._host_round = _HostRound(jobs, self._is_over)
+            else:
+                run_in_turn(jobs, self._is_wanted, self._on_taken)
             return
+        self._finish_host_round()
         self._is_more_coming.set()
         for job in jobs:
             self._under_way += 1
@@ -121,6 +147,9 @@ class Pipeline:
 
     def take_finished(self, waits: bool = False) -> None:
         """If it `waits`, that is for one job to finish, or for a moment to pass."""
+        if waits and self._host_round:
+            self._finish_host_round()
+            return
         if waits:
             self._is_more_coming.clear()
         try:
@@ -138,6 +167,11 @@ class Pipeline:
     def finish(self) -> None:
         while not self.is_idle:
             self.take_finished(waits=True)
+
+    def _finish_host_round(self) -> None:
+        if self._host_round:
+            jobs, self._host_round = self._host_round.built.result(), None
+            run_built(jobs, self._is_wanted, self._on_taken)
 
     def _stage(
         self, stages: dict[Hashable, _Stage], key: Hashable, work: Callable[[list[Job]], None], batch: int

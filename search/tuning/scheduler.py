@@ -17,6 +17,7 @@ from torch_autosched.search.measure.workers.waiting import OutOfTime, giving_up_
 from torch_autosched.search.model.cost_model import LightGbmModel
 from torch_autosched.search.store.interface import Database, Store, as_store
 from torch_autosched.search.strategy.evolutionary import EvolutionarySearch
+from torch_autosched.search.targets.registry import tuner_for
 from torch_autosched.search.task import Task
 from torch_autosched.search.tuning.choice import TuneResult
 from torch_autosched.search.tuning.jobs import Job
@@ -118,7 +119,8 @@ class _Search:
         self._end, self._latest_end = start + self._seconds, start + _GRACE * self._seconds
         self._trials_end = self._end
         self._closed: set[TaskOptimizer] = set()  # they get no more rounds, so that their finals can begin
-        self._pipeline = Pipeline(self._is_wanted, self._report)
+        # Looking ahead buys trials, each of which is chosen on older news. Without a clock, that is only a loss.
+        self._pipeline = Pipeline(self._is_wanted, self._report, looks_ahead=self._seconds < inf)
 
     def run(self) -> None:
         with giving_up_at(self._latest_end), suppress(OutOfTime), surviving("the search stops early"), self._pipeline:
@@ -204,9 +206,10 @@ def _warm_model(contexts: Sequence[TuneContext], store: Store) -> LightGbmModel:
 
 
 def _completed(context: TuneContext, database: Database, model: LightGbmModel, workers: Workers) -> TuneContext:
+    given, settings = context.search_strategy, tuner_for(context.task.target).evolution
     return replace(
         context,
-        search_strategy=EvolutionarySearch() if context.search_strategy is None else context.search_strategy.clone(),
+        search_strategy=EvolutionarySearch(**settings) if given is None else given.clone(),
         cost_model=model if context.cost_model is None else context.cost_model,
         database=database if context.database is None else context.database,
         builder=workers.builder if context.builder is None else context.builder,

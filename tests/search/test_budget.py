@@ -1,11 +1,15 @@
 """Who gets the trials, when a search stops, and what it starts from. No test here times anything."""
 
+import random
 import re
 import subprocess
+import threading
 import time
 import zlib
 from collections import Counter
 from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -15,14 +19,15 @@ from torch._subclasses import FakeTensorMode
 import torch_autosched as tas
 from torch_autosched.lowering.backends.cpu import peaks
 from torch_autosched.lowering.backends.cpu.hardware import Cpu
-from torch_autosched.search.measure import bench
-from torch_autosched.search.measure.timing import Timing
+from torch_autosched.search.measure import bench, timing
+from torch_autosched.search.measure.timing import Timing, time_calls
 from torch_autosched.search.measure.workers.pool import call
 from torch_autosched.search.measure.workers.waiting import OutOfTime, giving_up_at
 from torch_autosched.search.measure.workers.worker import Worker
 from torch_autosched.search.model import prior
 from torch_autosched.search.space.default import default_schedule
 from torch_autosched.search.space.transfer import adapted
+from torch_autosched.search.targets.timer import Timer
 from torch_autosched.search.tuning import scheduler
 
 
@@ -59,10 +64,10 @@ def task():
     return matmul_task(96, 128, 64)
 
 
-@pytest.mark.parametrize(("policy", "trials"), [("gain", [1, 33]), ("round_robin", [17, 17])])
+@pytest.mark.parametrize(("policy", "trials"), [("gain", [1, 37]), ("round_robin", [19, 19])])
 def test_rounds_go_where_the_model_spends_its_time(tune, task, policy, trials):
     rare, common = task, replace(matmul_task(64, 128, 96), count=1000)
-    assert [r.trials for r in tune([rare, common], Scattered(), trials=34, scheduler=policy)] == trials
+    assert [r.trials for r in tune([rare, common], Scattered(), trials=38, scheduler=policy)] == trials
 
 
 def test_a_task_that_no_longer_improves_stops(tune, task):
@@ -73,7 +78,7 @@ def test_a_task_that_no_longer_improves_stops(tune, task):
 def test_a_task_at_its_roofline_stops(tune, task):
     runner = Flat()
     runner.least_us = lambda task: 99.0
-    assert tune(task, runner, trials=70)[0].trials == 1 + 8
+    assert tune(task, runner, trials=70)[0].trials == 1 + 12
 
 
 def test_a_gpus_roofline_takes_only_weights_and_what_outgrows_the_cache_from_memory():
@@ -203,6 +208,61 @@ def test_the_prior_is_for_real_measurements_only_and_shapes_the_default(monkeypa
 
 def test_one_disturbed_comparison_sets_no_record(task, monkeypatch):
     comparisons = iter([[1000], [1000, 9000], [1010, 1000], [500, 1000], [510, 1000], [505, 1000]])
-    monkeypatch.setattr(bench, "time_calls", lambda calls, seconds: [Timing(us, 0) for us in next(comparisons)])
+    monkeypatch.setattr(bench, "time_calls", lambda *_: [Timing(us, 0) for us in next(comparisons)])
     table = bench.Bench(task)
     assert [table._time_alone(lambda: 1e-3).us for _ in range(3)] == [1000, 1010, 510]
+
+
+def test_timing_stops_once_more_runs_would_show_nothing_new():
+    def runs_of(ratio, noise):
+        rng, runs = random.Random(0), []
+
+        def watch(seconds):
+            runs.append(seconds)
+            return seconds * rng.lognormvariate(0, noise)
+
+        slow, fast = time_calls([partial(watch, ratio * 1e-4), partial(watch, 1e-4)], 100, is_settled)
+        assert slow.us / fast.us == pytest.approx(ratio, rel=0.1)
+        return len(runs) // 2
+
+    is_settled = timing.has_a_winner
+    with patch.object(timing, "_LEAST_SHARE", 0):
+        assert runs_of(2, noise=0.03) <= 4 < 20 < runs_of(1.005, noise=0.03) < 200
+
+
+def test_a_round_is_built_while_the_next_is_proposed_and_never_while_one_is_timed(tune, task):
+    is_building, has_proposed, overlaps = threading.Event(), threading.Event(), []
+
+    class Builder(NoBuilder):
+        def concurrency(self):
+            return 2
+
+        def build(self, kernels):
+            is_building.set()
+            overlaps.append(has_proposed.wait(0.2))
+            has_proposed.clear()
+            is_building.clear()
+            return super().build(kernels)
+
+    class Strategy(tas.ReplayTrace):
+        proposes_ahead = True
+
+        def propose(self, count):
+            if is_building.wait(0.2):
+                has_proposed.set()
+            return super().propose(count)
+
+    class Runner(Scattered):
+        def run(self, task, kernels):
+            assert not is_building.is_set()
+            return super().run(task, kernels)
+
+    (result,) = tune(task, Runner(), builder=Builder(), search_strategy=Strategy(), trials=25, budget_s=60)
+    assert result.trials == 25 and any(overlaps)
+
+
+def test_weights_are_as_cold_as_their_model_leaves_them(task):
+    def copies(model_bytes):
+        return Timer(replace(task, model_weight_bytes=model_bytes)).copies_to_stay_cold(1 << 20, 1 << 40)
+
+    assert [copies(8 << 20), copies(1 << 30), copies(None)] == [8, 64, 64]

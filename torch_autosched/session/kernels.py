@@ -36,6 +36,7 @@ from torch_autosched.session.compacting import Compactor
 from torch_autosched.session.overwriting import Overwriter
 from torch_autosched.session.pinning import pinned
 
+_SPARE_THREADS = 2  # beyond one for each core, as a building thread often waits for the interpreter's lock
 _PYTORCH_INSTEAD = "it stays with PyTorch"
 _GRADIENTS = "This call records gradients; if the file was tuned for inference, call under torch.no_grad()."
 _RUN_TIME_SIZES = "This call's sizes are dynamic; tune for them, or for their range with dynamic=True."
@@ -120,7 +121,12 @@ class Kernels:
         with self._faults.contained("the search", "its tasks take what is stored, or their defaults"):
             start = time.monotonic()
             torch.cuda.empty_cache()  # what the example call has left there, a runner may need
-            contexts = [TuneContext(task, seed=options.seed + number) for number, task in enumerate(tasks)]
+            every = [*tasks, *(result.task for result in self.results.values())]
+            weight_bytes = sum(task.count * task.weight_bytes for task in every)
+            contexts = [
+                TuneContext(replace(task, model_weight_bytes=weight_bytes), seed=options.seed + number)
+                for number, task in enumerate(tasks)
+            ]
             with options.workers(contexts) as workers, progress_bar(allowance, options.verbose) as advance:
                 results = tune_tasks(contexts, allowance, self.database, options.policy(), workers, advance)
             budget.spend(time.monotonic() - start, sum(result.trials for result in results))
@@ -131,11 +137,10 @@ class Kernels:
         self.pin(tasks)
         tasks = self.unknown(tasks)
         with collector_paused():
-            results = (
-                self.server.results(tasks, _hint(tasks, records_gradients)) if self.server else self._stored(tasks)
-            )
-        self._build(results)
-        return results
+            if self.server:
+                self._build(results := self.server.results(tasks, _hint(tasks, records_gradients)))
+                return results
+            return self._build(map(self._stored_or_default, tasks))
 
     def warn_about_served(self, results: Sequence[TuneResult], records_gradients: bool) -> None:
         if self.server:
@@ -153,9 +158,6 @@ class Kernels:
     def leave_to_pytorch(self, result: TuneResult, reason: str) -> None:
         self.results[result.task.identity] = _left_to_pytorch(result, reason)
 
-    def _stored(self, tasks: Sequence[Task]) -> list[TuneResult]:
-        return list(map(self._stored_or_default, tasks))
-
     def _stored_or_default(self, task: Task) -> TuneResult:
         with self._faults.contained(f"scheduling {task.name}", _PYTORCH_INSTEAD):
             result = choose_despite_loss(task, self.database, self._options.library, MemoryDatabase())
@@ -164,15 +166,17 @@ class Kernels:
             return borrowing(result, self.results.values()) if task.program.sizes else result
         return TuneResult(task, "library", None, error="scheduling it failed")
 
-    def _build(self, results: Sequence[TuneResult]) -> None:
+    def _build(self, results: Iterable[TuneResult]) -> list[TuneResult]:
+        """Each is built as soon as it is drawn, so that compilers work while the next is being chosen."""
         unbuilt = defaultdict[str, list[str]](list)  # by what the machine lacks
-        built = list(map_concurrently(partial(self._built, unbuilt), results, len(os.sched_getaffinity(0))))
+        built = map_concurrently(partial(self._built, unbuilt), results, len(os.sched_getaffinity(0)) + _SPARE_THREADS)
         for reason, names in unbuilt.items():
             verb = "stays" if len(names) == 1 else "stay"
             warnings.warn(f"{', '.join(sorted(names))} {verb} with PyTorch: {reason}", stacklevel=1)
         for result in built:
             self.results[result.task.identity] = result
             _log(result)
+        return built
 
     def _built(self, unbuilt: defaultdict[str, list[str]], result: TuneResult) -> TuneResult:
         with self._faults.contained(f"building {result.task.name}", _PYTORCH_INSTEAD):

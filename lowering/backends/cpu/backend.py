@@ -70,7 +70,12 @@ class CpuBackend(Backend):
         return [f"{found[2]} threads"] if (found := _TARGET_KEY.fullmatch(key)) else []
 
     def emit(self, nest: Nest, stage: Stage) -> Lowered:
-        return emit.lower(nest, stage)
+        lowered, cpu = emit.lower(nest, stage), cpu_of(nest.target)
+        if not stage.runs_once:
+            return lowered
+        # Optimising it would take longer than it will ever run.
+        hasty = replace(cpu, compiler_flags=(*cpu.compiler_flags, "-Og"))
+        return replace(lowered, target=replace(nest.target, limits=hasty))
 
     def compile(self, part: Lowered) -> list[Resources]:
         compiler.binary(part.source, cpu_of(part.target).compiler_flags)

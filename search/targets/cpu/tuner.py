@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch_autosched.lowering.backends.cpu.hardware import cpu_of
 from torch_autosched.lowering.codegen.lowered import Lowered
@@ -48,6 +48,9 @@ class CpuTuner(TargetTuner):
     # Two starts from Python: a kernel is timed with one that it would share, and the kernels after a call need another.
     interruption_us = 20
     timer = CpuTimer
+    round_size = 6
+    # A trial takes about as long as scoring fifty candidates, so a larger population would cost more than it finds.
+    evolution: ClassVar[Mapping[str, Any]] = {"population_size": 24, "genetic_num_iters": 2}
 
     def features(self, nest: Nest) -> list[float]:
         return cpu_features(nest)

@@ -208,6 +208,9 @@ class _GraphBuilder:
             return self._extraction.weights.is_backward
         return source not in self._generated and source not in self._counts
 
+    def _is_frozen(self, source: Node | Recipe) -> bool:
+        return isinstance(source, Recipe) or source in self._extraction.frozen
+
     def _argument(self, source: Node | Recipe, buffer: Buffer) -> Node:
         if isinstance(source, Recipe):
             return self._once(source)
@@ -241,7 +244,10 @@ class _GraphBuilder:
         layouts = {values[node]: layout for site in sites for node, layout in site.layouts.items()}
         unguarded = [n for n, source in enumerate(arguments) if self._comes_from_pytorch(source)]
         returned_values = [values[node] for node in results]
-        launcher = Launcher(list(arguments.values()), calls, returned_values, layouts, unguarded, is_profiling)
+        steady = {n for n, source in enumerate(arguments) if self._is_frozen(source)}
+        launcher = Launcher(
+            list(arguments.values()), calls, returned_values, layouts, unguarded, is_profiling, steady=steady
+        )
         tensors = [self._argument(source, buffer) for source, (buffer, _) in arguments.items()]
         if self._watch:
             self._add_watch(sites[0], launcher, tensors, results)
