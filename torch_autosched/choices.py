@@ -19,6 +19,8 @@ from torch_autosched.search.tuning.choice import Trial, TuneResult
 ON_CUDA_GRAPHS = "cuda-graphs-"
 # Starts the key of one whose original is a graph's kernels for a larger range, and whose tuned one is its own.
 ON_A_VARIANT = "variant-"
+# Starts the key of one whose original is the rules' partition of a region, and whose tuned one is another.
+ON_A_PARTITION = "partition-"
 Identity = tuple[str, str]  # a task's key and its target's
 
 
@@ -69,6 +71,16 @@ class Choice:
         )
 
 
+@dataclass(frozen=True)
+class Decision:
+    """On the regions that the rules made these `tasks` of. `kind` says what the other way is."""
+
+    kind: str
+    tasks: tuple[str, ...]
+    verdict: Verdict
+    is_taken: bool  # the other way
+
+
 @dataclass
 class Choices:
     target: str | None = None  # its kind
@@ -81,6 +93,8 @@ class Choices:
     generated_s: float = 0  # of one call of the tuned model, in generated kernels
     total_s: float | None = None  # of that call, if it was timed
     ranges: set[Range] = field(default_factory=set)
+    decisions: dict[str, Decision] = field(default_factory=dict)  # by the keys of their verdicts
+    contested_trials: dict[Identity, int] = field(default_factory=dict)  # of the tasks in those, used or not
 
     @staticmethod
     def of(results: Iterable[TuneResult], verdicts: Mapping[str, Verdict] | None = None) -> Choices:
@@ -108,6 +122,8 @@ class Choices:
                 total.fallbacks[fallback] = total.fallbacks.get(fallback, 0) + count
             total.verdicts += record.verdicts
             total.ranges |= record.ranges
+            total.decisions |= record.decisions
+            total.contested_trials |= record.contested_trials
             total.generated_flops += record.generated_flops
             total.total_flops += record.total_flops
             for note in record.notes:
@@ -119,12 +135,22 @@ class Choices:
     ) -> None:
         self.tasks[result.task.identity] = Choice.of(result, count, skipped_passes, excluded)
 
+    def add_decision(self, key: str, decision: Decision) -> None:
+        """Some of the regions that share one may overlap with a better one."""
+        if decision.is_taken or key not in self.decisions:
+            self.decisions[key] = decision
+
+    @property
+    def trials_of_unused_tasks(self) -> int:
+        return sum(trials for identity, trials in self.contested_trials.items() if identity not in self.tasks)
+
     def count_of(self, identity: Identity) -> int:
         return self.tasks[identity].entry.count if identity in self.tasks else 0
 
     def forget_tasks(self) -> None:
         """Before the same graphs are added again, with other tasks or kernels."""
         self.tasks, self.generated_flops, self.total_flops, self.ranges = {}, 0, 0, set()
+        self.decisions = {}
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -139,4 +165,5 @@ class Choices:
     def export(self) -> Export:
         """Without the tasks that were missing from the file that was served, as nothing was chosen for those."""
         entries = {identity: choice.entry for identity, choice in self.tasks.items() if not choice.miss}
-        return Export(entries=entries, verdicts=dict(self.verdicts), ranges=set(self.ranges))
+        verdicts = dict(self.verdicts) | {key: decision.verdict for key, decision in self.decisions.items()}
+        return Export(entries=entries, verdicts=verdicts, ranges=set(self.ranges))

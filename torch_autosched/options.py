@@ -93,6 +93,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "verbose": _FLAG,
     "scheduler": (lambda value: value in list(SCHEDULERS), f"one of {', '.join(SCHEDULERS)}"),
     "early_stop": _FLAG,
+    "search_graph": _FLAG,
     "ray_address": (
         lambda value: (
             value is None or (isinstance(value, str) and bool(re.fullmatch(r"auto|[^\s/]+:[0-9]{1,5}", value)))
@@ -125,6 +126,7 @@ class Options:
     schedules: Mapping[str, Trace | Callable[..., object]] | None = None
     exact_random: bool = True
     compact_weights: bool | None = None
+    search_graph: bool = True
 
     @staticmethod
     def parse(given: Mapping[str, Any], without: Collection[str] = (), also: Collection[str] = ()) -> Options:

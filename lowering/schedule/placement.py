@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from torch_autosched.lowering.ir.expr import Load
 from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, substitute_guards, variables, within
 from torch_autosched.lowering.ir.nest import Nest
-from torch_autosched.lowering.ir.region import Access, cover, half_read, invert
+from torch_autosched.lowering.ir.region import Access, Interval, cover, half_read, invert
 from torch_autosched.lowering.ir.tree import (
     Block,
     Loop,
@@ -27,8 +27,10 @@ from torch_autosched.lowering.schedule.instruction import Refusal, primitive
 
 
 @primitive(inputs={"block": Block, "loop": Loop})
-def compute_at(nest: Nest, block: Block, loop: Loop) -> None:
+def compute_at(nest: Nest, block: Block, loop: Loop, as_box: bool = False) -> None:
     """Compute, in each iteration of `loop`, the part of `block` that the consumers under it read.
+
+    It follows a single reader's own loops. `as_box`, it computes each element once, even where windows overlap.
 
     for i: t[i] = f(x[i])           ->   for i_1:
     for i_1:                                 for i_3: t[i_1 * 4 + i_3] = f(...)
@@ -52,12 +54,12 @@ def compute_at(nest: Nest, block: Block, loop: Loop) -> None:
         for load in user.compute.loads
         if load.buffer == block.output
     ]
-    if len(accesses) == 1 and not block.compute.reducer:
+    if len(accesses) == 1 and not block.compute.reducer and not as_box:
         used = variables(accesses[0].indices)
         loops, renamed = clone_loops(nest, [below[var] for var in accesses[0].inner if var in used])
         element = [index.substitute(renamed) for index in accesses[0].indices]
     else:
-        loops, element = _covering_loops(nest, block, accesses, below)
+        loops, element = _covering_loops(nest, block, accesses, below, clips=bool(as_box))
 
     bindings = dict(zip(block.compute.axes, element))
     guards = [guard for axis, index in bindings.items() for guard in within(index, axis.extent)]
@@ -189,14 +191,20 @@ def _fresh_loops(nest: Nest, axes: Sequence[Var], bindings: dict[Var, Index]) ->
 
 
 def _covering_loops(
-    nest: Nest, block: Block, accesses: Sequence[Access], below: dict[Var, Loop]
+    nest: Nest, block: Block, accesses: Sequence[Access], below: dict[Var, Loop], clips: bool
 ) -> tuple[list[Loop], list[Index]]:
-    """Loops that visit, once each, a set of elements that covers all the accesses."""
+    """Loops that visit, once each, a set of elements that covers all the accesses.
+
+    If it `clips`, a range that is the same in each iteration ends where the block does.
+    """
     region = cover(block.output.shape, *accesses)
     tiles = {var for var, loop in below.items() if loop.kind == "vector"}
     loops, renamed = clone_loops(nest, [below[var] for var in region.tangled_vars[0]])
     element = [index.substitute(renamed) for index in accesses[0].indices]
     for dim, interval in region.intervals.items():
+        if clips and not interval.origin.vars:
+            start = min(max(0, interval.origin.constant), (size := block.output.shape[dim]) - 1)
+            interval = Interval(ZERO + start, min(interval.origin.constant + interval.extent, size) - start, (ZERO,))
         element[dim] = interval.origin
         if interval.extent > 1:
             is_tile = all(offset.as_var in tiles for offset in interval.offsets)

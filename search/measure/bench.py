@@ -19,6 +19,7 @@ from torch_autosched.lowering.runtime.launcher import Launcher, allocate
 from torch_autosched.search.measure.checking.accuracy import check, make_cases
 from torch_autosched.search.measure.checking.room import free_bytes, tensor_bytes
 from torch_autosched.search.measure.failures import as_outcome
+from torch_autosched.search.measure.pieces import Pieces
 from torch_autosched.search.measure.timing import (
     CHOOSING_S,
     RANKING_PRECISION,
@@ -137,7 +138,8 @@ class Bench:
         try:
             if kernel is None:
                 assert self.task.library is not None
-                return self._stopwatch(self.task.library, self.copies)
+                prepared = self.task.library.prepared if isinstance(self.task.library, Pieces) else list
+                return self._stopwatch(self.task.library, list(map(prepared, self.copies)))
             entry = load(kernel)
             problems = (check(kernel, entry, case) for case in self.cases)
             return next(filter(None, problems), None) or self._stopwatch(*self._callable(kernel, entry), kernel.select)

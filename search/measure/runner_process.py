@@ -79,7 +79,7 @@ def _prepared(task: Task) -> Bench:
         with child.working(_PREPARE_S, "preparing", gpus=_gpus(task)):
             _make_room_for(task)
             bench = Bench(task)
-    _benches[task.identity] = bench
+    _benches[task.identity], bench.task = bench, task  # it may have another rival in the library's place
     return bench
 
 

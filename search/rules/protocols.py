@@ -22,6 +22,7 @@ class Postproc(Protocol):
 class Phase(Enum):
     """A target has at most one rule for each. They run in this order, and each gets the blocks that are left."""
 
+    LAYERS = "layers that the search of a graph has put into one task"
     CHAINS = "products that feed each other, as in attention"
     INLINING = "elementwise blocks that need not be stored"
     TRANSFORMS = "products that another algorithm does with less arithmetic"

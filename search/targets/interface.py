@@ -50,6 +50,10 @@ class TargetTuner:
         """If it is good enough to rule out candidates that are several times as slow as others."""
         return None
 
+    def rough_cost(self, nest: Nest) -> float:
+        """An analytic time in any unit, which compares the schedules of different tasks."""
+        return nest.program.flops + 4 * nest.program.bytes_moved
+
     def beats_library_untuned(self, task: Task, products: Sequence[Compute]) -> bool:
         """Whether a default schedule of these floating-point products is likely faster than the library."""
         return False

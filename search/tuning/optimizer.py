@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -84,6 +84,7 @@ class TaskOptimizer:
         self._quickest_trial_s = inf
         self._trials_without_room = 0
         self._can_be_checked = True
+        self.chance_of_use: Callable[[], float] = lambda: 1.0  # less for one that only a contest can bring in
         self.is_done = False
         self.is_judged = False  # its finals have begun
         self.rounds_begun = 0

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from math import inf
 
 from torch_autosched.lowering.errors import surviving
@@ -20,6 +21,7 @@ from torch_autosched.search.strategy.evolutionary import EvolutionarySearch
 from torch_autosched.search.targets.registry import tuner_for
 from torch_autosched.search.task import Task
 from torch_autosched.search.tuning.choice import TuneResult
+from torch_autosched.search.tuning.contests import Contest
 from torch_autosched.search.tuning.jobs import Job
 from torch_autosched.search.tuning.optimizer import TaskOptimizer
 from torch_autosched.search.tuning.pipeline import Pipeline
@@ -60,6 +62,7 @@ def _expected_gain(optimizer: TaskOptimizer) -> float:
     recent_gain = min(rounds[-2] - best, best) if len(rounds) > 1 else 0.0
     headroom = max(best - optimizer.least_us, 0.02 * best)
     chance = min(1.0, (optimizer.library_us or best) / best) ** 3  # gains count only once the library is beaten
+    chance *= optimizer.chance_of_use()
     return optimizer.task.count * chance * (0.2 * recent_gain + 0.8 * headroom / (optimizer.rounds_begun + 1) ** 1.5)
 
 
@@ -84,8 +87,12 @@ def tune_tasks(
     policy: Policy,
     workers: Workers,
     on_progress: Callable[[Task, int], None] = lambda task, trials: None,
+    contests: Sequence[Contest] = (),
 ) -> list[TuneResult]:
-    """Time each task's default schedule, give out rounds until the budget is spent, and compare the finalists."""
+    """Time each task's default schedule, give out rounds until the budget is spent, and compare the finalists.
+
+    The challengers of the `contests` get fewer rounds as they fall behind.
+    """
     start = time.monotonic()
     store = as_store(database)
     model = _warm_model(contexts, store)
@@ -94,6 +101,7 @@ def tune_tasks(
         TaskOptimizer(whole, policy.library, store.keeps_samples and not (given.cost_model or given.database))
         for whole, given in zip(completed, contexts)
     ]
+    _weigh_challengers(optimizers, contests)
     with ExitStack() as stack:
         for runner in dict.fromkeys(WholeRunner(context.runner) for context in completed if context.runner is not None):
             stack.enter_context(runner.searching({c.task.target for c in completed if c.runner is runner.part}))
@@ -102,6 +110,19 @@ def tune_tasks(
     if not any(result.trials for result in results) and any(not (r.time_us or r.error) for r in results):
         warnings.warn("the search ended before its first trial, so nothing was tuned", stacklevel=1)
     return results
+
+
+def _weigh_challengers(optimizers: Sequence[TaskOptimizer], contests: Sequence[Contest]) -> None:
+    by_task = {optimizer.task.identity: optimizer for optimizer in optimizers}
+    holders = {task.identity for contest in contests for task in contest.holders}
+
+    def best_us(task: Task) -> float | None:
+        optimizer = by_task.get(task.identity)
+        return min(filter(None, (optimizer.best_us, optimizer.library_us)), default=None) if optimizer else None
+
+    for contest in contests:
+        for identity in {task.identity for task in contest.challengers}.intersection(by_task) - holders:
+            by_task[identity].chance_of_use = partial(contest.challengers_chance, best_us)
 
 
 class _Search:

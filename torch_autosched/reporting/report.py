@@ -11,7 +11,7 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from torch_autosched.choices import ON_A_VARIANT, ON_CUDA_GRAPHS, Choices, Identity
+from torch_autosched.choices import ON_A_PARTITION, ON_A_VARIANT, ON_CUDA_GRAPHS, Choices, Identity
 from torch_autosched.exports.file import Export, is_export
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.files import AnyPath, write_atomically
@@ -75,9 +75,8 @@ class Report:
         self.tasks = {identity: TaskRow.of(choice) for identity, choice in record.tasks.items()}
         self.histories = {identity: choice.history for identity, choice in record.tasks.items() if choice.history}
         self.generated_flops, self.total_flops = record.generated_flops, record.total_flops
-        self.verdicts = [
-            verdict for key, verdict in record.verdicts if not key.startswith((ON_CUDA_GRAPHS, ON_A_VARIANT))
-        ]
+        on_parts = ON_CUDA_GRAPHS, ON_A_VARIANT, ON_A_PARTITION
+        self.verdicts = [verdict for key, verdict in record.verdicts if not key.startswith(on_parts)]
         self.replays = [verdict for key, verdict in record.verdicts if key.startswith(ON_CUDA_GRAPHS)]
         self.choices = record.export()
         self.fallbacks, self.notes = record.fallbacks, record.notes  # not copied, since any call may add to them
@@ -86,7 +85,7 @@ class Report:
         rows = self.tasks.values()
         return {
             "target": self.target,
-            "trials": sum(row.trials for row in rows),
+            "trials": sum(row.trials for row in rows) + self.record.trials_of_unused_tasks,
             "reused": sum(row.reused for row in rows),
             "generated_time_share": self.record.generated_s / self.record.total_s if self.record.total_s else None,
             "generated_flop_share": self.generated_flops / self.total_flops if self.total_flops else 0.0,
@@ -94,6 +93,11 @@ class Report:
             "fallbacks": [{"op": op, "reason": reason, "count": n} for (op, reason), n in self.fallbacks.items()],
             "verdicts": [asdict(verdict) | {"keeps_original": verdict.keeps_original} for verdict in self.verdicts],
             "cuda_graphs": [{"with_us": v.tuned_us, "without_us": v.original_us} for v in self.replays],
+            "decisions": [
+                {"tasks": list(one.tasks), "other_way": one.kind, "is_taken": one.is_taken}
+                | {"us": one.verdict.original_us, "other_us": one.verdict.tuned_us}
+                for one in self.record.decisions.values()
+            ],
             "notes": list(self.notes),
         }
 
@@ -142,6 +146,8 @@ class Report:
             lines.append("A small task stays generated where a library call would interrupt a run of kernels.")
         for note in dict.fromkeys(row.note for row in rows if row.note):
             lines.append(f"{', '.join(row.name for row in rows if row.note == note)}: {note}.")
+        if data["decisions"]:
+            lines.append(_decision_table(data["decisions"]))
         for verdict in self.replays:
             outcome = "they are not used" if verdict.keeps_original else "they are used"
             lines.append(
@@ -168,6 +174,14 @@ def _task_table(rows: Iterable[TaskRow]) -> str:
         return [row.name, str(row.count), row.source, *times, str(row.trials)]
 
     return table(("task", "count", "source", "time us", "default us", "library us", "trials"), map(cells, rows))
+
+
+def _decision_table(decisions: Iterable[Mapping[str, Any]]) -> str:
+    def cells(one: Mapping[str, Any]) -> list[str]:
+        times = (f"{one[name]:,.1f}" for name in ("us", "other_us"))
+        return [" + ".join(one["tasks"]), one["other_way"], *times, "yes" if one["is_taken"] else "no"]
+
+    return table(("the rules' tasks", "the other way", "time us", "other us", "taken"), map(cells, decisions))
 
 
 def show(report: Report) -> None:

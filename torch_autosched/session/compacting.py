@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from torch_autosched.faults import Faults
 from torch_autosched.graph.partition.compact_weights import compact_types, with_compact_weights
-from torch_autosched.graph.partition.extraction import Extraction, Site
+from torch_autosched.graph.partition.extraction import Extraction
+from torch_autosched.graph.partition.site import Site
 from torch_autosched.lowering.build import make_ready
 from torch_autosched.lowering.errors import CompileError, LoweringError, MachineError, ScheduleError
 from torch_autosched.search.tuning.choice import TuneResult, replay

@@ -7,7 +7,7 @@ import os
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -16,7 +16,8 @@ import torch
 from torch_autosched.choices import Identity
 from torch_autosched.exports.serving import Server
 from torch_autosched.faults import Faults
-from torch_autosched.graph.partition.extraction import Extraction, Site
+from torch_autosched.graph.partition.extraction import Extraction
+from torch_autosched.graph.partition.site import Site
 from torch_autosched.log import LOGGER
 from torch_autosched.lowering.backends.interface import backend_of
 from torch_autosched.lowering.build import make_ready
@@ -26,17 +27,21 @@ from torch_autosched.lowering.runtime.kernel import Kernel
 from torch_autosched.options import Options
 from torch_autosched.reporting.progress import progress_bar
 from torch_autosched.search.context import TuneContext
+from torch_autosched.search.measure.results import WholeRunner
 from torch_autosched.search.measure.workers.waiting import map_concurrently
 from torch_autosched.search.store.memory import MemoryDatabase
+from torch_autosched.search.store.records import Verdict
 from torch_autosched.search.store.sqlite import SqliteDatabase
 from torch_autosched.search.task import Task
 from torch_autosched.search.tuning.choice import TuneResult, borrowing, choose_despite_loss, library_competes
+from torch_autosched.search.tuning.contests import Contest
 from torch_autosched.search.tuning.scheduler import Budget, tune_tasks
 from torch_autosched.session.compacting import Compactor
 from torch_autosched.session.overwriting import Overwriter
 from torch_autosched.session.pinning import pinned
 
 _SPARE_THREADS = 2  # beyond one for each core, as a building thread often waits for the interpreter's lock
+_CONTEST_S = 0.15  # of the budget, that are kept for timing one
 _PYTORCH_INSTEAD = "it stays with PyTorch"
 _GRADIENTS = "This call records gradients; if the file was tuned for inference, call under torch.no_grad()."
 _RUN_TIME_SIZES = "This call's sizes are dynamic; tune for them, or for their range with dynamic=True."
@@ -109,28 +114,50 @@ class Kernels:
             result = self.results[site.task.identity]
             self.results[site.task.identity] = self.compactor.against_the_library(site, extraction, result)
 
-    def search(self, tasks: Sequence[Task], allowance: Budget, budget: Budget) -> None:
-        """Within the `allowance`, which is paid out of the `budget`. After a fault the tasks are still unknown."""
-        options, results = self._options, []
+    def search(
+        self, tasks: Sequence[Task], allowance: Budget, budget: Budget, contests: Mapping[str, Contest]
+    ) -> dict[str, Verdict]:
+        """Within the `allowance`, which is paid out of the `budget`. After a fault the tasks are still unknown.
+
+        The challengers of the `contests` are searched too. Returns the verdicts on those, by the same keys.
+        """
+        options, results, verdicts = self._options, [], dict[str, Verdict]()
         try:
             for target in {task.target for task in tasks if task.target.is_on_host}:
                 backend_of(target).require_runnable()
         except MissingCompilerError as error:
             warnings.warn(f"nothing is searched: {error}", stacklevel=1)
-            return
+            return verdicts
         with self._faults.contained("the search", "its tasks take what is stored, or their defaults"):
-            start = time.monotonic()
+            start, contexts = time.monotonic(), self._contexts(tasks, contests.values())
             torch.cuda.empty_cache()  # what the example call has left there, a runner may need
-            every = [*tasks, *(result.task for result in self.results.values())]
-            weight_bytes = sum(task.count * task.weight_bytes for task in every)
-            contexts = [
-                TuneContext(replace(task, model_weight_bytes=weight_bytes), seed=options.seed + number)
-                for number, task in enumerate(tasks)
-            ]
-            with options.workers(contexts) as workers, progress_bar(allowance, options.verbose) as advance:
-                results = tune_tasks(contexts, allowance, self.database, options.policy(), workers, advance)
+            allowance = replace(allowance)
+            allowance.spend(_CONTEST_S * len(contests), 0)
+            with (
+                options.workers(contexts) as workers,
+                WholeRunner(workers.runner).searching({task.target for task in tasks}),
+                progress_bar(allowance, options.verbose) as advance,
+            ):
+                policy = options.policy()
+                results = tune_tasks(contexts, allowance, self.database, policy, workers, advance, [*contests.values()])
+                known = self.results | {result.task.identity: result for result in results}
+                with surviving("some decisions on the graph are not made"):
+                    for key, contest in contests.items():
+                        verdicts |= {key: verdict} if (verdict := contest.verdict(known, workers.runner)) else {}
             budget.spend(time.monotonic() - start, sum(result.trials for result in results))
         self._build(results)
+        return verdicts
+
+    def _contexts(self, tasks: Sequence[Task], contests: Iterable[Contest]) -> list[TuneContext]:
+        in_use = [*tasks, *(result.task for result in self.results.values())]
+        weight_bytes = sum(task.count * task.weight_bytes for task in in_use)
+        challengers = self.unknown(task for contest in contests for task in contest.challengers)
+        distinct = {task.identity: task for task in tasks}
+        distinct |= {task.identity: task for task in challengers if task.identity not in distinct}
+        return [
+            TuneContext(replace(task, model_weight_bytes=weight_bytes), seed=self._options.seed + number)
+            for number, task in enumerate(distinct.values())
+        ]
 
     def choose_unmeasured(self, tasks: Sequence[Task], records_gradients: bool) -> list[TuneResult]:
         """For those of the tasks that are still unknown. Returns what it has chosen."""

@@ -14,7 +14,8 @@ from torch.fx import Node
 from torch_autosched.faults import Faults
 from torch_autosched.graph.constants import may_escape
 from torch_autosched.graph.nodes import is_static, left_factor, value_of
-from torch_autosched.graph.partition.extraction import Extraction, Site
+from torch_autosched.graph.partition.extraction import Extraction
+from torch_autosched.graph.partition.site import Site
 from torch_autosched.lowering.build import make_ready
 from torch_autosched.lowering.codegen.overwriting import can_overwrite, stored_over
 from torch_autosched.lowering.errors import CompileError, LoweringError, MachineError, ScheduleError

@@ -8,7 +8,7 @@ from functools import cached_property
 from math import prod
 
 from torch_autosched.exports.file import Range
-from torch_autosched.graph.partition.extraction import Site
+from torch_autosched.graph.partition.site import Site
 from torch_autosched.graph.passes.fixed_sizes import with_fixed_sizes
 from torch_autosched.graph.sizes import Sizes, Symbols, Values, top_of_range
 from torch_autosched.lowering.collector import collector_paused

@@ -7,6 +7,7 @@ model is *concluded* when it is known whether the tuned one is used. `flows.py` 
 from __future__ import annotations
 
 import threading
+import time
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
@@ -23,7 +24,7 @@ from torch_autosched.options import Options
 from torch_autosched.process_choices import PROCESS_CHOICES
 from torch_autosched.reporting.report import Report, show
 from torch_autosched.search.measure.runner import shared_runner
-from torch_autosched.search.task import deduplicate
+from torch_autosched.search.task import Task, deduplicate
 from torch_autosched.search.tuning.choice import TuneResult
 from torch_autosched.search.tuning.scheduler import Budget
 from torch_autosched.session import compacting
@@ -31,6 +32,7 @@ from torch_autosched.session.background import Background
 from torch_autosched.session.graphs import Compiled, Extractor, Run
 from torch_autosched.session.installing import install
 from torch_autosched.session.kernels import Kernels
+from torch_autosched.session.partitions import Partitions
 from torch_autosched.session.routing import Router
 from torch_autosched.session.sources import GraphKey, Source
 from torch_autosched.session.survey import Survey
@@ -59,6 +61,7 @@ class Session:
         excluded, exported = frozenset[str]().union(*self._exclusions.values()), server.graph_choices if server else []
         self.extractor = Extractor(options, self.faults, runs_kernels, excluded, exported, self.kernels.tuned_share)
         self.router = Router(self.extractor, self.kernels, uses_ranges=runs_kernels)
+        self.partitions = Partitions(options, self.kernels, self.choices, self.faults)
         self.referee = Referee(options, self.router, self.extractor, self.kernels, self.choices)
 
         self.background = Background(self.lock, self.faults)
@@ -113,8 +116,9 @@ class Session:
         records_gradients = not all(graph.setting.is_inference for graph in router.pending)
         kernels.pin(tasks)
         if allowance and not allowance.is_spent and (new := kernels.unknown(router.pending_tasks(to_search=True))):
-            kernels.search(new, allowance, self.budget)
+            self._search(new, allowance)
             has_searched = True
+        self.partitions.apply(router.pending)
         # Where the library wins a product, the steps around it fuse with their neighbours, into other tasks.
         with_products = deduplicate(site.task for site, _ in router.pending_sites() if site.products)
         chosen = kernels.choose_unmeasured(with_products, records_gradients)
@@ -142,6 +146,16 @@ class Session:
         self.choices.ranges |= router.pending_ranges()
         self.has_searched |= has_searched
         self.report.refresh()
+
+    def _search(self, tasks: Sequence[Task], allowance: Budget) -> None:
+        start, allowance = time.monotonic(), replace(allowance)
+        contests = self.partitions.worth_a_contest(self.router.pending, allowance)
+        for budget in (allowance, self.budget):
+            budget.spend(time.monotonic() - start, 0)
+        self.partitions.store(self.kernels.search(tasks, allowance, self.budget, contests))
+        rivals = (task.identity for contest in contests.values() for task in (contest.whole, *contest.pieces))
+        results = self.kernels.results
+        self.choices.contested_trials |= {rival: results[rival].trials for rival in rivals if rival in results}
 
     def while_weights_are_exact(self, graph: Compiled, run: Run) -> Run:
         """Weights are converted before anything else runs, so a call can start again with the kernels for 32 bits."""

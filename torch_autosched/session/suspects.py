@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
-from torch_autosched.graph.partition.extraction import Extraction, Site
+from torch_autosched.graph.partition.extraction import Extraction
+from torch_autosched.graph.partition.site import Site
 from torch_autosched.graph.passes.pipeline import PASSES
 from torch_autosched.graph.runtime.probes import Probes
 from torch_autosched.graph.runtime.substitution import substitute

@@ -15,9 +15,11 @@ from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.inlining import InlineElementwise
 from torch_autosched.search.rules.protocols import Phase, Rule
+from torch_autosched.search.targets.cpu.bands import TakeBandsThrough
 from torch_autosched.search.targets.cpu.chain import FuseChain
 from torch_autosched.search.targets.cpu.contraction import TileContraction
 from torch_autosched.search.targets.cpu.elementwise import TileElementwise
+from torch_autosched.search.targets.cpu.estimate import block_cost, total_cycles
 from torch_autosched.search.targets.cpu.features import cpu_features
 from torch_autosched.search.targets.cpu.limits import FitsRegisters
 from torch_autosched.search.targets.cpu.rows import FuseRows, SplitLongRows
@@ -25,6 +27,7 @@ from torch_autosched.search.targets.cpu.sequences import FollowSequences
 from torch_autosched.search.targets.cpu.timer import CpuTimer
 from torch_autosched.search.targets.cpu.windows import TileWindows
 from torch_autosched.search.targets.cpu.winograd import TransformWindows
+from torch_autosched.search.targets.features import Outline
 from torch_autosched.search.targets.interface import TargetTuner
 from torch_autosched.search.task import Task
 
@@ -34,6 +37,7 @@ _SPILLING_PENALTY = 100
 
 class CpuTuner(TargetTuner):
     rules: ClassVar[Mapping[Phase, Rule]] = {
+        Phase.LAYERS: TakeBandsThrough(),
         Phase.CHAINS: FuseChain(),
         Phase.INLINING: InlineElementwise(),
         Phase.TRANSFORMS: TransformWindows(),
@@ -66,6 +70,10 @@ class CpuTuner(TargetTuner):
 
     def overflow_penalty(self, sch: Schedule) -> float:
         return 1 if FitsRegisters().apply(sch) else _SPILLING_PENALTY
+
+    def rough_cost(self, nest: Nest) -> float:
+        loops = Outline.of(nest).loops
+        return total_cycles(nest, [block_cost(nest, block, around) for block, around in loops.items()])
 
     def beats_library_untuned(self, task: Task, products: Sequence[Compute]) -> bool:
         if task.spared_bytes > task.program.bytes_moved and not any(map(as_contraction, products)):

@@ -23,6 +23,7 @@ from torch_autosched.search.targets.gpu.elementwise import TileElementwise
 from torch_autosched.search.targets.gpu.estimate import estimate_us
 from torch_autosched.search.targets.gpu.features import gpu_features
 from torch_autosched.search.targets.gpu.inlining import InlineIntoLoads
+from torch_autosched.search.targets.gpu.layers import ShareOneKernel
 from torch_autosched.search.targets.gpu.limits import FitsRegisters, FitsSharedMemory, idleness, overflow
 from torch_autosched.search.targets.gpu.long_rows import SplitLongRows
 from torch_autosched.search.targets.gpu.rows import FuseRows
@@ -37,6 +38,7 @@ class TritonTuner(TargetTuner):
     """What the two share: the interpreter runs the schedules that a GPU would."""
 
     rules: ClassVar[Mapping[Phase, Rule]] = {
+        Phase.LAYERS: ShareOneKernel(),
         Phase.CHAINS: FuseChain(),
         Phase.INLINING: InlineIntoLoads(),
         Phase.CONTRACTIONS: TileContraction(),
@@ -64,6 +66,9 @@ class TritonTuner(TargetTuner):
         # Stream-K costs a launch and a workspace, for a gain that only a measurement can show.
         is_streamed = any(block.busy for block in sch.state.blocks)
         return idleness(sch.state) if factor == 1 and not is_streamed else 100 * factor**4
+
+    def rough_cost(self, nest: Nest) -> float:
+        return estimate_us(nest) * overflow(nest)
 
     def require_fit(self, sch: Schedule, lowered: Lowered) -> None:
         """Only the compiler knows, even for the interpreter."""

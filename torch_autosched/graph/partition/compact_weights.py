@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_autosched.graph.partition.extraction import Extraction, Site
+from torch_autosched.graph.partition.extraction import Extraction
+from torch_autosched.graph.partition.site import Site
 from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer, gathers

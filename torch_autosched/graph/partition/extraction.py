@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -17,13 +18,14 @@ from torch_autosched.graph.partition.drafts import Partition
 from torch_autosched.graph.partition.group import EXCLUDED, Group
 from torch_autosched.graph.partition.grouping import partition
 from torch_autosched.graph.partition.library_call import LibraryCall
+from torch_autosched.graph.partition.regions import Region, regions_among
+from torch_autosched.graph.partition.site import Site
 from torch_autosched.graph.seeds import is_seeds
 from torch_autosched.graph.sizes import Sizes
-from torch_autosched.graph.writes import is_write
+from torch_autosched.graph.writes import has_other_mutations, is_write
+from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Buffer
-from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.ir.target import Target
 from torch_autosched.search.task import Task
 
@@ -39,28 +41,20 @@ class Weights:
     is_backward: bool = False  # so its inputs come from a forward graph, and from autograd
 
 
-@dataclass(frozen=True, eq=False)
-class Site:
-    """One use of a task. `outputs` gives, for each node that others read, its position among the new tensors."""
-
-    task: Task
-    nodes: list[Node]
-    arguments: list[Node]
-    outputs: dict[Node, int]
-    layouts: dict[Node, Buffer]  # of those nodes, with the strides that even their axes of size 1 were traced with
-    divisors: list[Node]  # the inputs that must be checked for zeros before the kernel runs
-    sizes: dict[Size, Any]  # the expression of each run-time size
-    flops: int
-    products: list[Node]
-    stored_over: Mapping[Node, Node] = field(default_factory=dict)  # more results, each with the argument it replaces
-
-
 @dataclass(frozen=True)
 class Fallback:
     op: str
     reason: str
     flops: int = 0
     is_made_once: bool = False  # and not at each call
+
+
+class Alternatives(NamedTuple):
+    """To the partition that the rules made. Each is worked out on demand."""
+
+    regions: Callable[[], list[Region]]
+    sites_of: Callable[[Region], list[Site]]  # in the other way; none if that cannot be
+    taking: Callable[[Collection[Region]], Extraction]  # the graph's tasks with these regions in the other way
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +69,7 @@ class Extraction:
     # The sites when the library has the products of these ones, so that their other steps fuse with their neighbours.
     without_products: Callable[[frozenset[Site]], list[Site]]
     excluded_tasks: Collection[str] = ()
+    alternatives: Alternatives | None = None
 
     def is_read_outside(self, node: Node, members: Collection[Node]) -> bool:
         return _is_read_outside(node, members, self.base_of)
@@ -139,10 +134,16 @@ def _extracted(
         parts.reasons[nodes[0]] = "making its task failed"
         return []
 
-    sites = [site for nodes in parts.groups for site in sites_of(*nodes)]
+    by_the_rules = [site for nodes in parts.groups for site in sites_of(*nodes)]
+    members = {node for site in by_the_rules for node in site.nodes}
+    counts = {node for node in counting_nodes(module.graph) if not _is_read_outside(node, members, parts.base_of)}
+    fallbacks = [
+        Fallback(str(node.target), reason, flops(node, parts.sizes), node in counts)
+        for node, reason in parts.reasons.items()
+        if tensors_of(node) and not is_seeds(node)
+    ]
 
-    @cache
-    def without_products(taken: frozenset[Site]) -> list[Site]:
+    def without_products(sites: list[Site], taken: frozenset[Site]) -> list[Site]:
         if all(site.nodes == site.products for site in taken):
             return [site for site in sites if site not in taken]
         kept = [site for site in sites if site.products and site not in taken]
@@ -151,31 +152,45 @@ def _extracted(
             return kept + [site for nodes in partitioned(settled).groups for site in sites_of(*nodes)]
         return [site for site in sites if site not in taken]
 
-    members = {node for site in sites for node in site.nodes}
-    counts = {node for node in counting_nodes(module.graph) if not _is_read_outside(node, members, parts.base_of)}
-    fallbacks = [
-        Fallback(str(node.target), reason, flops(node, parts.sizes), node in counts)
-        for node, reason in parts.reasons.items()
-        if tensors_of(node) and not is_seeds(node)
-    ]
-    return Extraction(
-        module,
-        sites,
-        parts.base_of,
-        parts.constants,
-        parts.frozen,
-        weights,
-        fallbacks,
-        without_products,
-        excluded_tasks,
-    )
+    @cache
+    def regions() -> list[Region]:
+        return regions_among(by_the_rules, parts) if fuses and not has_other_mutations(module.graph) else []
+
+    @cache
+    def other_sites(region: Region) -> list[Site]:
+        with suppress(DefinitionError):
+            groups = (Group(nodes, parts.base_of, sizes) for nodes in region.groups)
+            found = [_site(group, parts, target, cold, region.name_of_the_chain) for group in groups]
+            sites = [site for site in found if site and site.task.name not in excluded]
+            return sites if len(sites) == len(found) else []
+        return []
+
+    def rearranged(changed: Collection[Region]) -> Extraction:
+        replaced = {site for region in changed for site in region.sites}
+        sites = [site for site in by_the_rules if site not in replaced]
+        sites += [site for region in changed for site in other_sites(region)]
+        return Extraction(
+            module,
+            sites,
+            parts.base_of,
+            parts.constants,
+            parts.frozen,
+            weights,
+            fallbacks,
+            cache(partial(without_products, sites)),
+            excluded_tasks,
+            Alternatives(regions, other_sites, rearranged),
+        )
+
+    return rearranged(())
 
 
-def _site(group: Group, parts: Partition, target: Target, weights: Collection[Node]) -> Site | None:
+def _site(group: Group, parts: Partition, target: Target, weights: Collection[Node], name: str = "") -> Site | None:
     outputs = [node for node in group.results if is_write(node) or _is_read_outside(node, group.nodes, parts.base_of)]
     if not outputs:
         return None
     program = group.program(outputs, _precision(group, target), parts.frozen)
+    program = replace(program, name=name) if name else program
     signature, arguments = group.signature()
     inputs = {node: program.inputs.index(buffer) for node, buffer in group.inputs.items()}
     results = [node for node in outputs if not is_write(node)]

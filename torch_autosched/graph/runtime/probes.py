@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from torch_autosched.graph.nodes import tensors_of
-from torch_autosched.graph.partition.extraction import Site
+from torch_autosched.graph.partition.site import Site
 from torch_autosched.lowering.runtime.launcher import Launcher
 
 

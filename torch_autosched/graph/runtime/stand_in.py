@@ -12,7 +12,8 @@ from torch.fx import GraphModule
 
 from torch_autosched.faults import Faults
 from torch_autosched.graph.nodes import tensors_of
-from torch_autosched.graph.partition.extraction import Extraction, Site
+from torch_autosched.graph.partition.extraction import Extraction
+from torch_autosched.graph.partition.site import Site
 from torch_autosched.graph.runtime.substitution import substitute
 from torch_autosched.graph.runtime.written_inputs import guarding_writes
 from torch_autosched.graph.sizes import Symbols, hint

@@ -14,7 +14,8 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 
 from torch_autosched.graph.constants import constant_value, counting_nodes
 from torch_autosched.graph.nodes import first_argument, is_item, is_mutation, storages, value_of
-from torch_autosched.graph.partition.extraction import Extraction, Site
+from torch_autosched.graph.partition.extraction import Extraction
+from torch_autosched.graph.partition.site import Site
 from torch_autosched.graph.runtime.frozen_values import FrozenValues, Recipe, Weight
 from torch_autosched.graph.runtime.probes import Pair, Probes, as_function
 from torch_autosched.graph.runtime.promised_layouts import promised_strides
