@@ -82,7 +82,7 @@ def searched_on(hardware, database):
 
 def train_from_the_suites_folder(folder, database, monkeypatch):
     (folder / "measurements.sqlite.xz").write_bytes(lzma.compress(database.read_bytes()))
-    monkeypatch.setattr(sys, "argv", ["", str(folder), "--output", str(folder)])
+    monkeypatch.setattr(sys, "argv", ["", str(folder), "--output", str(folder), "--kept", str(folder / "kept")])
     rebuild_prior.main()
 
 

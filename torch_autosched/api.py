@@ -42,7 +42,7 @@ from torch_autosched.workloads.declared import declared_kind
 from torch_autosched.workloads.preparing import Workload, for_a_workload, for_declared_ranges
 
 _PARTS = [part.name for part in fields(TuneContext) if part.name not in ("task", "seed")]
-_ONLY_FOR_MODELS = ("exact_random", "compact_weights", "dynamic", "exclude", "schedules")
+_ONLY_FOR_MODELS = ("exact_random", "compact_weights", "dynamic", "exclude", "schedules", "search_graph")
 
 
 def optimize(

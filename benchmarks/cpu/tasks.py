@@ -1,15 +1,18 @@
 """CPU tasks: ten layers of real models to judge the search on, and drawn ones to train the prior on."""
 
 import random
+import tempfile
 from dataclasses import replace
 from functools import cache
 from itertools import count
+from pathlib import Path
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 import torch_autosched as tas
+from torch_autosched.capture.wrapper import wrapper_of
 
 
 class Layer(nn.Module):
@@ -38,10 +41,23 @@ def matmul(*shape):
     return heaviest(torch.matmul, torch.randn(*batch, m, k), torch.randn(*batch, k, n))
 
 
-def convolution(side, inputs, outputs, window, stride=1, groups=1, freeze=True, layout=torch.channels_last):
-    layer = Layer(nn.Conv2d(inputs, outputs, window, stride, window // 2, groups=groups), F.relu)
+def convolution(
+    side, inputs, outputs, window, stride=1, groups=1, freeze=True, layout=torch.channels_last, after=F.relu
+):
+    layer = Layer(nn.Conv2d(inputs, outputs, window, stride, window // 2, groups=groups), after)
     x = torch.randn(1, inputs, side, side)
     return heaviest(layer.to(memory_format=layout), x.to(memory_format=layout), freeze=freeze)
+
+
+def joined(layers, image):
+    """The one task of all the layers, which a search of the graph would try."""
+    torch.compiler.reset()
+    layers, image = layers.eval().to(memory_format=torch.channels_last), image.to(memory_format=torch.channels_last)
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        fast = tas.optimize(layers, (image,), freeze=True, trials=0, database=Path(folder, "empty.sqlite"))
+    alternatives = wrapper_of(fast).session.graphs[0].extraction.alternatives
+    (site,) = alternatives.sites_of(max(alternatives.regions(), key=lambda region: len(region.sites)))
+    return replace(site.task, model_weight_bytes=16 << 20)
 
 
 def attention(heads, tokens, width, causal=False):
@@ -79,6 +95,8 @@ REAL = {
 _ROWS = (8, 16, 24, 49, 64, 77, 100, 160, 256, 257, 384, 577, 640, 1024)
 _WIDTHS = (64, 128, 192, 256, 320, 448, 512, 640, 896, 1000, 1024, 1280, 2048, 2560, 4096)
 _CHANNELS = (32, 48, 64, 96, 160, 192, 320, 384, 512, 640)
+_NARROW_CHANNELS = (8, 16, 24, 32, 40, 48, 72, 88, 120)
+_SIDES = (8, 10, 12, 16, 20, 24, 40, 48, 64, 96)
 _ROW_FUNCTIONS = (
     lambda x: x.softmax(-1),
     lambda x: x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6),
@@ -86,7 +104,7 @@ _ROW_FUNCTIONS = (
     lambda x: F.silu(x) * x,
     lambda x: x.t().contiguous(),
 )
-_FEWEST_FLOPS, _MOST_FLOPS = 2e7, 3e9
+_FEWEST_FLOPS, _MOST_FLOPS = 1e7, 2e9
 
 
 def drawn(seed):
@@ -101,6 +119,25 @@ def drawn(seed):
         layout = pick([torch.channels_last, torch.contiguous_format])
         return convolution(*sizes, pick([1, 1, 2]), freeze=pick([True, True, False]), layout=layout)
 
+    def some_pointwise_convolution():
+        """Of a mobile network, whose weights stay in the last cache."""
+        narrow, side = pick(_NARROW_CHANNELS), pick(_SIDES)
+        sizes = pick([(narrow, 4 * narrow), (4 * narrow, narrow), (narrow, 6 * narrow), (6 * narrow, narrow)])
+        task = convolution(side, *sizes, 1, after=pick([F.relu6, F.silu, None]))
+        return replace(task, model_weight_bytes=pick([4, 16]) << 20)
+
+    def some_depthwise_convolution():
+        channels, window, stride = pick(_CHANNELS), pick([3, 3, 5]), pick([1, 1, 2])
+        return convolution(pick(_SIDES), channels, channels, window, stride, channels, after=pick([F.relu6, F.silu]))
+
+    def some_chain():
+        narrow, window, stride = pick(_NARROW_CHANNELS[:6]), pick([3, 3, 5]), pick([1, 1, 2])
+        wide, activation = pick([4, 6]) * narrow, pick([nn.ReLU6, nn.SiLU])
+        layers = [nn.Conv2d(narrow, wide, 1), activation()]
+        layers += [nn.Conv2d(wide, wide, window, stride, window // 2, groups=wide), activation()]
+        layers += pick([[], [], [nn.Conv2d(wide, narrow, 1)]])
+        return joined(nn.Sequential(*layers), torch.randn(1, narrow, *[pick(_SIDES)] * 2))
+
     products = [
         some_linear,
         some_convolution,
@@ -108,6 +145,9 @@ def drawn(seed):
         lambda: attention(pick([4, 6, 8, 16]), pick(_ROWS[3:]), pick([32, 64, 128]), pick([True, False])),
         some_linear,
         some_convolution,
+        some_pointwise_convolution,
+        some_pointwise_convolution,
+        some_chain,
         lambda: matmul(*pick([(), (), (6,)]), pick(_ROWS), pick(_WIDTHS), pick(_WIDTHS)),
     ]
     others = [
@@ -115,11 +155,12 @@ def drawn(seed):
         lambda: residual_norm(pick(_ROWS[4:]), pick(_WIDTHS[3:])),
         lambda: rowwise(pick(_ROW_FUNCTIONS), pick(_ROWS[:4]), pick([8192, 32000])),
         lambda: linear(1, pick(_WIDTHS[5:]), pick(_WIDTHS[5:]), freeze=False),
-        lambda: convolution(pick([20, 40, 64]), *[(channels := pick(_CHANNELS))] * 2, 3, groups=channels),
+        lambda: convolution(pick([128, 160, 256]), 3, pick([16, 32, 64]), pick([3, 7]), 2),
     ]
     for turn in count():
         for make in products:
             yield next(task for _ in count() if _FEWEST_FLOPS <= (task := make()).program.flops <= _MOST_FLOPS)
+        yield some_depthwise_convolution()
         yield from (others[(2 * turn + n) % len(others)]() for n in range(2))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ _FEWEST_FAILURES = 8
 _OUTLIER = 0.25  # an error past this pulls no harder, as it may be a measurement's
 _PARAMETERS = {
     "min_data_in_leaf": 5,
-    "min_sum_hessian_in_leaf": 0,
+    "min_sum_hessian_in_leaf": 1e-3,  # with 0, LightGBM may pick a split with an empty side, and then raises
     "max_bin": 63,
     "feature_fraction": 0.5,  # and not `extra_trees`, which never parts a feature's two highest values
     "num_threads": 1,  # more would compete with the runner, and hang a process that later forks
@@ -52,7 +53,7 @@ def train(tasks: Iterable[Samples], base: Callable[[Array], Array], settings: Ma
         return weights * errors.clip(-_OUTLIER, _OUTLIER), weights
 
     data = lightgbm.Dataset(rows, labels, init_score=base(rows), params={"feature_pre_filter": False})
-    return lightgbm.train({**_PARAMETERS, **settings, "objective": within_tasks}, data)
+    return _trained(data, {**settings, "objective": within_tasks})
 
 
 def train_on_failures(tasks: Sequence[Samples], settings: Mapping[str, Any]) -> Any:
@@ -63,7 +64,18 @@ def train_on_failures(tasks: Sequence[Samples], settings: Mapping[str, Any]) -> 
     if min(has_worked.sum(), (~has_worked).sum()) < _FEWEST_FAILURES:
         return None
     data = lightgbm.Dataset(np.concatenate([task.rows for task in tasks]), has_worked)
-    return lightgbm.train({**_PARAMETERS, **settings, "objective": "binary"}, data)
+    return _trained(data, {**settings, "objective": "binary"})
+
+
+def _trained(data: Any, settings: Mapping[str, Any]) -> Any:
+    """None if LightGBM fails one of its own checks, which no setting rules out. The other layers then rank."""
+    import lightgbm
+
+    try:
+        return lightgbm.train({**_PARAMETERS, **settings}, data)
+    except lightgbm.basic.LightGBMError as error:
+        warnings.warn(f"the search goes on without new trees, as LightGBM raised: {error}", stacklevel=1)
+        return None
 
 
 def corrections(booster: Any, rows: Array) -> Array:

@@ -16,7 +16,7 @@ from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.tree import Block, Loop, loops_around, walk
 from torch_autosched.search.rules.traits import is_frozen
 
-FEATURE_SET = 1  # raise it when a feature changes, and rebuild the priors
+FEATURE_SET = 2  # raise it when a feature changes, and rebuild the priors
 COMPILED_WIDTH = 5
 _ACCESSES, _LEVELS = 3, 6
 _ANNOTATIONS = ("num_warps", "num_stages", "unroll_factor", "prefetch", "tma_loads", "tma_store", "flatten")

@@ -37,7 +37,7 @@ from torch_autosched.session.kernels import Kernels
 FEWEST_BYTES = 1 << 17  # that pass between a region's pieces; fewer stay in the cache anyway
 _LEAST_GAIN = 1.02
 _LEAST_HOPE = 0.97  # the estimate's ratio of the rules' way to the other
-_SECONDS_FOR_EACH, _TRIALS_FOR_EACH = 6, 48  # of the budget, that allow for one more contest
+_SECONDS_FOR_EACH, _TRIALS_FOR_EACH = 4, 48  # of the budget, that allow for one more contest
 _MOST_CONTESTS = 48
 _ESTIMATED_FOR_EACH = 3  # regions, of which the estimate picks one
 

@@ -6,6 +6,7 @@ Windows need a few rows beyond the band, which both neighbours compute. Each lay
 from __future__ import annotations
 
 from contextlib import suppress
+from enum import Enum, auto
 from math import prod
 
 from torch_autosched.lowering.backends.cpu.hardware import cpu_of
@@ -25,50 +26,66 @@ from torch_autosched.search.targets.cpu.register_tiles import register_tile
 _USUAL_BYTES = MAX_PANEL_BYTES // 3  # of a band's panels, as the weights need room in the cache too
 _BANDS_PER_THREAD = (1, 2, 3, 4, 6, 7, 8, 14, 16, 28, 32, 64, 128, 256)
 _LONGEST_UNROLLED = 7
-_WHOLE_TILE = 16  # rows
+
+
+class _Form(Enum):
+    STRIPS = auto()  # a band has only some of the channels, which windows never mix
+    ROWS_OUTER = auto()
+    LANES_OUTER = auto()  # a product keeps one strip of its weights in the cache for the whole band
 
 
 class TakeBandsThrough:
     def apply(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
-        reductions, spaces = layer_reductions(sch.state), []
-        for lanes_outer in (False, True) if reductions[:1] == [sch.get(block)] else ():
+        if (reductions := layer_reductions(sch.state))[:1] != [sch.get(block)]:
+            return [sch]
+        mixes_channels, spaces = any(as_contraction(later.compute) for later in reductions[1:]), []
+        for form in (form for form in _Form if form is not _Form.STRIPS or not mixes_channels):
             with suppress(ScheduleError):
                 start = sch.copy()
-                spaces.append(_build(start, as_layers(start, reductions), lanes_outer))
+                spaces.append(_build(start, as_layers(start, reductions), form))
         return spaces or [sch]
 
 
-def _build(sch: Schedule, layers: list[Layer], lanes_outer: bool) -> Schedule:
+def _build(sch: Schedule, layers: list[Layer], form: _Form) -> Schedule:
     *earlier, last = layers
     result, loop_of = sch.get(last.tail).compute, loops_by_axis(sch, last.tail)
     axes = by_stride(result.axes, result.store)
-    if sum(axis.extent > 1 for axis in axes) < 2:
+    if (rank := sum(axis.extent > 1 for axis in axes)) < 2:
         raise ScheduleError("its result has no rows")
-    put_in_order(sch, last.tail, [loop_of[axis] for axis in axes])
+    put_in_order(sch, last.tail, loops := [loop_of[axis] for axis in axes])
     # An image is cut into bands of whole lines, and a matrix into bands of rows.
-    place = len(axes) - (3 if sum(axis.extent > 1 for axis in axes) > 2 else 2)
-    band, _ = sch.split(loop_of[axes[place]], [None, _band_height(sch, earlier, axes[: place + 1])])
-    _tile(sch, last, band, lanes_outer)
+    place = len(axes) - min(rank, 3)
+    grid, inside, strip = loops[:place], loops[place + 1 :], None
+    if form is _Form.STRIPS:
+        widths, _, width, _ = register_tile(sch, layers[0].reduction, axes[-1].extent, axes[-2].extent)
+        strips, inside[-1] = sch.split(inside[-1], [None, strip := choose(sch, widths, width)])
+        grid.append(strips)
+    parts = prod(extent(sch, loop) for loop in grid)
+    band, rows = sch.split(loops[place], [None, _band_height(sch, earlier, parts, axes[place].extent)])
+    sch.reorder(*grid, band, rows, *inside)
+    _tile(sch, last, band, form, strip)
     for layer in reversed(earlier):
         sch.compute_at(layer.tail, band, as_box=True)
-        _tile(sch, layer, band, lanes_outer)
-    parallelize(sch, [*(loop_of[axis] for axis in axes[:place]), band])
+        _tile(sch, layer, band, form, strip)
+    parallelize(sch, [*grid, band])
     return sch
 
 
-def _band_height(sch: Schedule, held: list[Layer], axes: list[Var]) -> object:
-    """The tallest that stays in the cache, of those that give each thread as many bands."""
-    *batch, rows = (axis.extent for axis in axes)
+def _band_height(sch: Schedule, held: list[Layer], parts: int, rows: int) -> object:
+    """The tallest that stays in the cache and keeps all threads busy. Other loops cut the work into so many `parts`."""
     whole = sum(buffer.span * buffer.dtype.bytes for buffer in (sch.get(layer.tail).output for layer in held))
-    row_bytes, threads = whole / prod(batch) / rows, cpu_of(sch.state.target).threads
-    counts = [count * threads for count in _BANDS_PER_THREAD] + [1] * (prod(batch) >= threads)
-    heights = sorted({max(2, ceil_div(rows, count)) for count in counts})
+    row_bytes, threads = whole / parts / rows, cpu_of(sch.state.target).threads
+    heights = sorted({max(2, ceil_div(rows, count)) for count in (1, *(n * threads for n in _BANDS_PER_THREAD))})
     heights = [height for height in heights if height == heights[0] or height * row_bytes < 0.75 * MAX_PANEL_BYTES]
     fitting = [height for height in heights if height * row_bytes <= _USUAL_BYTES] or heights[:1]
-    return choose(sch, heights, min(fitting, key=lambda height: ceil_div(rows, height) * (height + 1)))
+
+    def busiest_threads_rows(height: int) -> int:
+        return ceil_div(parts * ceil_div(rows, height), threads) * (height + 1)
+
+    return choose(sch, heights, min(fitting, key=busiest_threads_rows))
 
 
-def _tile(sch: Schedule, layer: Layer, band: LoopRV, lanes_outer: bool) -> None:
+def _tile(sch: Schedule, layer: Layer, band: LoopRV, form: _Form, strip: object) -> None:
     """The tail is cut into tiles, and the reduction is computed for one of those at a time."""
     tail, compute = sch.get(layer.tail), sch.get(layer.reduction).compute
     own = [loop for loop in loops_below(sch, layer.tail, band) if extent(sch, loop) > 1]
@@ -78,16 +95,16 @@ def _tile(sch: Schedule, layer: Layer, band: LoopRV, lanes_outer: bool) -> None:
     *outer, across, along = own
     put_in_order(sch, layer.tail, own)
     widths, heights, width, height = _register_tile(sch, layer.reduction, extent(sch, along), extent(sch, across))
-    lane_count = choose(sch, widths, width)
+    is_product = as_contraction(compute) is not None
+    lane_count = (strip if is_product else widths[0]) if strip else choose(sch, widths, width)
     _pack_weights(sch, layer.reduction, lane_count)
     lane_tiles, lanes = sch.split(along, [None, lane_count])
     row_tiles, rows = sch.split(across, [None, choose(sch, heights, height)])
-    is_product = as_contraction(compute) is not None
-    tiles = [lane_tiles, *outer, row_tiles] if lanes_outer and is_product else [*outer, row_tiles, lane_tiles]
+    lanes_outer = is_product and form is _Form.LANES_OUTER
+    tiles = [lane_tiles, *outer, row_tiles] if lanes_outer else [*outer, row_tiles, lane_tiles]
     sch.reorder(*tiles, rows, lanes)
     sch.vectorize(lanes)
     sch.compute_at(layer.reduction, tiles[-1])
-    sch.annotate(rows, "unroll_factor", _WHOLE_TILE)  # so that the accumulators need not pass through memory
 
     node, loops = sch.get(layer.reduction), loops_below(sch, layer.reduction, tiles[-1])
     source = largest_load(compute).substitute(node.bindings)

@@ -32,7 +32,11 @@ from torch_autosched.search.rules.steps import (
     parallelize,
 )
 from torch_autosched.search.rules.traits import by_stride, is_frozen, is_untouched, largest_load
-from torch_autosched.search.targets.cpu.register_tiles import BLOCK_ELEMENTS, register_tile, split_in_three
+from torch_autosched.search.targets.cpu.register_tiles import (
+    BLOCK_ELEMENTS,
+    register_tile,
+    split_in_three,
+)
 from torch_autosched.search.targets.cpu.threads import THREADED_WORK
 from torch_autosched.search.targets.cpu.twins import with_twin
 
@@ -43,6 +47,7 @@ _USUAL_DEPTH = (
 _LONGEST_DEPTH = 4096  # past this no strip stays in any cache
 _DEPTHS = (64, 128, 192, 256, 384, 512, 768, 1024, 2048)
 _USUAL_PANEL_LENGTH = 512  # along the lanes, where only one strip of it is packed at a time
+_FEWEST_KEPT_ROWS = 128  # with fewer, it costs more that every thread reads all the weights
 _TRANSPOSING_COST = 16  # of one element, in multiply-adds
 _GATHERING_COST = 8  # of an element that is fetched on its own, in transposed ones
 # Where both factors are packed: the steps of a pass, and the most lanes and rows of a block.
@@ -60,6 +65,8 @@ class _Form:
     packing: Literal["panel", "once", "none"]  # of the factor along the lanes; once is for frozen weights
     epilogue_per_tile: bool  # needs the whole of K in one pass
     packs_rows: bool = False  # the factor that is broadcast is read from a panel too
+    # Each thread has one stretch of the rows, as in the kernels around it, and so finds them in its own cache.
+    keeps_its_rows: bool = False
 
 
 class _Tiling(NamedTuple):
@@ -91,7 +98,7 @@ def _choose_depth(sch: Schedule, loops: list[LoopRV]) -> Depth:
 
 
 def _forms(sch: Schedule, loops: MatmulLoops, has_twin: bool) -> list[_Form]:
-    forms = []
+    forms, depth = list[_Form](), prod(extent(sch, loop) for loop in (loops.k, *loops.inner_depth))
     for lanes, rows in sorted([(loops.n, loops.m), (loops.m, loops.n)], key=lambda pair: _cost(sch, loops, *pair)):
         # The factor that is larger goes in the outer loop, so that it is read from memory once.
         form = _Form(lanes, rows, extent(sch, rows) > extent(sch, lanes), "panel", epilogue_per_tile=False)
@@ -102,7 +109,10 @@ def _forms(sch: Schedule, loops: MatmulLoops, has_twin: bool) -> list[_Form]:
             continue
         forms += [form, replace(form, rows_outer=not form.rows_outer)]
         if _stores_along(sch, loops.block, lanes) and not loops.outer_depth:
-            forms.append(replace(form, epilogue_per_tile=True))
+            forms.append(per_tile := replace(form, epilogue_per_tile=True))
+            if form.packing == "once" and extent(sch, rows) >= _FEWEST_KEPT_ROWS:
+                narrow = extent(sch, lanes) * depth <= BLOCK_ELEMENTS // 4
+                forms.insert(0 if narrow else len(forms), replace(per_tile, rows_outer=narrow, keeps_its_rows=True))
         if not any(_is_scattered(sch, loops.block, lanes)) and not _crosses_memory(sch, loops, rows, lanes, _DISTANT):
             forms.append(replace(form, packing="none"))
     return forms
@@ -202,7 +212,7 @@ def _build(sch: Schedule, products: list[MatmulLoops], form: _Form) -> Schedule:
         is_summed_in_place = direct and compute.output in sch.state.program.outputs  # and not in a panel
         panel_length = _DOUBLY_PACKED_LENGTH if is_summed_in_place else _DOUBLY_PACKED_LENGTH // 2
         block_elements = min(length, panel_length) * _DOUBLY_PACKED_ROWS
-    lane_parts = ceil_div(length, max(width, panel_length))
+    lane_parts = 1 if form.keeps_its_rows else ceil_div(length, max(width, panel_length))
     is_threaded = compute.points >= 4 * THREADED_WORK
     # A short call has only the first block along a run-time size, so the other loop must feed all threads.
     lanes_vary, rows_vary = (_has_a_run_time_size(sch, block, loop) for loop in (form.lanes, form.rows))
@@ -213,7 +223,8 @@ def _build(sch: Schedule, products: list[MatmulLoops], form: _Form) -> Schedule:
         row_parts = _for_all_threads(row_parts, ceil_div(height, rows), cpu.threads)
     batch = prod(extent(sch, loop) for loop in loops.batch)
     while is_threaded and (blocks := batch * lane_parts * row_parts) < 8 * cpu.threads and blocks % cpu.threads:
-        if lane_parts < ceil_div(length, width):  # every block of rows packs the same lanes again
+        # Every block of rows packs the same lanes again.
+        if lane_parts < ceil_div(length, width) and not form.keeps_its_rows:
             lane_parts += 1
         else:
             row_parts += 1
@@ -226,10 +237,10 @@ def _build(sch: Schedule, products: list[MatmulLoops], form: _Form) -> Schedule:
     k, *pair = sch.split(loops.k, [None, 2]) if is_paired else [loops.k]
     lane_block, lane_tiles, lanes = split_in_three(sch, form.lanes, lane_count, width, lane_parts)
     row_block, row_tiles, unrolled = split_in_three(sch, form.rows, choose(sch, heights, rows), rows, row_parts)
-    grid = [*loops.batch, lane_block, row_block]
+    grid = [*loops.batch, row_block, lane_block] if form.keeps_its_rows else [*loops.batch, lane_block, row_block]
     tiles = [row_tiles, lane_tiles] if form.rows_outer else [lane_tiles, row_tiles]
     if form.epilogue_per_tile:
-        pack_at, epilogue_at = row_block if form.rows_outer else lane_tiles, tiles[-1]
+        pack_at, epilogue_at = grid[-1] if form.rows_outer else lane_tiles, tiles[-1]
         sch.reorder(*grid, *tiles, *loops.outer_depth, k, *loops.inner_depth, unrolled, lanes, *pair)
     else:
         sizes = {size // taps for size in _DEPTHS if 0 < size // taps < depth} | {
@@ -267,7 +278,7 @@ def _build(sch: Schedule, products: list[MatmulLoops], form: _Form) -> Schedule:
             sch.annotate(tiling.tiles, "prefetch", shared("prefetch", [0, 1], 1))
     if is_threaded:
         parallelize(sch, grid)
-        for loop in (lane_block, row_block):
+        for loop in () if form.keeps_its_rows else (lane_block, row_block):
             sch.annotate(loop, "thread_schedule", "dynamic")
     return sch
 
@@ -348,7 +359,6 @@ def _vectorize_epilogue(sch: Schedule, loops: list[LoopRV], form: _Form, direct:
     lanes, rows = [lane_tiles, tile_lanes], [row_tiles, tile_rows]
     outer, inner = (rows, lanes) if direct else (lanes, rows)
     sch.reorder(*outer, *inner)
-    outer_loop = sch.fuse(*outer)
     sch.vectorize(sch.fuse(*inner))
     if not direct:
-        sch.vectorize(outer_loop)
+        sch.vectorize(sch.fuse(*outer))

@@ -25,7 +25,8 @@ def cpu_features(nest: Nest) -> list[float]:
         *rows, length = tile or [1]
         return prod(rows) * ceil_div(length, cpu.lanes) * cpu.lanes
 
-    return _estimate(nest, outline) + loop_features(nest, outline, cpu.threads, in_whole_vectors)
+    is_dynamic = any(loop.annotations.get("thread_schedule") == "dynamic" for loop in outline.loops[outline.main])
+    return [*_estimate(nest, outline), is_dynamic, *loop_features(nest, outline, cpu.threads, in_whole_vectors)]
 
 
 def _estimate(nest: Nest, outline: Outline) -> list[float]:
