@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import suppress
+from functools import partial
 from itertools import permutations
 from math import prod
 
@@ -354,7 +355,8 @@ def _random_step(rng, sch):
         lambda: sch.winograd(block),
         lambda: sch.set_scope(block, 0, scope),
         lambda: sch.storage_align(block, 0, rng.randrange(2), rng.choice([2, 8]), rng.randrange(2)),
-        *[lambda: place(sch.compute_at, sch.get_consumers)] * 4,
+        *[lambda: place(sch.compute_at, sch.get_consumers)] * 3,
+        lambda: place(partial(sch.compute_at, as_box=True), sch.get_consumers),
         *[lambda: place(sch.reverse_compute_at, sch.get_producers)] * 4,
         *[compute_with] * 6,
         *[recompute] * 4,

@@ -28,7 +28,7 @@ def layer_reductions(nest: Nest) -> list[Block]:
     are_layers = all(is_untouched(b) and (as_contraction(b.compute) or slides(b.compute)) for b in found)
     # With no step between them, the two are parts of one operator, such as a transposed convolution.
     are_chained = all(a in ancestors(nest, b) and a not in nest.producers(b) for a, b in pairwise(found))
-    return found if are_layers and are_chained and nest.consumers(found[-1]) else []
+    return found if are_layers and are_chained else []
 
 
 def reduces_in_one_kernel(nest: Nest) -> bool:
@@ -39,7 +39,9 @@ def as_layers(sch: Schedule, reductions: list[Block]) -> list[Layer]:
     """Leaves one block after each of the reductions. Copies and padding become part of the next one's loads."""
     names, layers = [block.name for block in reductions], []
     for name, following in zip(names, [*names[1:], None]):
-        steps = _steps_after(sch.state, name, following)
+        if not (steps := _steps_after(sch.state, name, following)):  # it is the task's result
+            layers.append(Layer(reduction := sch.get_block(name), sch.cache_write(reduction, 0, "local")))
+            continue
         last = len(steps) - 1
         while following and last and (is_padding(steps[last].compute) or isinstance(steps[last].compute.body, Load)):
             last -= 1

@@ -279,6 +279,35 @@ def convolution(b):
 
 
 @operator(1.5)
+def mobile_block(b):
+    """Layers that each feed only the next, and so can be one task."""
+    rng = b.rng
+    x = b.input([[rng.choice([1, 2]), 4, rng.choice([4, 7]), rng.choice([5, 8])]] * b.count, b.float)
+    x = b.add(f"{x}.contiguous(memory_format=torch.channels_last)")
+    for layer in rng.choice(["pwp", "pw", "wp", "pp"]):
+        channels = x.fixed_size(1)
+        if layer == "p":
+            filters = rng.choice([4, 16, 20])
+            call = f"F.conv2d({x}, {b.weight([filters, channels, 1, 1], x.dtype)}, {b.weight([filters], x.dtype)})"
+        elif rng.random() < 0.3:
+            call = f"F.max_pool2d({x}, 3, {rng.choice([1, 2])}, 1)"
+        else:
+            weight = b.weight([channels, 1, 3, 3], x.dtype)
+            call = f"F.conv2d({x}, {weight}, None, {rng.choice([1, 2])}, 1, 1, {channels})"
+        x = b.add(call + rng.choice(["", ".relu()", ".tanh()"]))
+
+
+@operator(1)
+def narrow_layers(b):
+    x = _linear(b, b.pick((2, 3), floating=True))
+    if b.rng.random() < 0.5:
+        _linear(b, b.add(f"F.gelu({x})"))
+    else:
+        options = "F.layer_norm({x}, [{n}]); F.rms_norm({x}, [{n}], eps=0.01); {x}.softmax(-1)"
+        one_of(b, options, x=x, n=x.fixed_size(-1))
+
+
+@operator(1.5)
 def pooling(b):
     options = """
         F.max_pool2d({x}, 2); F.max_pool2d({x}, 3, 2, 1); F.avg_pool2d({x}, 2, ceil_mode=True)

@@ -12,13 +12,14 @@ import torch_autosched as tas
 from fuzzer.comparing import convolves_infinities, failure_of, is_pytorchs_too
 from fuzzer.shrinking import shrunk
 from torch_autosched.capture.substitutes import cross_entropy
-from torch_autosched.graph.partition import compact_weights, extraction, fusion_rules, grouping
+from torch_autosched.graph.partition import compact_weights, extraction, fusion_rules, grouping, regions
 from torch_autosched.graph.passes import folding, pipeline
 from torch_autosched.lowering.runtime.launcher import Launcher
 from torch_autosched.search.space.default import default_schedule
+from torch_autosched.search.store.records import Verdict
 from torch_autosched.search.targets.cpu import matrix_vector
 from torch_autosched.search.tuning import choice
-from torch_autosched.session import compacting, graphs, overwriting
+from torch_autosched.session import compacting, graphs, overwriting, partitions
 
 _FOLDS = {"_merged_linears": "fold: merged linears", "_folded_norm": "fold: batch norm"}
 # All that the fuzzer must reach.
@@ -27,6 +28,7 @@ PARTS = [
     *_FOLDS.values(),
     *(f"fusion: {rule.__name__}" for rule in (*fusion_rules.RULES, *grouping.JOINS)),
     f"fusion: {grouping.HANDED_ON_TAIL}",
+    *(f"partition: {kind}" for kind in regions.KINDS),
 ]
 
 
@@ -61,7 +63,18 @@ class Fuzzer:
     def extract(self, program):
         """Only counts what its first call reaches, which takes no compiler."""
         args, reached = program.arguments(0, "cpu")[0], set()
-        with _watched(reached), program.modes.entered("cpu"), suppress(RuntimeError, IndexError):
+
+        def with_its_regions(*arguments):
+            found = extraction.extract(*arguments)
+            reached.update(f"partition: {region.kind}" for region in found.alternatives.regions())
+            return found
+
+        with (
+            _watched(reached),
+            patch.object(graphs, "extract", with_its_regions),
+            program.modes.entered("cpu"),
+            suppress(RuntimeError, IndexError),
+        ):
             options = {"target": self.target, "freeze": True, "dynamic": program.modes.dynamic}
             tas.extract_tasks(program.function(), tuple(args.values()), **options)
         self.counts.update(reached)
@@ -74,6 +87,8 @@ class Fuzzer:
             patch.object(compact_weights, "FEWEST_ELEMENTS", 1),
             patch.object(overwriting, "FEWEST_BYTES", 1),
             patch.object(matrix_vector, "FEWEST_ELEMENTS", 1),
+            patch.object(partitions.Partitions, "_known_verdicts", lambda _: {"made up": None}),
+            patch.object(partitions.Partitions, "verdict_on", partial(_made_up_verdict, program)),
         ):
             return failure_of(program, self.target, self.database)
 
@@ -82,6 +97,12 @@ class Fuzzer:
 
     def summary(self):
         return "\n".join(f"{count:7,}  {name}" for name, count in sorted(self.counts.items()))
+
+
+def _made_up_verdict(program, question, _):
+    """A chain is taken more often than a cut, which would hide the fusion that it undoes."""
+    rng = random.Random(f"{program.seed} {question.topic}")
+    return Verdict(2 + rng.random(), 1) if rng.random() < (0.7 if len(question.holders) > 1 else 0.25) else None
 
 
 def _sort_of(failure):
@@ -114,6 +135,7 @@ def _watched(reached):
     with ExitStack() as stack:
         noting(graphs, "rewritten", lambda result: (f"pass: {name}" for name in result[1]))
         noting(extraction, "partition", lambda result: (f"fusion: {name}" for name in result.rules_used))
+        noting(partitions, "Decision", lambda result: [f"partition: {result.kind}"] * result.is_taken)
         noting(Launcher, "__call__", lambda _: ["programs that ran generated kernels"])
         noting(compacting.Compactor, "compact", lambda result: ["compact weights"] if result else [])
         noting(overwriting, "stored_over", lambda _: ["results stored over operands"])

@@ -111,7 +111,7 @@ def _tile(sch: Schedule, layer: Layer, band: LoopRV, form: _Form, strip: object)
     terms = [loop for loop in loops if sch.get(loop).var in node.reduce_vars]
     results = sorted((loop for loop in loops if loop not in terms), key=lambda loop: sch.get(loop).kind == "vector")
     is_a_tile = [sch.get(loop).kind for loop in results] == ["serial", "vector"]
-    if not is_a_tile or node.store.offset.stride(sch.get(results[1]).var) != 1:
+    if not is_a_tile or (node.store if is_product else source).offset.stride(sch.get(results[1]).var) != 1:
         raise ScheduleError(f"a tile of {tail} is no tile of {node}")
     terms.sort(key=lambda loop: (extent(sch, loop) > 1, -(source.offset.stride(sch.get(loop).var) or 0)))
     sch.reorder(*terms, *results)

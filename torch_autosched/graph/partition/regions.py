@@ -26,6 +26,7 @@ CHAINS = {
 STORED_PROLOGUE = "the prologue stored"
 STORED_PRODUCTS = "the products stored before their epilogue"
 SIBLINGS_APART = "each sibling launched alone"
+KINDS = (*CHAINS.values(), STORED_PROLOGUE, STORED_PRODUCTS, SIBLINGS_APART)
 
 
 @dataclass(frozen=True, eq=False)
