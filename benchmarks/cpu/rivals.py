@@ -11,6 +11,7 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -18,8 +19,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_autosched as tas
 from benchmarks.cpu.workloads import GROUPS
+from torch_autosched.search.model import prior
+from torch_autosched.search.tuning import scheduler
 
 OURS = "torch-autosched"
+RULES_PARTITION, RANDOM_SEARCH = "ours, with the rules' partition", "ours, with random search"
 _TURN_S = 0.15
 SPIN_S = 0.06  # thread pools spin after a call, and would take a core from the next rival
 
@@ -53,13 +57,28 @@ def _openvino(model, args, options):
     return lambda *inputs: torch.from_numpy(request.infer([x.numpy() for x in inputs], **shared)[0])
 
 
+def _ours(model, args, options):
+    return tas.optimize(model, args, verbose=False, **options)
+
+
+def _random_search(model, args, options):
+    """It starts from the analytic estimate's default, and no model ranks its candidates."""
+    with (
+        patch.object(prior, "packaged_trees", lambda name: None),
+        patch.object(scheduler, "EvolutionarySearch", lambda **settings: tas.ReplayTrace()),
+    ):
+        return _ours(model, args, options)
+
+
 _COMPILERS = {
     "eager": lambda model, args, options: model,
     "torch.compile": lambda model, args, options: torch.compile(model),
     "max-autotune": _max_autotune,
     "ONNX Runtime": _onnx_runtime,
     "OpenVINO": _openvino,
-    OURS: lambda model, args, options: tas.optimize(model, args, verbose=False, **options),
+    OURS: _ours,
+    RULES_PARTITION: lambda model, args, options: _ours(model, args, options | {"search_graph": False}),
+    RANDOM_SEARCH: _random_search,
 }
 
 
@@ -106,7 +125,7 @@ def _prepare(name, group, workload_name, overrides, caches):
     if name == "eager":
         facts["flops"] = _flops(_call)
     elif name == OURS:
-        facts["generated"] = tas.report().to_dict()["generated_flop_share"]
+        facts["report"] = tas.report().to_dict()
     del model
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)

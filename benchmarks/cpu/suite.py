@@ -1,4 +1,4 @@
-"""The CPU target beside eager, Inductor and ONNX Runtime. It checks results, and prints a table for each group.
+"""The CPU target beside eager, Inductor, ONNX Runtime and OpenVINO. It prints a table for each group.
 
 All rivals of a workload are ready before any is timed. They then take turns, and a ratio is the median of the turns'.
 """
@@ -33,9 +33,7 @@ def compare(group, name, turns, overrides):
     with ExitStack() as processes:
         rivals = {n: processes.enter_context(Rival(n, group, name, overrides)) for n in (*workload.peers, OURS)}
         eager = rivals["eager"].facts
-        errors = {n: _relative_error(rival.facts["result"], eager["result"]) for n, rival in rivals.items()}
-        if wrong := {n: error for n, error in errors.items() if not error <= _MOST_ERROR}:
-            raise SystemExit(f"{name}: these are far from eager: {wrong}")
+        errors = errors_against_eager(name, rivals)
         weights = [torch.ones(eager["weight_bytes"] + 64, dtype=torch.uint8)]
         rounds, read_weights = [], reader(cpu, weights)
         for _ in range(turns):
@@ -48,7 +46,7 @@ def compare(group, name, turns, overrides):
         "speed-up": {n: median(r[n] / r[OURS] for r in rounds) for n in workload.peers},
         "ready_s": {n: rival.facts["ready_s"] for n, rival in rivals.items()},
         "error": errors[OURS],
-        "generated": rivals[OURS].facts["generated"],
+        "generated": rivals[OURS].facts["report"]["generated_flop_share"],
         "peak_gflops": median(r["peak"] for r in rounds) / 1e9,
         "of_peak": {n: median(eager["flops"] / r[n] / r["peak"] for r in rounds) for n in rivals},
         "gb_per_s": median(eager["weight_bytes"] / r["read"] for r in rounds) / 1e9,
@@ -57,6 +55,13 @@ def compare(group, name, turns, overrides):
         "allowed_mib": (_MEMORY_SLACK * memory["eager"] + eager["weight_bytes"] * ("freeze" in workload.options))
         / _MIB,
     }
+
+
+def errors_against_eager(name, rivals):
+    errors = {n: _relative_error(rival.facts["result"], rivals["eager"].facts["result"]) for n, rival in rivals.items()}
+    if wrong := {n: error for n, error in errors.items() if not error <= _MOST_ERROR}:
+        raise SystemExit(f"{name}: these are far from eager: {wrong}")
+    return errors
 
 
 def _relative_error(got, wanted):
