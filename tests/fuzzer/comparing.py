@@ -4,9 +4,11 @@ import re
 import warnings
 from contextlib import nullcontext, suppress
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -89,6 +91,14 @@ def is_pytorchs_too(program, target, failure):
 
         return call
 
+    def with_fused_attention(function, _):  # any dropout, even the fuzzer's idle one, makes eager's CPU widen it all
+        def call(*args):
+            fused = F.scaled_dot_product_attention
+            with patch.object(F, "scaled_dot_product_attention", lambda *a, dropout_p=0, **k: fused(*a, **k)):
+                return function(*args)
+
+        return call
+
     device = "cuda" if target == "cuda" else "cpu"
     if failure.detail.partition(": ")[2].startswith(_STRIDES) and _has_the_traced_strides(program, device, failure):
         return True
@@ -96,7 +106,9 @@ def is_pytorchs_too(program, target, failure):
     if (theirs := _first_failure(program, traced, device)) and (theirs.kind == kind or _TRACING in failure.detail):
         return True
     theirs = kind == "values" and _first_failure(program, with_plain_kernels, device)
-    return bool(theirs) and theirs.kind == kind
+    if theirs and theirs.kind == kind:
+        return True
+    return kind == "values" and _first_failure(program, with_fused_attention, device) == failure
 
 
 def convolves_infinities(program):
