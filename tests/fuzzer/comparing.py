@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -84,20 +84,8 @@ def is_pytorchs_too(program, target, failure):
     def traced(function, _):
         return torch.compile(function, backend="aot_eager", dynamic=program.modes.dynamic)
 
-    def with_plain_kernels(function, _):  # oneDNN's gelu of infinity is NaN
-        def call(*args):
-            with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(enabled=False):
-                return function(*args)
-
-        return call
-
-    def with_fused_attention(function, _):  # any dropout, even the fuzzer's idle one, makes eager's CPU widen it all
-        def call(*args):
-            fused = F.scaled_dot_product_attention
-            with patch.object(F, "scaled_dot_product_attention", lambda *a, dropout_p=0, **k: fused(*a, **k)):
-                return function(*args)
-
-        return call
+    def in_eager(settings):
+        return _first_failure(program, lambda function, _: function, device, settings)
 
     device = "cuda" if target == "cuda" else "cpu"
     if failure.detail.partition(": ")[2].startswith(_STRIDES) and _has_the_traced_strides(program, device, failure):
@@ -105,10 +93,23 @@ def is_pytorchs_too(program, target, failure):
     kind = "values" if "does not match eager" in failure.detail else failure.kind
     if (theirs := _first_failure(program, traced, device)) and (theirs.kind == kind or _TRACING in failure.detail):
         return True
-    theirs = kind == "values" and _first_failure(program, with_plain_kernels, device)
+    theirs = kind == "values" and in_eager(_plain_kernels)
     if theirs and theirs.kind == kind:
         return True
-    return kind == "values" and _first_failure(program, with_fused_attention, device) == failure
+    return kind == "values" and in_eager(_fused_attention) == failure
+
+
+@contextmanager
+def _plain_kernels():
+    """oneDNN's gelu of infinity is NaN, and its convolutions' gradients never multiply an infinity by the padding."""
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(enabled=False):
+        yield
+
+
+def _fused_attention():
+    """With any dropout, even the fuzzer's idle one, eager on a CPU does all of attention in float32."""
+    fused = F.scaled_dot_product_attention
+    return patch.object(F, "scaled_dot_product_attention", lambda *args, dropout_p=0, **rest: fused(*args, **rest))
 
 
 def convolves_infinities(program):
@@ -136,7 +137,8 @@ def _has_the_traced_strides(program, device, failure):
     return False
 
 
-def _first_failure(program, compiled, device):
+def _first_failure(program, compiled, device, settings=nullcontext):
+    """The compiled side runs inside the `settings`, its backward pass included."""
     torch.compiler.reset()
     eager, weights, fast = program.function(), {}, []
 
@@ -149,16 +151,17 @@ def _first_failure(program, compiled, device):
         warnings.simplefilter("ignore")
         warnings.simplefilter("error", tas.FallbackWarning)
         for call in program.calls:
-            if failure := _compared(program, call, device, eager, tuned, weights):
+            if failure := _compared(program, call, device, eager, tuned, weights, settings):
                 return failure._replace(detail=f"call {call}: {failure.detail}")
     return None
 
 
-def _compared(program, call, device, eager, tuned, weights):
+def _compared(program, call, device, eager, tuned, weights, settings):
     expected, expected_error = _attempt(lambda: _outcome(program, call, device, eager))
     if isinstance(expected_error, _BackwardError):  # tracing makes writes harmless that eager's backward refuses
         return None
-    actual, error = _attempt(lambda: _outcome(program, call, device, tuned, weights))
+    with settings():
+        actual, error = _attempt(lambda: _outcome(program, call, device, tuned, weights))
     if error and "works around a fault" in str(error) and not (expected_error and _TRACING in str(error)):
         return Failure("fallback", str(error)[:600])
     if expected_error:
