@@ -29,7 +29,7 @@ def test_a_cluster_that_loses_an_actor_a_node_and_its_head(tmp_path):
     assert not set(first) & set(second) or len(os.sched_getaffinity(0)) <= len(first)
     assert seen["databases on nodes"] == seen["left over"] == []
 
-    assert seen["head lost"]["trials"] == len(seen["head lost"]["errors"]) == 5 and seen["head lost"]["time_us"]
+    assert seen["head lost"]["trials"] == len(seen["head lost"]["errors"]) == 7 and seen["head lost"]["time_us"]
     assert any("the search stops early" in warning for warning in seen["head lost"]["warnings"])
     assert "cannot connect to a Ray cluster at 127.0.0.2:" in seen["no cluster"]["error"]
 

@@ -32,7 +32,11 @@ def test_a_search_ends_amid_a_hang_and_leaves_its_trials_and_no_process(task, tm
         "compiler": f"touch {stuck}; sleep 3000",
         "kernel": inserting(f'{{ int creat(const char *, int); creat("{stuck}", 0600); for (;;); }}'),
     }
-    variables = {"CC": compiler(tmp_path, {"[6-9]": hangs[hang]}), "PYTHONPATH": str(ROOT), "SEARCH": str(tmp_path)}
+    variables = {
+        "CC": compiler(tmp_path, {"[89]|1[0-9]": hangs[hang]}),
+        "PYTHONPATH": str(ROOT),
+        "SEARCH": str(tmp_path),
+    }
     search = subprocess.Popen([sys.executable, "-c", SEARCH], env=os.environ | variables, stderr=subprocess.PIPE)
     with closing(search.stderr):
         wait_until(stuck.exists)
@@ -40,7 +44,7 @@ def test_a_search_ends_amid_a_hang_and_leaves_its_trials_and_no_process(task, tm
         search.send_signal(ending)
         assert search.wait(60) == -ending
         wait_until(lambda: not marked_processes("SEARCH", tmp_path))
-    assert [bool(record.measurement.time_us) for record in tas.SqliteDatabase().records(task)] == [True] * 5
+    assert [bool(record.measurement.time_us) for record in tas.SqliteDatabase().records(task)] == [True] * 7
 
 
 @pytest.mark.slow

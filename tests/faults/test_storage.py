@@ -16,6 +16,7 @@ from sabotage import starting_with
 import torch_autosched as tas
 from torch_autosched.lowering import cache as caching
 from torch_autosched.lowering.build import compile_to_cache, load, lower
+from torch_autosched.search.model.cost_model import learnt_row
 from torch_autosched.search.space.default import default_schedule
 from torch_autosched.session import verdicts
 
@@ -203,3 +204,26 @@ def test_a_dropped_models_kernels_are_unloaded(cache, launches):
     del fast
     gc.collect()
     assert len(loaded_from(cache)) == before - 1
+
+
+def test_a_fault_in_the_compilers_optimiser_costs_no_kernel(task, cache, tmp_path, monkeypatch):
+    script = 'case "$*" in *-O1*|*--version*) exec gcc "$@";; esac; echo "internal compiler error" >&2; exit 1'
+    (faulty := tmp_path / "cc").write_text(f"#!/bin/sh\n{script}\n")
+    faulty.chmod(0o755)
+    monkeypatch.setenv("CC", str(faulty))
+    a, b = (torch.randn(buffer.shape) for buffer in task.program.inputs)
+    assert_matches(tas.build(tas.Schedule(task))(a, b), torch.mm, a, b)
+
+
+def test_a_fault_in_lightgbm_ends_no_search(task, cache, monkeypatch):
+    import lightgbm
+
+    def train(*arguments):
+        raise lightgbm.basic.LightGBMError("Check failed")
+
+    monkeypatch.setattr(lightgbm, "train", train)
+    model, candidate = tas.LightGbmModel(), tas.Candidate(tas.RuleSpace().generate(task)[0])
+    row = learnt_row(candidate)
+    model.remember(task.target.key, [(key, row, 1.0 + n) for key in "ab" for n in range(8)])
+    with pytest.warns(UserWarning, match="without new trees"):
+        assert len(model.predict(task, [candidate])) == 1

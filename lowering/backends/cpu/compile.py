@@ -118,6 +118,8 @@ def binary(source: str, flags: tuple[str, ...] = ()) -> bytes:
 def _failure_to_build(source: str, flags: tuple[str, ...], library: Path) -> str | None:
     command = [*require_compiler(), *FLAGS, *flags, "-x", "c", "-", "-o", str(library), "-lm"]
     result = _run(command, source, TMPDIR=str(library.parent))
+    if "internal compiler error" in result.stderr:  # such a fault lies in an optimisation, and -O1 has fewer
+        result = _run([*command, "-O1", "-fno-if-conversion"], source, TMPDIR=str(library.parent))
     require_room(result.stderr)
     if not result.returncode and library.exists():
         return None
