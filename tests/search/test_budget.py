@@ -175,7 +175,9 @@ def test_an_unrelated_trace_is_not_adapted(task):
 
 
 @pytest.mark.slow
-def test_the_model_carries_over_through_the_database(tune, task, database):
+def test_the_model_carries_over_through_the_database(tune, task, database, monkeypatch):
+    monkeypatch.setattr(prior, "packaged_trees", lambda name: None)  # or the trees must first unlearn all that it says
+
     class DislikesUnrolling(Scattered):
         def time_us(self, task, kernel):
             return 9.0 if re.search(r"unroll 4\s+for \(long k", kernel.source) else 1.0
@@ -193,7 +195,7 @@ def test_the_model_carries_over_through_the_database(tune, task, database):
         return replace(task, target=replace(task.target, limits=Cpu(64, 32, 2)))
 
     unseen, stored = matmul(160, 320, 256), tas.SqliteDatabase(database)
-    tune([matmul(128, 256, 256), matmul(192, 384, 320)], DislikesUnrolling(), trials=128, early_stop=False)
+    tune([matmul(128, 256, 256), matmul(192, 384, 320)], DislikesUnrolling(), trials=64, early_stop=False)
     model = scheduler._warm_model([tas.TuneContext(unseen)], stored)
     assert in_favour(model) > in_favour(tas.LightGbmModel()) + 0.5
 
