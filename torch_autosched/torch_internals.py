@@ -20,6 +20,7 @@ import torch
 from torch._decomp import get_decompositions as get_decompositions
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._guards import TracingContext
+from torch._higher_order_ops.out_dtype import out_dtype as out_dtype
 from torch._ops import OperatorBase as OperatorBase
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket

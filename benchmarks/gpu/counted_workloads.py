@@ -1,4 +1,4 @@
-"""The models whose launches and bytes are counted: two layers of each, but all of ResNet."""
+"""The models whose launches and bytes are counted: two layers of each, but all of ResNet, and one quantised layer."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 
-from benchmarks.gpu.workloads import DTYPE, LlamaBlock, LlamaBlockWithCache, NextTokenLoss, built
+from benchmarks.gpu.workloads import DTYPE, WORKLOADS, LlamaBlock, LlamaBlockWithCache, NextTokenLoss, built
 
 LAYERS = 2
 
@@ -89,5 +89,10 @@ INFERENCE = {
     "unet": lambda: (_stack(partial(ResidualStage, 320)), (_values(8, 320, 64, 64), _values(8, 1280))),
     "repeat_kv": _repeated_heads,
     "ce128k": _cross_entropy,
+}
+QUANTISED = {
+    name: partial(workload.make, "cuda", 1)
+    for name, workload in WORKLOADS.items()
+    if name.startswith(("llama_int", "llama_float8", "mixture"))
 }
 TRAINING = {"gpt2_train": _training}

@@ -24,7 +24,7 @@ from transformers.initialization import no_init_weights
 
 import torch_autosched as tas
 from benchmarks.gpu import machine, traffic
-from benchmarks.gpu.counted_workloads import INFERENCE, TRAINING
+from benchmarks.gpu.counted_workloads import INFERENCE, QUANTISED, TRAINING
 from torch_autosched.capture.wrapper import wrapper_of
 
 # Coordinate descent is part of `max-autotune`, and also makes Inductor generate its matrix-vector products.
@@ -139,7 +139,7 @@ def _print_ratios(totals):
 
 
 def main():
-    workloads = INFERENCE | TRAINING
+    workloads = INFERENCE | QUANTISED | TRAINING
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=list(workloads), help=f"of {', '.join(workloads)}")
     parser.add_argument("--sides", nargs="+", default=list(SIDES), choices=list(SIDES))

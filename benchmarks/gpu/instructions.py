@@ -44,6 +44,26 @@ def _attention(**settings):
     return lambda *tensors: F.scaled_dot_product_attention(*tensors, enable_gqa=True, **settings)
 
 
+def _bytes(dtype, *shape):
+    return torch.empty(shape, dtype=dtype)
+
+
+def _scaled(is_fast):
+    def product(a, b, of_a, of_b):
+        return torch._scaled_mm(a, b.T, of_a, of_b, out_dtype=torch.bfloat16, use_fast_accum=is_fast)
+
+    factors = (_bytes(torch.float8_e4m3fn, 4096, 4096) for _ in "ab")
+    return product, *factors, torch.empty(4096, 1), torch.empty(1, 4096)
+
+
+def _with_4_bits(rows):
+    def product(x, codes, scales):
+        unpacked = torch.stack([codes & 15, codes >> 4], -1).view(*scales.shape[:2], -1)
+        return F.linear(x, ((unpacked.to(x.dtype) - 8) * scales).flatten(1))
+
+    return product, _x(rows, 4096), _bytes(torch.uint8, 14336, 2048), _x(14336, 32, 1)
+
+
 # Each gives a function, and then its arguments.
 KERNELS = {
     "causal_attention": lambda: (_attention(is_causal=True), _heads(32), _heads(8), _heads(8)),
@@ -75,6 +95,11 @@ KERNELS = {
         _image(32, 256, 14, 14),
         _image(256, 256, 3, 3),
     ),
+    "int8": lambda: (lambda a, b: torch._int_mm(a, b.T), *(_bytes(torch.int8, 4096, 4096) for _ in "ab")),
+    "float8": lambda: _scaled(is_fast=False),
+    "fast_float8": lambda: _scaled(is_fast=True),
+    "4_bits": lambda: _with_4_bits(2048),
+    "4_bits_decoding": lambda: _with_4_bits(1),
     "rope": lambda: (_rotated, _heads(32), _x(2048, 128), _x(2048, 128)),
     "cross_entropy": lambda: (
         lambda x, y: F.cross_entropy(x.float(), y),

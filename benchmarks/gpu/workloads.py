@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 
+from benchmarks.quantising import quantised
+
 DTYPE = torch.bfloat16
 
 
@@ -160,6 +162,32 @@ def _llama(batch, tokens, earlier, device, scale):
     return block, (_randn(device, batch, tokens, hidden), *(_randn(device, tokens, head) for _ in range(2)), *cache)
 
 
+def quantised_llama(scheme, tokens, device, scale):
+    """Of one token, it decodes."""
+    block, args = _llama(1, tokens, 4095 if tokens == 1 else 0, device, scale)
+    return quantised(block, scheme, group_size=128 if scale == 1 else 32), args
+
+
+def mixture_layer(tokens, device, scale):
+    """The router and the experts of one layer of Mixtral 8x7B."""
+    from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
+
+    sizes = {"hidden_size": 4096 // scale, "intermediate_size": 14336 // scale, "experts_implementation": "grouped_mm"}
+    layer = built(lambda: MixtralSparseMoeBlock(hf.MixtralConfig(**sizes)), device)
+    for weight in layer.parameters():
+        weight.detach().normal_(std=weight.shape[-1] ** -0.5)
+    return layer, (_randn(device, 1, max(1, tokens // scale), 4096 // scale),)
+
+
+def _bytes_product(dtype, device, scale):
+    """Its eager call is cuBLAS."""
+    x, weight = ((_randn(device, 4096 // scale, 4096 // scale) * 16).to(dtype) for _ in range(2))
+    if dtype is torch.int8:
+        return lambda x, weight: torch._int_mm(x, weight.T), (x, weight)
+    scales = torch.rand(len(x), 1, device=device) / 256
+    return lambda x, w, scales: torch._scaled_mm(x, w.T, scales, scales.T, out_dtype=DTYPE), (x, weight, scales)
+
+
 def built(make, device):
     previous = torch.get_default_dtype()
     torch.set_default_dtype(DTYPE)
@@ -197,6 +225,14 @@ WORKLOADS = {
     "linear_gelu": Workload("fused and skinny matmuls", partial(_linear, 8192, 3072, 768, F.gelu)),
     "skinny_silu": Workload("fused and skinny matmuls", partial(_linear, 16, 14336, 4096, F.silu)),
     "deep_relu": Workload("fused and skinny matmuls", partial(_linear, 256, 256, 32768, F.relu)),
+    "int8_4096": Workload("quantised", partial(_bytes_product, torch.int8)),
+    "float8_4096": Workload("quantised", partial(_bytes_product, torch.float8_e4m3fn)),
+    "llama_int8_prefill": Workload("quantised", partial(quantised_llama, "int8 dynamic", 2048)),
+    "llama_float8_prefill": Workload("quantised", partial(quantised_llama, "float8 dynamic", 2048)),
+    "llama_int8_decode": Workload("quantised", partial(quantised_llama, "int8 weights", 1)),
+    "llama_int4_decode": Workload("quantised", partial(quantised_llama, "4-bit weights", 1)),
+    "mixture_prefill": Workload("mixtures", partial(mixture_layer, 2048)),
+    "mixture_decode": Workload("mixtures", partial(mixture_layer, 1)),
     "softmax": Workload("rows", partial(_rows, lambda x, _, w: x.softmax(-1), 16384, 4096)),
     "residual_norm": Workload("rows", partial(_rows, lambda x, y, w: F.layer_norm(x + y, w.shape, w, w), 16384, 4096)),
     "rms_norm": Workload("rows", partial(_rows, lambda x, _, w: F.rms_norm(x, w.shape, w), 16384, 4096)),

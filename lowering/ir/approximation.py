@@ -33,7 +33,7 @@ def may_approximate(program: Program) -> bool:
                     inexact.add(node)
         if compute.body in inexact and not compute.output.dtype.is_half:
             inexact_buffers.add(compute.output)
-        if compute.body in inexact and not compute.output.dtype.is_float:
+        if compute.body in inexact and (compute.output.dtype.is_float8 or not compute.output.dtype.is_float):
             return False
     return has_any and inexact_buffers.isdisjoint(program.outputs)
 
@@ -41,4 +41,4 @@ def may_approximate(program: Program) -> bool:
 def _jumps(operation: Op) -> bool:
     if operation.name in COMPARISONS:  # a small relative error changes no sign, and makes no infinity
         return not any(isinstance(arg, Const) and abs(arg.value) in (0, inf) for arg in operation.args)
-    return operation.name in (*TO_WHOLE_NUMBERS, "fmod") or not operation.dtype.is_float
+    return operation.name in (*TO_WHOLE_NUMBERS, "fmod") or not operation.dtype.is_float or operation.dtype.is_float8

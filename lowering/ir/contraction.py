@@ -42,9 +42,18 @@ def as_contraction(compute: Compute) -> Contraction | None:
 
 
 def is_product(compute: Compute) -> bool:
-    """Whether it sums a floating-point product of two different tensors. Neither need be reused."""
-    pair = written_factors(compute.body)
-    return compute.reducer == "add" and pair is not None and pair[0] is not pair[1]
+    """Whether it sums a product of two different tensors, of floats or of bytes. Neither need be reused."""
+    pair = summed_factors(compute)
+    return pair is not None and pair[0] is not pair[1]
+
+
+def summed_factors(compute: Compute) -> tuple[Expr, Expr] | None:
+    """Of a sum of floating-point products, or of 8-bit integers' products in 32 bits."""
+    pair = operands_of_product(compute.body) if compute.reducer == "add" else None
+    if pair is None or compute.body.dtype.is_float:
+        return pair
+    are_bytes = all(narrowest(factor).dtype.is_quantised for factor in pair)
+    return pair if are_bytes and compute.body.dtype is DType.int32 else None
 
 
 def reuses_a_factor(compute: Compute) -> bool:
@@ -83,7 +92,7 @@ def narrowest(value: Expr) -> Expr:
 
 def _widens(source: DType, target: DType) -> bool:
     if source.is_float or target.is_float:
-        return source.is_half and target is source.arithmetic
+        return source.only_stores and target is source.arithmetic
     return source is not DType.bool and source.bits < target.bits
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from enum import Enum
 
 from torch_autosched.lowering.errors import DefinitionError
@@ -14,16 +15,21 @@ class DType(Enum):
     int16 = "int16"
     int32 = "int32"
     int64 = "int64"
+    float8_e4m3fn = "float8_e4m3fn"  # it has no infinity: what is too large for it becomes 448
+    float8_e5m2 = "float8_e5m2"
     float16 = "float16"
     bfloat16 = "bfloat16"
     float32 = "float32"
     float64 = "float64"
 
     def __init__(self, name: str) -> None:
-        self.bits = int("".join(filter(str.isdigit, name)) or 8)
+        self.bits = int(width[0]) if (width := re.search(r"\d+", name)) else 8
         self.bytes = self.bits // 8
         self.is_float = "float" in name
         self.is_half = self.is_float and self.bits == 16
+        self.is_float8 = self.is_float and self.bits == 8
+        self.only_stores = self.is_half or self.is_float8
+        self.is_quantised = self.bits == 8 and name != "bool"
 
     def __str__(self) -> str:
         return self.name
@@ -38,8 +44,8 @@ class DType(Enum):
 
     @property
     def arithmetic(self) -> DType:
-        """The type that values of this type are computed in: half types only store."""
-        return DType.float32 if self.is_half else self
+        """The type that values of this type are computed in."""
+        return DType.float32 if self.only_stores else self
 
     @property
     def limits(self) -> tuple[float, float]:

@@ -267,7 +267,7 @@ def operands(expr: Expr) -> tuple[Expr, ...]:
 
 def const(value: Number, dtype: DType) -> Expr:
     """`value`, rounded or wrapped as a store to `dtype` would."""
-    if dtype.is_half:
+    if dtype.only_stores:
         return const(value, DType.float32).to(dtype)
     if dtype.is_float:
         with np.errstate(over="ignore"):
@@ -279,7 +279,7 @@ def const(value: Number, dtype: DType) -> Expr:
 
 
 def apply(name: str, *args: Expr | Number) -> Expr:
-    """The operation `name`. Operands must share a type; half types are widened, and numbers follow.
+    """The operation `name`. Operands must share a type; narrow floats are widened, and numbers follow.
 
     `max` and `min` return NaN if either operand is NaN. `maxnum` may return either operand then. The `quotient`
     of integers rounds toward zero, and its divisor must be neither 0 nor -1. `fmod` is what such a quotient of floats

@@ -11,7 +11,7 @@ from torch_autosched.lowering.ir.contraction import narrowest, operands_of_produ
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Expr, IndexValue, gathers, loads, nodes, substitute
 from torch_autosched.lowering.ir.index import Guard, Var, next_power_of_two, substitute_guards, variables
-from torch_autosched.lowering.ir.program import Compute
+from torch_autosched.lowering.ir.program import PRECISIONS, Compute
 from torch_autosched.lowering.ir.tree import Block, Loop
 
 
@@ -22,6 +22,7 @@ class Intrinsic:
     One that `multiplies_matrices` takes an M × K and a K × N tile, where K, padded to a power of two, is at least
     `depth`. Any other takes a vector of sums, and adds exactly `depth` neighbouring products to each.
     One that `is_implied` is also used, with no `tensorize`, wherever vectorized loops make a tile that it takes.
+    Where it has an `other_operand`, one factor has each of the two types, in either order.
     """
 
     name: str
@@ -30,13 +31,19 @@ class Intrinsic:
     depth: int
     multiplies_matrices: bool
     is_implied: bool
+    other_operand: DType | None = None
+    precisions: Collection[str] = PRECISIONS  # of the programs that may use it
 
-    def takes(self, factor: Expr) -> bool:
-        """Whether its values are all of the operands' type."""
-        return self.operand in (factor.dtype, narrowest(factor).dtype)
+    @property
+    def operand_types(self) -> tuple[DType, DType]:
+        return self.operand, self.other_operand or self.operand
+
+    def takes(self, factors: Sequence[Expr]) -> bool:
+        """Whether the values of these two are all of its operands' types."""
+        return {self.as_operand(factor).dtype for factor in factors} == set(self.operand_types)
 
     def as_operand(self, factor: Expr) -> Expr:
-        return factor if factor.dtype is self.operand else narrowest(factor)
+        return factor if factor.dtype in self.operand_types else narrowest(factor)
 
 
 class SummedTile(NamedTuple):
@@ -89,10 +96,11 @@ def mismatch(intrinsic: Intrinsic, tile: SummedTile) -> str | None:
     """Why the instruction does not take the tile, with a remedy."""
     if (pair := operands_of_product(tile.term)) is None:
         return "its terms are not products; inline the block that multiplies"
-    if tile.term.dtype is not intrinsic.accumulator or not all(map(intrinsic.takes, pair)):
+    if tile.term.dtype is not intrinsic.accumulator or not intrinsic.takes(pair):
         found = " and ".join(str(narrowest(factor).dtype) for factor in pair)
+        taken = " and ".join(map(str, dict.fromkeys(intrinsic.operand_types)))
         return (
-            f"it multiplies {intrinsic.operand} into {intrinsic.accumulator}, not {found} into {tile.term.dtype}; "
+            f"it multiplies {taken} into {intrinsic.accumulator}, not {found} into {tile.term.dtype}; "
             "choose another instruction, or regroup the block if a scale is among its factors"
         )
     if intrinsic.multiplies_matrices:
@@ -122,5 +130,5 @@ def can_sum_in(compute: Compute, intrinsic: Intrinsic) -> bool:
         return own is accumulator
     if own.bits < accumulator.bits:  # the result keeps only low bits, which more high ones do not change
         return not output.is_float and output is not DType.bool and output.bits <= own.bits
-    largest_term = max(map(abs, intrinsic.operand.limits)) ** 2
+    largest_term = prod(max(map(abs, dtype.limits)) for dtype in intrinsic.operand_types)
     return prod(axis.extent for axis in compute.reduce_axes) * largest_term <= accumulator.limits[1]

@@ -29,7 +29,10 @@ from torch_autosched.lowering.ir.scan import SCAN_IDENTITIES, Scan
 from torch_autosched.lowering.ir.write import WRITE_REDUCERS, Write, has_atomic
 
 REDUCERS = ("add", "max", "min", "maxnum")
-PRECISIONS = ("ieee", "tf32")
+# Tensor cores add float8 products with some 13 bits. The first lets them do so for a few terms at a time, and the
+# second for all.
+FLOAT8_PRECISIONS = ("float8", "fast_float8")
+PRECISIONS = ("ieee", "tf32", *FLOAT8_PRECISIONS)
 is_usable_name = re.compile(r"[A-Za-z][A-Za-z0-9_]*").fullmatch  # as it is, in C and in Python
 
 
@@ -129,7 +132,7 @@ def define(
 class Program:
     """Computations in an order where each reads only inputs and earlier results.
 
-    `precision` says whether float32 products may be rounded to TF32 on tensor cores. `trusted_positions`
+    `precision` says what tensor cores may round: float32 factors to TF32, or sums of float8. `trusted_positions`
     names the inputs that the library would use unchecked as indices, each with the size that it indexes.
     `frozen` names the inputs that are the same at every call. `writes` send some of the outputs into inputs or
     into other outputs, and `scans` make running totals of some.

@@ -14,6 +14,7 @@ from torch_autosched.lowering.schedule import (  # noqa: F401
     reductions,
     rolling,
     sampling,
+    signs,
     streaming,
     tensorizing,
     winograd,

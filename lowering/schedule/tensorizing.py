@@ -58,6 +58,8 @@ def tensorize(nest: Nest, loop: Loop, intrinsic: str) -> None:
     if instruction is None:
         listed = ", ".join(nest.target.intrinsics) or "none, so vectorize the loops"
         raise Refusal(f"{nest.target.kind} has no instruction {intrinsic!r}; it has {listed}", loop)
+    if nest.program.precision not in instruction.precisions:
+        raise Refusal(f"{intrinsic} rounds more than this task allows; choose another instruction", loop)
     block, *others = blocks_under(loop)
     if others or block.compute.reducer != "add":
         raise Refusal(f"{loop} must hold one block, which sums; choose an inner loop, or another block's", loop)
@@ -83,6 +85,6 @@ def _as_operands_of(instruction: Intrinsic, compute: Compute) -> Compute:
         if not free_vars(shape.scale).isdisjoint(shape.columns):
             left, right = right, left
         left = left * shape.scale
-    if can_sum_in(compute, instruction) and instruction.takes(left) and instruction.takes(right):
+    if can_sum_in(compute, instruction) and instruction.takes((left, right)):
         left, right = (instruction.as_operand(side).to(instruction.accumulator) for side in (left, right))
     return compute if (body := left * right) is compute.body else replace(compute, body=body)

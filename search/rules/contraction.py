@@ -75,5 +75,6 @@ def fastest_instruction(sch: Schedule, block: BlockRV) -> Intrinsic | None:
     """Of the target's that take the types of the block's two factors."""
     compute = sch.get(block).compute
     pair = operands_of_product(compute.body)
-    fitting = (one for one in sch.state.target.backend.intrinsics if pair and all(map(one.takes, pair)))
+    allowed = (one for one in sch.state.target.backend.intrinsics if sch.state.program.precision in one.precisions)
+    fitting = (one for one in allowed if pair and one.takes(pair))
     return next((intrinsic for intrinsic in fitting if can_sum_in(compute, intrinsic)), None)

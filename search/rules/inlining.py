@@ -10,10 +10,13 @@ from torch_autosched.lowering.ir.tree import Block
 from torch_autosched.lowering.schedule.instruction import BlockRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.traits import is_cheap_to_repeat, is_frozen
+from torch_autosched.search.rules.unpacking import unpacks
 from torch_autosched.search.rules.updates import is_new_value
 
 
 class InlineElementwise:
+    keeps_unpacking_apart = True  # from a contraction, whose rule then places it
+
     def apply(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
         node, nest = sch.get(block), sch.state
         compute = node.compute
@@ -25,6 +28,8 @@ class InlineElementwise:
             return [sch, inlined(sch.copy(), block)]  # the copy makes every window's reads contiguous
         if is_copy or self.costs_nothing(nest, node):
             return [inlined(sch, block)]
+        if unpacks(nest, node):
+            return [sch] if self.keeps_unpacking_apart and any(map(as_contraction, readers)) else [inlined(sch, block)]
         if is_frozen(nest, node) and not all(is_frozen(nest, user) for user in nest.consumers(node)):
             return [sch]  # left apart, it is computed only once
         if any(map(as_contraction, readers)):

@@ -35,7 +35,7 @@ def is_padding(compute: Compute) -> bool:
     """Whether it copies a tensor into a border."""
     match compute.body:
         case Op("where", (test, Load() | Op("cast", (Load(),)), _)):
-            return as_guards(test) is not None
+            return not compute.reducer and as_guards(test) is not None
     return False
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.ir.expr import Buffer
-from torch_autosched.lowering.ir.program import Compute
+from torch_autosched.lowering.ir.program import FLOAT8_PRECISIONS, Compute
 from torch_autosched.search.task import Task
 
 
@@ -20,4 +20,11 @@ def inputs_read_whole(task: Task) -> set[Buffer]:
 
 def product_flops(task: Task, flops_of: Callable[[Compute], int] = lambda product: 2 * product.points) -> int:
     """Only the largest product counts, since a causal mask halves the others' work."""
-    return max((flops_of(compute) for compute in task.program.computes if is_product(compute)), default=0)
+    products = filter(is_product, task.program.computes)
+    return max((flops_of(product) // _packing(task, product) for product in products), default=0)
+
+
+def _packing(task: Task, product: Compute) -> int:
+    """Dot instructions take up to four bytes in the time of one wider value."""
+    is_of_bytes = not product.body.dtype.is_float or task.program.precision in FLOAT8_PRECISIONS
+    return 4 if is_of_bytes else 1

@@ -180,7 +180,7 @@ def test_pairs_on_any_processor(is_side_by_side):
     sch.tensorize(columns, "bfloat16_pairs")
     if is_side_by_side:
         kernel = tas.build(sch)
-        assert "pair_products" in kernel.source
+        assert "bfloat16_pairs" in kernel.source
         torch.testing.assert_close(kernel(a, b), (a.double() @ b.double()).bfloat16())
     else:
         with pytest.raises(tas.LoweringError, match="side by side"):

@@ -88,7 +88,7 @@ def test_bfloat16_products_take_pairs_where_the_depth_is_even(depth, freeze):
     layer.weight.copy_(torch.randint(-3, 4, (50, depth)))  # small integers add exactly, in any order
     task = task_of(layer, x, None, freeze, multiplies_pairs=True)
     for kernel in kernels(task, "unroll", drawn=0):
-        assert ("pair_products" in kernel.source) == (depth % 2 == 0)
+        assert ("bfloat16_pairs" in kernel.source) == (depth % 2 == 0)
         assert torch.equal(call(kernel, task, x, layer.weight), in_float64(F.linear, x, layer.weight).bfloat16())
 
 

@@ -31,6 +31,8 @@ _TYPES = {
     "i16": ("int16", ctypes.c_int16),
     "i32": ("int32", ctypes.c_int32),
     "i64": ("int64", ctypes.c_int64),
+    "fp8e4nv": ("float8_e4m3fn", None),
+    "fp8e5": ("float8_e5m2", None),
     "fp16": ("float16", None),
     "bf16": ("bfloat16", None),
     "fp32": ("float32", ctypes.c_float),

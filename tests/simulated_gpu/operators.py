@@ -2,7 +2,7 @@
 
 import torch
 
-from simulated_gpu import attention, card
+from simulated_gpu import attention, card, quantised
 
 aten = torch.ops.aten
 
@@ -63,7 +63,9 @@ GPU_ONLY = {
     aten._fused_rms_norm_backward.default: _rms_norm_backward,
     aten.cudnn_batch_norm.default: _cudnn_batch_norm,
     aten.cudnn_batch_norm_backward.default: _cudnn_batch_norm_backward,
+    aten.histc.default: lambda x, *settings: aten.histc(x.double(), *settings).to(x.dtype),
     aten._assert_async.default: _assert_async,
     aten._assert_async.msg: _assert_async,
     **attention.OPERATORS,
+    **quantised.OPERATORS,
 }

@@ -42,7 +42,7 @@ class EarlierTasks:
         programs = [program for entry, program in self._programs if entry.kind == task.target.kind]
         buffers = (b for program in programs for b in (*program.inputs, *(c.output for c in program.computes)))
         has_its_options = not task.program.frozen or any(program.frozen for program in programs)
-        has_its_options &= task.program.precision == "ieee" or any(p.precision != "ieee" for p in programs)
+        has_its_options &= task.program.precision != "tf32" or any(p.precision == "tf32" for p in programs)
         is_new = not task.origins <= first_release.OPERATORS and not _writes_an_input(task)
         is_known = set(map(_outline, buffers)) >= set(map(_outline, _telling(task)))
         return has_its_options and bool(programs) and (is_new or is_known)

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from torch_autosched.graph.nodes import is_item, is_mutation, is_static, shares_memory, tensors_of, value_of
+from torch_autosched.graph.quantised import unpacking_nodes
 from torch_autosched.graph.writes import has_other_mutations
 from torch_autosched.own_operators import NAMESPACE
 from torch_autosched.torch_internals import OpOverload
@@ -48,7 +49,8 @@ def frozen_nodes(graph: Graph, weights: Collection[Node], constants: Collection[
     frozen = {weight for weight in weights if all(map(is_static, tensors_of(weight)))}
     if not frozen or has_other_mutations(graph):
         return set()
-    for node in graph.nodes:
+    unpacking = unpacking_nodes(graph)
+    for node in (node for node in graph.nodes if node not in unpacking):
         sources = node.all_input_nodes
         if frozen.isdisjoint(sources) or not all(source in frozen or source in constants for source in sources):
             continue

@@ -13,10 +13,16 @@ from torch.fx import Graph, Node
 from torch.utils.flop_counter import flop_registry
 
 from torch_autosched.graph.sizes import Sizes, expression
+from torch_autosched.own_operators.integer_product import int8_mm
 from torch_autosched.torch_internals import OpOverload, schema_of, storage_id, tree_leaves
 
 aten = torch.ops.aten
 _UNMARKED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor)
+_QUANTISED_PRODUCTS = (
+    aten._int_mm.default, aten._scaled_mm.default, aten._scaled_mm_v2.default, aten._weight_int8pack_mm.default,
+    aten._weight_int4pack_mm.default, aten._weight_int4pack_mm_for_cpu.default, int8_mm,
+)  # fmt: skip
+_GROUPED_PRODUCTS = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
 
 IS_EXCLUDED = "autosched_is_excluded"  # in the meta of a node that the user leaves to PyTorch
 CARRIED = "custom"  # tracing copies this entry of a node's meta to what it makes of that node
@@ -125,6 +131,8 @@ def flops(node: Node, sizes: Sizes) -> int:
         depth, width = query.shape[-1], value.shape[-1]
         products = 3 * depth + 2 * width if is_backward else depth + width  # the backward pass repeats the scores
         return sizes.largest(2 * prod(query.shape[:-1]) * key.shape[-2] * products)
+    if node.target in _QUANTISED_PRODUCTS or (is_grouped_product(node) and value_of(node).dim() == 2):
+        return 2 * sizes.numel(value_of(node)) * sizes.largest(value_of(first_argument(node)).shape[-1])
     if node.target.overloadpacket in flop_registry:
         with suppress(Exception):  # a figure for the report is no reason to fail a model
             return sizes.largest(flop_registry[node.target.overloadpacket](*args, **kwargs, out_val=value_of(node)))
@@ -155,4 +163,11 @@ def is_widening_cast(node: Node) -> bool:
 
 def left_factor(node: Any) -> Node | None:
     """Of a linear layer's product. None for any other node."""
+    if node.target in _QUANTISED_PRODUCTS:
+        return node.args[0]
     return node.args[-2] if node.target in (aten.mm.default, aten.addmm.default) else None
+
+
+def is_grouped_product(node: Node) -> bool:
+    """Transformers traces an operator of its own for the types that PyTorch's refuses to trace."""
+    return isinstance(node.target, OpOverload) and node.target.name() in _GROUPED_PRODUCTS

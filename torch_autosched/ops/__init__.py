@@ -15,6 +15,7 @@ from torch_autosched.ops import (  # noqa: F401
     normalization,
     padding,
     pooling,
+    quantised,
     random_numbers,
     reductions,
     scans,

@@ -16,7 +16,8 @@ from torch_autosched.ops.index_decompositions import index_decompositions
 from torch_autosched.ops.layouts import with_eagers_layouts
 from torch_autosched.ops.lists import list_decompositions
 from torch_autosched.ops.rejection import rejection, unless_rejected
-from torch_autosched.torch_internals import get_decompositions
+from torch_autosched.own_operators.integer_product import int8_mm
+from torch_autosched.torch_internals import get_decompositions, out_dtype
 
 aten = torch.ops.aten
 _NONE, _MEAN = 0, 1  # ATen's codes for those reductions
@@ -85,6 +86,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
             aten.isinf.default: partial(_is_infinite, (-torch.inf, torch.inf)),
             aten.isposinf.default: partial(_is_infinite, (torch.inf,)),
             aten.isneginf.default: partial(_is_infinite, (-torch.inf,)),
+            out_dtype: _with_a_wider_result,
             aten.cat.default: _cat_without_empty_parts,
             aten._transformer_encoder_layer_fwd.default: _encoder_layer,
             aten.nll_loss_backward.default: _nll_loss_backward,
@@ -114,6 +116,12 @@ def _is_infinite(infinities: Sequence[float], x: Tensor) -> Any:
     if not x.is_floating_point():
         return NotImplemented if x.is_complex() else torch.zeros_like(x, dtype=torch.bool)
     return reduce(or_, (x == infinity for infinity in infinities))
+
+
+def _with_a_wider_result(operator: Any, dtype: torch.dtype, *args: Any) -> Any:
+    """How torchao asks for an integer product on a GPU."""
+    is_integer_product = operator is aten.mm.default and dtype is torch.int32
+    return int8_mm(*args) if is_integer_product and all(x.dtype is torch.int8 for x in args) else NotImplemented
 
 
 def _cat_without_empty_parts(tensors: Sequence[Tensor], dim: int = 0) -> Any:

@@ -17,6 +17,7 @@ from torch_autosched.lowering.ir.scan import Scan
 from torch_autosched.lowering.ir.write import Write
 from torch_autosched.lowering.names import Names
 from torch_autosched.ops.conditions import guarded
+from torch_autosched.ops.float8 import before_e4m3
 from torch_autosched.torch_internals import OpOverload, OpOverloadPacket, unwrapped_operator
 
 Definition = TypeVar("Definition", bound=Callable[..., None])
@@ -175,6 +176,8 @@ class OpBuilder:
         """The operator's next result, converted to its type and laid out as PyTorch would."""
         shape, name = self.shape, self._block_name(suffix)
         compute = define(name, shape, body, over=over, reducer=reducer, dtype=self.dtype, strides=self._next.steps)
+        if self.dtype is DType.float8_e4m3fn and compute.body.dtype is not self.dtype and not compute.reducer:
+            compute = replace(compute, body=before_e4m3(compute.body))
         self.computes.append(compute)
         self.results.append(compute.output)
         return Operand(compute.output, shape)

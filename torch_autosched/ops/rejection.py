@@ -5,6 +5,7 @@ Which types and numbers a kernel takes is written nowhere else, so the kernel it
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ _UNKNOWN = object()  # a number that depends on data
 _MOST_ELEMENTS = 1 << 12  # a call with a larger tensor is tried with all its sizes cut down
 # Their meta kernels check no sizes, so it would not show that cutting has spoilt a call. They take any type.
 _WITH_UNCHECKED_SIZES = ("aten::slice_scatter", "aten::select_scatter")
+# Their kernels want multiples of 8 or more, which their meta kernels do not check. Their definitions do.
+_WITH_WHOLE_TILES = re.compile("aten::_(int_mm|scaled_mm|weight_int[48]pack_mm)")
 _CUT_SIZE = 2  # a size of 1 would broadcast
 
 
@@ -52,7 +55,7 @@ def rejection(operator: Any, args: Any, kwargs: Any) -> str | None:
         return None
     is_cut = any(prod(map(_traced, tensor.shape)) > _MOST_ELEMENTS for tensor in tensors)
 
-    if is_cut and operator.name() in _WITH_UNCHECKED_SIZES:
+    if is_cut and (operator.name() in _WITH_UNCHECKED_SIZES or _WITH_WHOLE_TILES.match(operator.name())):
         return None
 
     def described(value: Any) -> Any:

@@ -4,7 +4,7 @@ Each is a pure function, written here in PyTorch for wherever no kernel runs, an
 """
 
 # Importing one registers it.
-from torch_autosched.own_operators import attention, key_ranges, random_numbers  # noqa: F401
+from torch_autosched.own_operators import attention, integer_product, key_ranges, random_numbers  # noqa: F401
 from torch_autosched.own_operators.library import NAMESPACE as NAMESPACE
 
 TRUSTED_NAMESPACES = ("aten", "prims", NAMESPACE)  # whose operators do nothing but what their schemas say

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 from torch_autosched.lowering.backends.cpu import compile as compiler
 from torch_autosched.lowering.backends.cpu import emit, memory
 from torch_autosched.lowering.backends.cpu.hardware import Cpu, cpu_of, this_cpu
-from torch_autosched.lowering.backends.cpu.pairs import BFLOAT16_PAIRS
 from torch_autosched.lowering.backends.cpu.standalone import CStandalone
+from torch_autosched.lowering.backends.cpu.words import DOTS
 from torch_autosched.lowering.backends.host import processor
 from torch_autosched.lowering.backends.interface import Backend, Binary, Standalone, Toolchain
 from torch_autosched.lowering.codegen.lowered import Entry, Lowered, Places, Resources
@@ -41,7 +41,7 @@ class CpuBackend(Backend):
     name = "cpu"
     language = "c"
     annotation_keys = _KEYS
-    intrinsics = (BFLOAT16_PAIRS,)
+    intrinsics = DOTS
     has_compiler = True
 
     def key(self, target: Target) -> str:

@@ -10,7 +10,6 @@ from torch_autosched.lowering.backends.cpu import thread_memory
 from torch_autosched.lowering.backends.cpu.accumulators import RegisterTile, carry_of, register_tile
 from torch_autosched.lowering.backends.cpu.hardware import Cpu, cpu_of
 from torch_autosched.lowering.backends.cpu.lanes import SCALAR, assign_lanes
-from torch_autosched.lowering.backends.cpu.pairs import PAIR_PRODUCTS, Pairs, join_pairs
 from torch_autosched.lowering.backends.cpu.panels import allocate_panels
 from torch_autosched.lowering.backends.cpu.prefetch import prefetches
 from torch_autosched.lowering.backends.cpu.scans import RunningTotals
@@ -23,6 +22,7 @@ from torch_autosched.lowering.backends.cpu.values import (
     pointer,
 )
 from torch_autosched.lowering.backends.cpu.vectors import C_TYPES, Library
+from torch_autosched.lowering.backends.cpu.words import Words, is_dot, join_words
 from torch_autosched.lowering.codegen.bounds import common_guards, ends, opens
 from torch_autosched.lowering.codegen.lowered import Lowered
 from torch_autosched.lowering.codegen.masked_steps import unmasked_guards, unmasked_range
@@ -96,7 +96,7 @@ class KernelEmitter:
         self._unmasked = {loop: unmasked_guards(kernel, loop) for loop in kernel.loops}
         self._key_ranges = {loop: unmasked_range(kernel, loop) for loop in kernel.loops}
         self._panels = {panel.buffer: panel for panel in allocate_panels(kernel)}
-        join_pairs(kernel)
+        join_words(kernel)
         self._lanes = assign_lanes(kernel.body, cpu)
         self._tiles = {
             statement: register_tile(statement, self._lanes[statement], self._panels.get(statement.store.buffer))
@@ -238,7 +238,7 @@ class KernelEmitter:
         def matters(statement: Statement) -> bool:
             """Not if only the other statements see its result."""
             buffer = statement.store.buffer
-            panel = self._panels.get(buffer.halves if isinstance(buffer, Pairs) else buffer)
+            panel = self._panels.get(buffer.narrow if isinstance(buffer, Words) else buffer)
             return not (panel and panel.scope in statement.loops[statement.loops.index(loop) :])
 
         def guards_of(statement: Statement) -> tuple[Guard, ...]:
@@ -302,8 +302,8 @@ class KernelEmitter:
         accumulator, dtype = self._accumulator(statement), statement.value.dtype
         with self._guarded(statement.term_guards, self._lanes[statement].var) as (writer, lane_guards):
             writer.active = statement.guards + statement.term_guards + statement.skippable
-            if isinstance(statement.value, Op) and statement.value.name == PAIR_PRODUCTS:
-                total = writer.call(PAIR_PRODUCTS, dtype, *writer.values(statement.value.args), accumulator)
+            if isinstance(statement.value, Op) and is_dot(statement.value):
+                total = writer.call(statement.value.name, dtype, *writer.values(statement.value.args), accumulator)
             elif statement.reducer == "add" and (pair := written_factors(statement.value)):
                 total = writer.call("fma", dtype, *writer.values(pair), accumulator)
             else:

@@ -9,7 +9,7 @@ from math import prod
 from torch_autosched.lowering.backends.cpu.hardware import Cpu
 from torch_autosched.lowering.codegen.plan import For, Statement, Step
 from torch_autosched.lowering.errors import LoweringError
-from torch_autosched.lowering.ir.expr import Load, loads, nodes
+from torch_autosched.lowering.ir.expr import Load, free_vars, gathers, loads, nodes
 from torch_autosched.lowering.ir.index import Var, ceil_div, less_than, next_power_of_two
 from torch_autosched.lowering.ir.tree import LoopKind
 
@@ -50,7 +50,10 @@ def assign_lanes(steps: list[Step], cpu: Cpu) -> dict[Statement, Lanes]:
 
 def _cut_tile(statement: Statement, cpu: Cpu) -> tuple[list[For], Lanes]:
     *outer, inner = statement.tile
-    widest = max(4, statement.store.dtype.bytes, *(node.dtype.bytes for node in nodes(statement.value)))
+    positions = (position for gather in gathers(statement.value) for position in gather.args)
+    scalars = {node for position in positions if inner not in free_vars(position) for node in nodes(position)}
+    in_lanes = (node.dtype for node in nodes(statement.value) if node not in scalars)
+    widest = max(4, *(dtype.bytes for dtype in (statement.store.dtype, *in_lanes)))
     width = min(cpu.vector_bytes // widest, next_power_of_two(inner.extent))
     if not statement.reducer and not statement.scan:
         _, lane = _cut(trial := copy(statement), inner, width)

@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 
-from torch_autosched.lowering.backends.cpu.pairs import Pairs
 from torch_autosched.lowering.backends.cpu.vectors import C_TYPES, Library, Vector
+from torch_autosched.lowering.backends.cpu.words import Words
 from torch_autosched.lowering.codegen.bounds import as_guards, first_failure
 from torch_autosched.lowering.codegen.writer import Writer, bare
 from torch_autosched.lowering.ir.dtype import DType
@@ -40,6 +40,7 @@ _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _ON_TRUTH_VALUES = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 _RELAXED = "__ATOMIC_RELAXED"
 _LONGEST_INLINE = 50
+_FEWEST_SHUFFLED_LANES = 8  # fewer are as quickly fetched one by one
 
 
 def identifier(out: Writer, var: Var) -> str:
@@ -47,8 +48,8 @@ def identifier(out: Writer, var: Var) -> str:
 
 
 def pointer(out: Writer, buffer: Buffer) -> str:
-    if isinstance(buffer, Pairs):
-        return f"(int *){pointer(out, buffer.halves)}"
+    if isinstance(buffer, Words):
+        return f"(int *){pointer(out, buffer.narrow)}"
     return out.name(buffer, f"{buffer.name}_ptr")
 
 
@@ -184,7 +185,7 @@ class VectorWriter:
     def convert(self, text: str, source: DType, target: DType, then_stored: bool = False) -> str:
         if source is target:
             return text
-        if target.is_half:
+        if target.only_stores:
             wide = self.convert(text, source, DType.float32)
             return wide if then_stored else self.call("widen", target, self.call("narrow", target, wide))
         source = source.arithmetic
@@ -196,6 +197,11 @@ class VectorWriter:
             return self.convert(f"(-{text})", DType.int32, target)
         if source.is_float and not target.is_float and target.bits < 32:
             text = self.convert(text, source, DType.int32)  # PyTorch wraps
+        # Bytes go by way of 32 bits, as compilers convert them to anything else one lane at a time.
+        if source.is_quantised and target.bits >= 32:
+            return self.convert(self.call("extend", source, text), DType.int32, target)
+        if source is DType.int32 and target.is_quantised:
+            return self.call("truncate", target, text)
         return f"__builtin_convertvector({bare(text)}, {self.type(target)})"
 
     def lane_count(self, guards: Sequence[Guard]) -> str:
@@ -243,8 +249,30 @@ class VectorWriter:
             if cuts:
                 return self.call("load_first", load.dtype, address, self.lane_count(cuts))
             return self.call("load", load.dtype, address)
+        if not (unsafe or shift) and (picked := self._picked_from_nearby(load)):
+            return picked
         gathered = self._each_lane(load.dtype, f"*({self._address(load, unsafe)}{shift})")
         return self.call("widen", load.dtype, gathered)
+
+    def _picked_from_nearby(self, load: Load) -> str | None:
+        """Where all lanes lie within two vectors, in a fixed pattern: every other element, or each one twice."""
+        count, parts = self._lane.extent, load.offset.separate([self._lane])
+        if parts is None or load.buffer.run_time or count < _FEWEST_SHUFFLED_LANES:
+            return None
+        places = [parts[1].substitute({self._lane: as_index(lane)}).constant for lane in range(count)]
+        if max(places) - min(places) >= 2 * count:
+            return None
+        vectors = []
+        for first in range(min(places), max(places) + 1, count):
+            start = parts[0] + first
+            address = f"{pointer(self._out, load.buffer)} + ({format_index(self._out, start)})"
+            if start.hi + count <= load.buffer.span:
+                text = self.call("load", load.dtype, address)
+            else:
+                text = self.call("load_first", load.dtype, address, format_index(self._out, load.buffer.span - start))
+            vectors.append(self.assign("nearby", load.dtype, text))
+        lanes = [place - min(places) for place in places]
+        return self._library.shuffled(self.vector(load.dtype), vectors[0], vectors[-1], lanes)
 
     def store(self, place: Load | Gather, value: str, guards: Sequence[Guard]) -> None:
         """Store the lanes that pass `guards`. One whose position is illegal leaves the destination as it was."""

@@ -1,15 +1,17 @@
 """The C types and helper functions that a kernel uses, written with GCC's and Clang's vector extensions.
 
-A scalar is a vector of one lane. In registers a half type is an already rounded float32, and a bool is an
+A scalar is a vector of one lane. In registers a narrower float is an already rounded float32, and a bool is an
 int32 of all zeros or all ones.
 """
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from textwrap import dedent
 
+from torch_autosched.lowering.backends.cpu.instructions import SPECIALS
 from torch_autosched.lowering.backends.cpu.vector_math import FLOAT32_FUNCTIONS
 from torch_autosched.lowering.ir.dtype import DType
 
@@ -17,10 +19,12 @@ C_TYPES = {
     DType.bool: "unsigned char", DType.uint8: "unsigned char", DType.int8: "signed char", DType.int16: "short",
     DType.int32: "int", DType.int64: "long long", DType.float16: "unsigned short",
     DType.bfloat16: "unsigned short", DType.float32: "float", DType.float64: "double",
+    DType.float8_e4m3fn: "unsigned char", DType.float8_e5m2: "unsigned char",
 }  # fmt: skip
 _SHORT_NAMES = {
     DType.bool: "b8", DType.uint8: "u8", DType.int8: "i8", DType.int16: "i16", DType.int32: "i32",
     DType.int64: "i64", DType.float16: "f16", DType.bfloat16: "bf16", DType.float32: "f32", DType.float64: "f64",
+    DType.float8_e4m3fn: "e4m3", DType.float8_e5m2: "e5m2",
 }  # fmt: skip
 _BY_SHORT_NAME = {name: dtype for dtype, name in _SHORT_NAMES.items()}
 _INTEGER_OF_BITS = {8: DType.int8, 16: DType.int16, 32: DType.int32, 64: DType.int64}
@@ -38,8 +42,8 @@ INLINE long inside(long x, long size) { return at_most(at_least(x < 0 ? x + size
 """
 
 # In these, $V is the register type, $B the integers of its width, $M a bool, $R the type in memory, $I the
-# integers of that width, $S one element of $R, $E one lane and $N the lane count. `@name` is a helper, `@name:f32` one
-# of another type.
+# integers of that width, $H unsigned ones of 16 bits, $W twice as many signed ones, $S one element of $R, $E one lane
+# and $N the lane count. `@name` is a helper, `@name:f32` one of another type.
 _HELPERS = {
     "splat": "$V $F($E x) { return x - ($V){0}; }",
     "lane_numbers": "$V $F(void) { return ($V){$LANES}; }",
@@ -57,9 +61,20 @@ _HELPERS = {
             $V high = @max(a, b), distance = @select(__builtin_convertvector(a == b, $M), ($V){0}, @min(a, b) - high);
             return high + @log1p(@exp(distance));
         }""",
-    "pair_products": """
+    "bfloat16_pairs": """
         $V $F($B a, $B b, $V c) {  // c, plus the products of the two bfloat16 halves of each lane
             return @fma(($V)(a << 16), ($V)(b << 16), @fma(($V)(a & ~0xffff), ($V)(b & ~0xffff), c));
+        }""",
+    "int16_pairs": "$V $F($V a, $V b) { return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16); }",
+    "even_bytes": "$V $F($V x) { return ($V)(($W)x << 8 >> 8); }",
+    "odd_bytes": "$V $F($V x) { return ($V)(($W)x >> 8); }",
+    "int8_quads": """
+        $V $F($V a, $V b, $V c) {  // c, plus the products of the four bytes of each lane
+            return c + @int16_pairs(@even_bytes(a), @even_bytes(b)) + @int16_pairs(@odd_bytes(a), @odd_bytes(b));
+        }""",
+    "uint8_int8_quads": """
+        $V $F($V a, $V b, $V c) {  // c, plus the products of the four bytes of each lane
+            return c + @int16_pairs(a & 0xff00ff, @even_bytes(b)) + @int16_pairs(a >> 8 & 0xff00ff, @odd_bytes(b));
         }""",
     "add_block": """
         $V $F($V *total, $V block) {  // adds a block of a long sum to its total, and returns what that rounds off
@@ -91,6 +106,8 @@ _HELPERS = {
         }""",
     "widen": "$V $F($R x) { return x; }",
     "narrow": "$R $F($V x) { return x; }",
+    "extend": "$M $F($V x) { return __builtin_convertvector(x, $M); }",
+    "truncate": "$V $F($M x) { return __builtin_convertvector(x, $V); }",
     "transpose": """
         void $F($V rows[$N]) {  // interleaving the two halves, log2(N) times over, transposes
             _Pragma("GCC unroll 4") for (int step = 1; step < $N; step *= 2) {
@@ -130,52 +147,30 @@ _TYPED_HELPERS = {
             half = @select:i32(x != x, @splat:i32(0x7e00), half);
             return __builtin_convertvector(half | (($B)x >> 16 & 0x8000), $R);
         }""",
-}
-# (helper, type, lanes): (the macro that promises the instruction, the function that uses it)
-_X86_HELPERS = {
-    ("fma", DType.float32, 16): ("__AVX512F__", "return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);"),
-    ("fma", DType.float64, 8): ("__AVX512F__", "return __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4);"),
-    ("fma", DType.float32, 8): ("__FMA__", "return __builtin_ia32_vfmaddps256(a, b, c);"),
-    ("fma", DType.float64, 4): ("__FMA__", "return __builtin_ia32_vfmaddpd256(a, b, c);"),
-    ("fma", DType.float32, 4): ("__FMA__", "return __builtin_ia32_vfmaddps(a, b, c);"),
-    ("pair_products", DType.float32, 16): (  # the builtin's types differ between versions of GCC
-        "__AVX512BF16__",
-        '__asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));\n    return c;',
-    ),
-    # GCC would widen each half of the vector on its own.
-    ("widen", DType.bfloat16, 16): (
-        "__AVX512F__",
-        "return ($V)(__builtin_ia32_pmovzxwd512_mask(($I)x, ($B){0}, -1) << 16);",
-    ),
-    ("widen", DType.bfloat16, 8): ("__AVX2__", "return ($V)(__builtin_ia32_pmovzxwd256(($I)x) << 16);"),
-    ("widen", DType.float16, 16): ("__AVX512F__", "return __builtin_ia32_vcvtph2ps512_mask(($I)x, ($V){0}, -1, 4);"),
-    ("widen", DType.float16, 8): ("__F16C__", "return __builtin_ia32_vcvtph2ps256(($I)x);"),
-    ("maxnum", DType.float32, 16): ("__AVX512F__", "return __builtin_ia32_maxps512_mask(a, b, a, -1, 4);"),
-    ("minnum", DType.float32, 16): ("__AVX512F__", "return __builtin_ia32_minps512_mask(a, b, a, -1, 4);"),
-    ("maxnum", DType.float32, 8): ("__AVX__", "return __builtin_ia32_maxps256(a, b);"),
-    ("minnum", DType.float32, 8): ("__AVX__", "return __builtin_ia32_minps256(a, b);"),
-    ("scale_unless_below", DType.float32, 16): (
-        "__AVX512F__",
-        "unsigned short kept = __builtin_ia32_cmpps512_mask(x, least, 5, -1, 4);"
-        "\n    return __builtin_ia32_scalefps512_mask(y, shifted - 0x1.8p23f, ($V){0}, kept, 4);",
-    ),
-    ("load_first", DType.float32, 16): (
-        "__AVX512F__",
-        "return __builtin_ia32_loadups512_mask(p, ($V){0}, (1 << at_least(at_most(count, 16), 0)) - 1);",
-    ),
-    ("load_between", DType.float32, 16): (
-        "__AVX512F__",
-        "int before = (1 << at_least(at_most(start, 16), 0)) - 1, within = (1 << at_least(at_most(end, 16), 0)) - 1;"
-        "\n    return __builtin_ia32_loadups512_mask(p, ($V){0}, within & ~before);",
-    ),
-    ("store_first", DType.float32, 16): (
-        "__AVX512F__",
-        "__builtin_ia32_storeups512_mask(p, value, (1 << at_least(at_most(count, 16), 0)) - 1);",
-    ),
-    ("load_first", DType.float32, 8): (
-        "__AVX__",
-        "return __builtin_ia32_maskloadps256((const $V *)p, @lane_numbers:i32() < (int)at_most(count, 8));",
-    ),
+    ("widen", DType.float8_e5m2): "$V $F($R x) { return @widen:f16(__builtin_convertvector(x, $H) << 8); }",
+    ("narrow", DType.float8_e5m2): """
+        $R $F($V x) {  // to nearest, ties to even
+            $B bits = ($B)x & 0x7fffffff;
+            $B code = (bits - (112 << 23) + 0xfffff + (bits >> 21 & 1)) >> 21;
+            // Adding 128 leaves the multiple of 2^-16 in the low bits, correctly rounded.
+            code = @select:i32(bits < 113 << 23, ($B)(($V)bits + 128.0f) - (134 << 23), code);
+            code = @select:i32(x != x, @splat:i32(0x7f), @minnum:i32(code, @splat:i32(0x7c)));
+            return ($R)@truncate:u8(code | (($B)x >> 24 & 0x80));
+        }""",
+    ("widen", DType.float8_e4m3fn): """
+        $V $F($R x) {  // as the float16 with the same digits, whose exponent is 8 too low
+            $H bits = __builtin_convertvector(x, $H), magnitude = bits & 0x7f;
+            return @widen:f16((bits & 0x80) << 8 | magnitude << 7 | ($H)(magnitude == 0x7f)) * 256.0f;
+        }""",
+    ("narrow", DType.float8_e4m3fn): """
+        $R $F($V x) {  // to nearest, ties to even, and at most 448
+            $B bits = ($B)x & 0x7fffffff;
+            $B code = (bits - (120 << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+            // Adding 2^14 leaves the multiple of 2^-9 in the low bits, correctly rounded.
+            code = @select:i32(bits < 121 << 23, ($B)(($V)bits + 0x1p14f) - (141 << 23), code);
+            code = @select:i32(x != x, @splat:i32(0x7f), @minnum:i32(code, @splat:i32(0x7e)));
+            return ($R)@truncate:u8(code | (($B)x >> 24 & 0x80));
+        }""",
 }
 
 
@@ -216,6 +211,11 @@ class Library:
         self._types.setdefault(vector.name, definition)
         return vector.name
 
+    def shuffled(self, vector: Vector, first: str, second: str, lanes: Sequence[int]) -> str:
+        """Those lanes of two vectors, where the second's are counted after the first's."""
+        numbers = self.type(vector.of(_INTEGER_OF_BITS[vector.register.bits]))
+        return f"SHUFFLE({numbers}, {first}, {second}, {', '.join(map(str, lanes))})"
+
     def call(self, helper: str, vector: Vector, *arguments: str) -> str:
         return f"{self._function(helper, vector)}({', '.join(arguments)})"
 
@@ -224,10 +224,10 @@ class Library:
         if name not in self._helpers:
             template = dedent(_template(helper, vector)).strip()
             text = self._expand(template, name, vector)
-            if special := _X86_HELPERS.get((helper, vector.dtype, vector.lanes)):
+            if special := SPECIALS.get((helper, vector.dtype, vector.lanes)):
                 header, _, rest = text.partition("{")
-                body = self._expand(special[1], name, vector)
-                condition = f"#if defined({special[0]}) && !defined(__clang__)"
+                body = self._expand(special.body, name, vector)
+                condition = f"#if {special.condition}"
                 text = f"{header}{{\n{condition}\n    {body}\n#else\n    {rest[:-1].strip()}\n#endif\n}}"
             self._helpers[name] = f"INLINE {text}"
         return name
@@ -241,6 +241,8 @@ class Library:
             "M": lambda: self.type(vector.of(DType.bool)),
             "R": lambda: self.memory_type(vector),
             "I": lambda: self.memory_type(vector.of(_INTEGER_OF_BITS[vector.dtype.bits])),
+            "H": lambda: self.memory_type(vector.of(DType.float16)),
+            "W": lambda: self.memory_type(Vector(DType.int16, 2 * count)),
             "S": lambda: C_TYPES[vector.dtype],
             "E": lambda: C_TYPES[vector.register],
             "N": lambda: str(count),

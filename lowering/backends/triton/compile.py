@@ -39,7 +39,7 @@ _EMPTY = Launch("nothing", "@triton.jit\ndef nothing():\n    pass\n", (), (1, 1,
 _POINTER_TYPES = {
     DType.bool: "*i1", DType.uint8: "*u8", DType.int8: "*i8", DType.int16: "*i16", DType.int32: "*i32",
     DType.int64: "*i64", DType.float16: "*fp16", DType.bfloat16: "*bf16", DType.float32: "*fp32",
-    DType.float64: "*fp64",
+    DType.float64: "*fp64", DType.float8_e4m3fn: "*fp8e4nv", DType.float8_e5m2: "*fp8e5",
 }  # fmt: skip
 
 

@@ -44,6 +44,7 @@ from torch_autosched.lowering.codegen.masked_steps import unmasked_guards, unmas
 from torch_autosched.lowering.codegen.plan import For, KernelPlan, Statement, Step, statements_in
 from torch_autosched.lowering.codegen.writer import bare
 from torch_autosched.lowering.errors import LoweringError
+from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.ir.expr import (
     Buffer,
     IndexValue,
@@ -311,7 +312,8 @@ class KernelEmitter:
         if block.annotations.get("tma_loads"):
             outside = (load for load in loads(statement.value) if not self._kernel.writers(load.buffer))
             boxes = self._boxes(statement, outside, "tma_loads")
-        return TileWriter(self._scope, statement.tile, held, boxes, eviction, statement.guards + statement.term_guards)
+        active = statement.guards + statement.term_guards
+        return TileWriter(self._scope, statement.tile, held, boxes, eviction, active, is_product(block.compute))
 
     def _boxes(self, statement: Statement, accesses: Iterable[Load], key: str) -> dict[Load, Box]:
         if not self._gpu.has_tma:

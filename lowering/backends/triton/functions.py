@@ -8,10 +8,16 @@ from math import prod
 
 from torch_autosched.lowering.backends.triton.emit import KernelEmitter
 from torch_autosched.lowering.backends.triton.gpus import gpu_of
-from torch_autosched.lowering.backends.triton.limits import MAX_GRID, check_annotations, launch_option, split_grid
+from torch_autosched.lowering.backends.triton.limits import (
+    MAX_GRID,
+    check_annotations,
+    check_types,
+    launch_option,
+    split_grid,
+)
 from torch_autosched.lowering.backends.triton.reductions import COMBINERS, sums_products_into_a_matrix
 from torch_autosched.lowering.backends.triton.scans import LOGADDEXP
-from torch_autosched.lowering.backends.triton.tiles import Scope
+from torch_autosched.lowering.backends.triton.tiles import TO_E5M2, Scope
 from torch_autosched.lowering.codegen.lowered import Descriptor, Launch, Lowered
 from torch_autosched.lowering.codegen.plan import KernelPlan
 from torch_autosched.lowering.codegen.stages import Stage
@@ -22,13 +28,14 @@ from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.ir.nest import Nest
 
 HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
-_HELPERS = {**COMBINERS, "logaddexp": LOGADDEXP}
+_HELPERS = {**COMBINERS, "logaddexp": LOGADDEXP, "to_e5m2": TO_E5M2}
 _RESERVED = (*keyword.kwlist, *_HELPERS, "triton", "tl", "libdevice", "range", "float", "interpreter_semantic")
 _FLUSHED_BY_THE_LIBRARY = frozenset((*TO_WHOLE_NUMBERS, "fmod", "sqrt", "erf", *TRANSCENDENTAL)) - {"exp", "exp2"}
 
 
 def lower(nest: Nest, stage: Stage) -> Lowered:
     check_annotations(nest)
+    check_types(nest)
     functions = [_Function(kernels, nest) for kernels in stage.launches]
     scratch = stage.workspaces(buffer for f in functions for emitter in f.emitters for buffer in emitter.stored)
     buffers = stage.inputs + stage.outputs + scratch

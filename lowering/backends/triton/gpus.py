@@ -42,6 +42,10 @@ class Gpu:
         return max(flops / self.peak_flops, bytes_moved / self.memory_bytes_per_s) * 1e6
 
     @property
+    def has_float8(self) -> bool:
+        return self.capability >= 89
+
+    @property
     def has_tma(self) -> bool:
         return self.capability >= 90
 

@@ -191,6 +191,7 @@ def interpreting(function: Callable[..., Any], repairs: Repairs) -> Iterator[Non
         patches.set_attr(_builder, "get_all_ones_value", repairs.all_ones)
         wrap(interpreter, "_patch_lang_tensor", _patch_tensor)
         wrap(_builder, "cast_impl", repairs.cast)
+        patches.set_attr(_builder, "create_fp_to_fp", lambda source, target, _: _builder.cast_impl(source, target))
         wrap(_builder, "create_dot", repairs.dot)
         wrap(_builder, "binary_op", repairs.binary)
         wrap(_builder, "create_masked_load", repairs.load)

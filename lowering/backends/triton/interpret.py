@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
-from torch_autosched.lowering.backends.triton import internals
+from torch_autosched.lowering.backends.triton import float8, internals
 from torch_autosched.lowering.backends.triton.compile import LANGUAGE_LOCK, python_function, size_bits
+from torch_autosched.lowering.backends.triton.tiles import TYPE_NAMES
 from torch_autosched.lowering.codegen.lowered import Descriptor, Lowered
 from torch_autosched.lowering.errors import AutoschedError, PositionError
 from torch_autosched.lowering.ir.dtype import DType
@@ -81,7 +82,7 @@ def _integer(value: int, dtype: str) -> Any:
 
 
 def _pointer(address: int, dtype: DType) -> Any:
-    pointer_type = tl.pointer_type(tl.int1 if dtype is DType.bool else getattr(tl, dtype.name))
+    pointer_type = tl.pointer_type(getattr(tl, TYPE_NAMES.get(dtype, dtype.name)))
     return tl.tensor(internals.Handle(np.array([address], dtype=np.uint64), pointer_type), pointer_type)
 
 
@@ -106,7 +107,9 @@ def _elementwise(function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def _widened(handle: Any) -> Any:
-    """The interpreter keeps bfloat16 as raw bits, and would compute on those."""
+    """The interpreter keeps bfloat16 and float8 as raw bits, and would compute on those."""
+    if handle.dtype.scalar.is_fp8():
+        return internals.Handle(float8.decoded(handle.data, handle.dtype.scalar.name), tl.float32)
     if handle.dtype.scalar != tl.bfloat16:
         return handle
     return internals.Handle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -114,6 +117,8 @@ def _widened(handle: Any) -> Any:
 
 def _cast(original: Callable[..., Any], source: Any, target: Any) -> Any:
     source = _widened(source)
+    if target.scalar.is_fp8():
+        return internals.Handle(float8.encoded(source.data, target.scalar.name), target.scalar)
     if target.scalar != tl.bfloat16:
         return original(source, target)
     values = source.data.astype(np.float32)  # round to nearest even, where the interpreter truncates

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
+from torch_autosched.lowering.backends.triton.gpus import gpu_of
 from torch_autosched.lowering.backends.triton.specialising import check_specialised
 from torch_autosched.lowering.codegen.plan import For, KernelPlan, Statement, Step
 from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.approximation import may_approximate
+from torch_autosched.lowering.ir.expr import nodes
 from torch_autosched.lowering.ir.index import Var, less_than, next_power_of_two
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.tree import Loop, walk
@@ -97,3 +99,10 @@ def outer_loops(statement: Statement) -> Sequence[For]:
             "its reduction; vectorize that loop or reorder it outwards"
         )
     return statement.loops[:depth]
+
+
+def check_types(nest: Nest) -> None:
+    gpu, computes = gpu_of(nest.target), nest.program.computes
+    values = (value for compute in computes for value in (compute.store, *nodes(compute.body)))
+    if not gpu.has_float8 and any(value.dtype.is_float8 for value in values):
+        raise LoweringError(f"{gpu.arch} has no instructions for PyTorch's float8 types")

@@ -17,6 +17,7 @@ from torch_autosched.lowering.ir.program import identity
 
 # A dot's total would take as many registers again. cuBLAS too adds all of such a depth in a row.
 _LONGEST_DOT, _LONGEST_HALF_DOT = 1 << 14, 1 << 16
+_MOST_IMPRECISE_TERMS = 128  # of float8, that tensor cores add up before float32 arithmetic takes over
 COMBINERS = {
     f"{name}_or_nan": f"@triton.jit\ndef {name}_or_nan(a, b):\n    return {operation(name, DType.float32, 'a', 'b')}\n"
     for name in ("max", "min")
@@ -55,8 +56,8 @@ def blocks_of_sum(statement: Statement, precision: str) -> Blocks | None:
 
 def _most_dots_in_a_row(statement: Statement, precision: str) -> int:
     (depth,) = (var.extent for var in statement.tile if var in statement.reduce_vars)
-    is_half = all(narrowest(factor).dtype.is_half for factor in written_factors(statement.value) or ())
-    return max(1, (_LONGEST_HALF_DOT if is_half or precision == "tf32" else _LONGEST_DOT) // depth)
+    is_narrow = all(narrowest(factor).dtype.only_stores for factor in written_factors(statement.value) or ())
+    return max(1, (_LONGEST_HALF_DOT if is_narrow or precision == "tf32" else _LONGEST_DOT) // depth)
 
 
 def dot_of(statement: Statement, tiles: TileWriter) -> Intrinsic | None:
@@ -88,7 +89,9 @@ def dot_product(
     if accumulator:
         arguments.append(accumulator.text)
     if dot.operand is DType.float32:
-        arguments.append(f'input_precision="{precision}"')
+        arguments.append(f'input_precision="{"tf32" if precision == "tf32" else "ieee"}"')
+    if dot.operand.is_float8 and precision != "fast_float8":
+        arguments.append(f"max_num_imprecise_acc={min(k.extent, _MOST_IMPRECISE_TERMS)}")
     if dot.accumulator is not DType.float32:
         arguments.append(f"out_dtype={type_name(dot.accumulator)}")
     return Tile(f"tl.dot({', '.join(arguments)})", (m, n))

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch_autosched.lowering.backends.triton.descriptors import Box
+from torch_autosched.lowering.backends.triton.repeats import Repeats, as_repeats
 from torch_autosched.lowering.codegen.bounds import as_guards
 from torch_autosched.lowering.codegen.lowered import Descriptor
 from torch_autosched.lowering.codegen.writer import Writer, bare
@@ -50,6 +51,14 @@ _FLOAT32_CALLS = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
 _FAST_CALLS = {"div": "({} / {})", "sqrt": "tl.sqrt({})"}
 _TRAP = "{ .reg .pred out_of_range; setp.eq.u32 out_of_range, $1, 0; @out_of_range trap; }"  # if its operand is 0
 _LONGEST_INLINE = 60
+TYPE_NAMES = {DType.bool: "int1", DType.float8_e4m3fn: "float8e4nv", DType.float8_e5m2: "float8e5"}  # that differ
+TO_E5M2 = """\
+@triton.jit
+def to_e5m2(x):
+    # A GPU's own conversion stops at the largest finite value, and PyTorch's overflows.
+    bits = x.to(tl.float8e5).to(tl.uint8, bitcast=True)
+    return tl.where(tl.abs(x) >= 61440.0, bits & 0x80 | 0x7C, bits).to(tl.uint8).to(tl.float8e5, bitcast=True)
+"""
 
 
 @dataclass(frozen=True)
@@ -69,7 +78,7 @@ class Tile:
 
 
 def type_name(dtype: DType) -> str:
-    return "tl.int1" if dtype is DType.bool else f"tl.{dtype}"
+    return f"tl.{TYPE_NAMES.get(dtype, dtype)}"
 
 
 def shape_of(dims: Sequence[Var]) -> tuple[int, ...]:
@@ -95,8 +104,10 @@ def operation(name: str, dtype: DType, *operands: str) -> str:
 def convert(text: str, source: DType, target: DType) -> str:
     if source is target:
         return text
-    if (source.is_half or target.is_half) and DType.float32 not in (source, target):
+    if (source.only_stores or target.only_stores) and DType.float32 not in (source, target):
         return convert(convert(text, source, DType.float32), DType.float32, target)
+    if target is DType.float8_e5m2:
+        return f"to_e5m2({bare(text)})"
     if target is DType.bool:
         return f"({text} != 0)"
     if source.is_float and not target.is_float and target.bits < 32:
@@ -127,12 +138,13 @@ class TileWriter:
         boxes: Mapping[Load, Box] | None = None,
         eviction: Mapping[Load, str] | None = None,
         active: Sequence[Guard] = (),
+        is_a_product: bool = False,
     ) -> None:
         """`held` loads are in registers already, and those in `boxes` go through a descriptor.
 
         Where the `active` guards fail, lanes hold anything, and so their positions go unchecked.
         """
-        self._active = active
+        self._active, self._is_a_product = active, is_a_product
         self._scope, self._out, self._wide = scope, scope.out, scope.wide
         self._tile = tile
         self.held = held or {}
@@ -222,7 +234,12 @@ class TileWriter:
                 "where",
                 (test, Load() as load, Const() as fill) | (test, Op("cast", (Load() as load,)), Const() as fill),
             ):
-                is_plain = load.dtype.is_float and load not in self.held and load not in self._boxes
+                is_plain = (
+                    load.dtype.is_float
+                    and not load.dtype.is_float8
+                    and load not in self.held
+                    and load not in self._boxes
+                )
                 is_its_mask = set(as_guards(test) or [None]) <= set(self._bounds(load))
                 return (load, fill) if is_plain and is_its_mask and math.isinf(fill.value) else None
         return None
@@ -259,10 +276,29 @@ class TileWriter:
                 text += f".reshape{shape_of(box.dims)}"
             return Tile(self.assign(load.buffer.name, text), box.dims).within(frame)
         bounds = self._bounds(load)
+        fill = "0.0" if load.dtype.is_float8 else fill  # Triton converts no integer to these
+        dims = self.frame(_address_vars(load, bounds))
+        if self._is_a_product and not shift and (repeats := as_repeats(load.offset, bounds, dims)):
+            spread = repeats.spread(self._load_distinct(load, repeats, fill), shape_of(dims))
+            return Tile(self.assign(load.buffer.name, spread), dims).within(frame)
         options = f", mask={self.mask(bounds, frame)}, other={fill}" if bounds else ""
         if load in self._eviction:
             options += f', eviction_policy="{self._eviction[load]}"'
         return self.assign(load.buffer.name, f"tl.load({self.address(load, bounds, frame)}{shift}{options})")
+
+    def _load_distinct(self, load: Load, repeats: Repeats, fill: str) -> str:
+        for dim in repeats.dims:
+            widen = ".to(tl.int64)" if self._wide else ""
+            self._out.line(f"{self._out.name(dim, dim.name)} = tl.arange(0, {dim.extent}){widen}")
+        distinct, pointer = (
+            TileWriter(self._scope, repeats.dims),
+            self._out.name(load.buffer, f"{load.buffer.name}_ptr"),
+        )
+        address = f"{pointer} + ({distinct.index(repeats.offset, repeats.dims)})"
+        if not repeats.offset.vars.issuperset(repeats.dims):
+            address += f" + tl.zeros({shape_of(repeats.dims)}, tl.int32)"
+        options = f", mask={distinct.mask(repeats.guards, repeats.dims)}, other={fill}" if repeats.guards else ""
+        return self.assign(f"{load.buffer.name}_distinct", f"tl.load({address}{options})")
 
     def store(self, place: Load | Gather, value: Tile, guards: Sequence[Guard]) -> None:
         access = accessed(place)

@@ -18,13 +18,15 @@ from torch_autosched.lowering.ir.approximation import APPROXIMATED
 from torch_autosched.lowering.ir.contraction import as_contraction, reuses_a_factor
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import TO_WHOLE_NUMBERS, Load, Op, nodes
-from torch_autosched.lowering.ir.program import Compute
+from torch_autosched.lowering.ir.program import FLOAT8_PRECISIONS, Compute
 from torch_autosched.lowering.runtime.launcher import torch_dtype
 
 _FUNCTION_ROUNDINGS = 8  # four units in the last place
 _APPROXIMATE_ROUNDINGS = 4  # two such units, as PTX promises of its fast division
 _SUM_ROUNDINGS, _PRODUCT_ROUNDINGS, _NARROW_PRODUCT_ROUNDINGS = 1 << 8, 1 << 12, 1 << 16
 _TF32_ERROR = 2.0**-10  # tensor cores truncate
+_LARGEST_E4M3 = 448
+_FLOAT8_STEP, _FLOAT8_STEP_ERROR = 32, 2.0**-12  # tensor cores add so many terms at once, and keep some 13 bits
 _MONOTONIC: dict[str, Callable[..., Tensor]] = {
     name: getattr(torch, name)
     for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "erf", "sqrt", "floor", "ceil")
@@ -47,7 +49,7 @@ class Bounded(NamedTuple):
 
 
 class PartialSum(NamedTuple):
-    """Some of the products in a floating-point sum. The bound can be given only once all of them are in."""
+    """Some of the products in a sum. The bound can be given only once all of them are in."""
 
     total: Tensor
     magnitude: Tensor  # the sum of their absolute values
@@ -65,11 +67,15 @@ class PartialSum(NamedTuple):
             inherited = inherited + contract(b.error, a.value.abs())
         return PartialSum(total, magnitude, inherited, _is_small_integers(a) and _is_small_integers(b))
 
-    def bounded(self, length: int, roundings: int, dtype: DType, is_tf32: bool) -> Bounded:
+    def bounded(self, length: int, roundings: int, dtype: DType, precision: str) -> Bounded:
         """For `length` terms, each rounded so many times. Tensor cores may truncate, which doubles each error."""
-        relative = 2 * (roundings + 1) * _roundoff(dtype) + (3 * _TF32_ERROR if is_tf32 else 0)
+        if not dtype.is_float:  # of bytes, which float64 adds exactly
+            return Bounded(self.total.long().to(torch_dtype(dtype)), self.inherited.nan_to_num(torch.inf, torch.inf))
+        relative = 2 * (roundings + 1) * _roundoff(dtype) + (0 if precision == "ieee" else 3 * _TF32_ERROR)
+        if precision == "fast_float8":
+            relative += length / _FLOAT8_STEP * _FLOAT8_STEP_ERROR
         rounding = relative * (self.magnitude + self.inherited) + length * _tiny(dtype)
-        if self.is_of_small_integers:  # they add exactly
+        if self.is_of_small_integers and precision not in FLOAT8_PRECISIONS:  # they add exactly
             rounding = rounding.masked_fill(self.magnitude * _roundoff(dtype) < 1, 0)
         return _settled(self.total, self.inherited + rounding, dtype)
 
@@ -79,7 +85,7 @@ def roundings_per_term(compute: Compute, precision: str) -> int:
     length = prod(axis.extent for axis in compute.reduce_axes)
     if not (reuses_a_factor(compute) or as_contraction(compute)):
         return min(length, _SUM_ROUNDINGS)
-    is_narrow = precision == "tf32" or any(node.dtype.is_half for node in nodes(compute.body))
+    is_narrow = precision == "tf32" or any(node.dtype.only_stores for node in nodes(compute.body))
     return min(length, _NARROW_PRODUCT_ROUNDINGS if is_narrow else _PRODUCT_ROUNDINGS)
 
 
@@ -132,10 +138,18 @@ def _spread(function: Callable[..., Tensor], operands: Sequence[Bounded]) -> Bou
 def cast(x: Bounded, source: DType, target: DType) -> Bounded:
     if source is target or (source.is_float and target.is_float and target.bits > source.bits):
         return x
+    if not source.is_float and target.is_float8:
+        return cast(Bounded(x.value.double(), x.error), DType.float32, target)
     if not source.is_float or target is DType.bool:
         doubt = x.error if not source.is_float else (x.error >= x.value.abs()) & (x.error > 0)
         return Bounded(widened(x.value.to(torch_dtype(target))), doubt.double())
-    return _spread(lambda value: widened((value.float() if target.is_half else value).to(torch_dtype(target))), [x])
+    return _spread(partial(_rounded_to, target), [x])
+
+
+def _rounded_to(dtype: DType, value: Tensor) -> Tensor:
+    if dtype is DType.float8_e4m3fn:  # not every release of PyTorch saturates
+        value = value.clamp(-_LARGEST_E4M3, _LARGEST_E4M3)
+    return widened((value.float() if dtype.only_stores else value).to(torch_dtype(dtype)))
 
 
 def apply(node: Op, operands: Sequence[Bounded], approximates: bool = False) -> Bounded:
@@ -160,6 +174,8 @@ def apply(node: Op, operands: Sequence[Bounded], approximates: bool = False) -> 
         value, doubt = _EXACT[name](*(x.value for x in operands)), a.error + b.error
         if name in ("add", "sub") and dtype is DType.int64:  # such as a position among near ties
             return Bounded(value, doubt)
+        if name in ("add", "sub", "mul") and doubt.any():
+            return Bounded(value, _integer_error(name, a, b, dtype))
         is_close = (a.value - b.value).abs() <= doubt if dtype.is_float else torch.ones_like(value, dtype=torch.bool)
         worst = 1.0 if node.dtype is DType.bool else torch.inf
         return Bounded(value, torch.zeros_like(value, dtype=torch.float64).masked_fill(is_close & (doubt > 0), worst))
@@ -186,6 +202,13 @@ def apply(node: Op, operands: Sequence[Bounded], approximates: bool = False) -> 
         rounding = rounding.masked_fill((error == 0) & (value == value.round()) & (value.abs() < 1 << 24), 0)
     settled = _settled(value, error + rounding, dtype)
     return Bounded(settled.value, settled.error.masked_fill(error.isinf(), torch.inf))
+
+
+def _integer_error(name: str, a: Bounded, b: Bounded, dtype: DType) -> Tensor:
+    """A tie in rounding leaves an integer one off, and it stays near unless it may wrap around."""
+    value, error = _spread(_EXACT[name], [Bounded(x.value.double(), x.error) for x in (a, b)])
+    low, high = dtype.limits
+    return error.masked_fill((error > 0) & ((value - error < low) | (value + error > high)), torch.inf)
 
 
 def _remainder(a: Bounded, b: Bounded) -> Bounded:

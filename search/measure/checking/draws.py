@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.ir.program import Program
@@ -76,8 +77,17 @@ def _distinct(buffer: Buffer, tensor: Tensor) -> Tensor:
     return tensor[tuple(slice(None) if stride else slice(1) for stride in buffer.strides)]
 
 
+def _may_be_quantised(buffer: Buffer, program: Program) -> bool:
+    """Then all its bits are drawn. Small values would hide an instruction that saturates, or a misplaced 4 bits."""
+    is_shifted = any("shr" in compute.operations and buffer in compute.reads for compute in program.computes)
+    holds_weights = buffer.dtype.is_quantised or (buffer.dtype is DType.int32 and is_shifted)
+    return holds_weights and any(map(is_product, program.computes))
+
+
 def _integers(buffer: Buffer, program: Program, count: int, rng: torch.Generator) -> Tensor:
     low, high = {DType.bool: (0, 2), DType.uint8: (0, 17)}.get(buffer.dtype, (-8, 9))
+    if _may_be_quantised(buffer, program):
+        low, high = int(buffer.dtype.limits[0]), int(buffer.dtype.limits[1]) + 1
     allowed = program.allowed_values().get(buffer)
     if buffer.name in program.trusted_positions:
         low, high = 0, program.trusted_positions[buffer.name]

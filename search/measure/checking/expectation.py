@@ -34,8 +34,8 @@ class Expectation:
         self._is_sampled = checked < prod(buffer.shape)
 
         # One allocation, since many small ones would pin the allocator's blocks between them.
-        source, capacity = reference(), min(checked, room // (2 * buffer.dtype.bytes))
-        dtype = torch.uint8 if buffer.dtype is DType.bool else torch_dtype(buffer.dtype)
+        dtype = _comparable_type(buffer.dtype)
+        source, capacity = reference(), min(checked, room // (2 * dtype.itemsize))
         free = torch.empty(2, capacity, dtype=dtype, device=source.device)
         self.bytes, decisive = free.nbytes, 0.0
         for box in (part for large in boxes for part in source.slices(buffer, large)):
@@ -55,7 +55,8 @@ class Expectation:
         return all(limits for _, limits in self._slices)
 
     def difference(self, actual: Tensor, ignored: Tensor | None = None) -> str | None:
-        actual = actual.view(torch.uint8) if actual.dtype == torch.bool else actual
+        dtype = _comparable_type(self._buffer.dtype)
+        actual = actual.view(dtype) if actual.dtype == torch.bool else actual.to(dtype)
         suspects = [(box, None) for box in _suspects(actual)] if self._is_sampled else []
         reference = self._reference() if suspects or not self.is_kept_whole else None
         for box, limits in (*self._slices, *suspects):
@@ -70,6 +71,11 @@ class Expectation:
         return None
 
 
+def _comparable_type(dtype: DType) -> torch.dtype:
+    """It holds the same values, and PyTorch can order them."""
+    return torch.float16 if dtype.is_float8 else torch.uint8 if dtype is DType.bool else torch_dtype(dtype)
+
+
 def _limits(expected: Bounded, dtype: DType) -> Limits:
     value, error = expected
     if not dtype.is_float:
@@ -77,8 +83,7 @@ def _limits(expected: Bounded, dtype: DType) -> Limits:
         value, width = value.long(), error.clamp(max=_EXACT_INTEGERS).long()
         low = torch.minimum(value - width, value).clamp(min=least).masked_fill(error >= _EXACT_INTEGERS, least)
         high = torch.maximum(value + width, value).clamp(max=greatest).masked_fill(error >= _EXACT_INTEGERS, greatest)
-        stored = torch.uint8 if dtype is DType.bool else torch_dtype(dtype)
-        return low.to(stored), high.to(stored)
+        return low.to(_comparable_type(dtype)), high.to(_comparable_type(dtype))
     error = error.nan_to_num(0, torch.inf)
     low, high = _rounded(value - error, dtype, towards=torch.inf), _rounded(value + error, dtype, towards=-torch.inf)
     return low.masked_fill(error.isinf(), -torch.inf), high.masked_fill(error.isinf(), torch.nan)
@@ -86,7 +91,7 @@ def _limits(expected: Bounded, dtype: DType) -> Limits:
 
 def _rounded(limit: Tensor, dtype: DType, towards: float) -> Tensor:
     """In one direction, so that storing a limit never loosens it."""
-    nearest = limit.to(torch_dtype(dtype))
+    nearest = limit.to(_comparable_type(dtype))
     is_looser = nearest < limit if towards > 0 else nearest > limit
     return torch.where(is_looser, nearest.nextafter(nearest.new_full((), towards)), nearest)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_autosched.lowering.ir.approximation import may_approximate
-from torch_autosched.lowering.ir.contraction import written_factors
+from torch_autosched.lowering.ir.contraction import summed_factors, written_factors
 from torch_autosched.lowering.ir.expr import Buffer, Const, Expr, Gather, IndexValue, Load, Op, nodes, operands
 from torch_autosched.lowering.ir.index import Div, Index, Scaled, Var
 from torch_autosched.lowering.ir.program import Compute, Program
@@ -123,8 +123,8 @@ class Reference:
     def _finished(self, compute: Compute, box: Box, result: Bounded | PartialSum) -> Bounded:
         if isinstance(result, PartialSum):
             length = prod(axis.extent for axis in compute.reduce_axes)
-            is_tf32 = self._precision == "tf32" and written_factors(compute.body) is not None
-            result = result.bounded(length, roundings_per_term(compute, self._precision), compute.body.dtype, is_tf32)
+            precision = self._precision if written_factors(compute.body) else "ieee"
+            result = result.bounded(length, roundings_per_term(compute, self._precision), compute.body.dtype, precision)
         result = cast(result, compute.body.dtype, compute.output.dtype)
         return Bounded(*(part.expand([len(side) for side in box]) for part in result))
 
@@ -192,6 +192,9 @@ class _Evaluator:
             a, b = (
                 map(self._value, pair) if (pair := written_factors(compute.body)) else (self._value(compute.body), one)
             )
+            return PartialSum.of(a, b, self._contract)
+        if pair := summed_factors(compute):
+            a, b = (Bounded(value.double(), error) for value, error in map(self._value, pair))
             return PartialSum.of(a, b, self._contract)
         value, error = self._value(compute.body)
         if compute.reducer is None:

@@ -9,7 +9,7 @@ from itertools import product
 from math import gcd, prod
 from typing import NamedTuple
 
-from torch_autosched.lowering.ir.contraction import written_factors
+from torch_autosched.lowering.ir.contraction import summed_factors
 from torch_autosched.lowering.ir.expr import Buffer, Expr, Load, free_vars, nodes, operands
 from torch_autosched.lowering.ir.index import Div, Index, Mod, Var
 from torch_autosched.lowering.ir.program import Compute, Program
@@ -181,7 +181,7 @@ def _hull(sides: Sequence[range]) -> range:
 
 def _shortened(compute: Compute, region: Region) -> tuple[Compute, Region]:
     """Of a product, only as many terms as one piece should take."""
-    if compute.reducer != "add" or not written_factors(compute.body):
+    if not summed_factors(compute):
         return compute, region
     shorter, room = dict(region), _TERMS_IN_A_PIECE
     for axis in reversed(compute.reduce_axes):
@@ -192,7 +192,7 @@ def _shortened(compute: Compute, region: Region) -> tuple[Compute, Region]:
 
 def _working_bytes(compute: Compute, region: Region) -> int:
     """What evaluating its body takes. A sum of products is contracted from its factors, and never formed."""
-    pair = written_factors(compute.body) if compute.reducer == "add" else None
+    pair = summed_factors(compute)
     spans = [(free_vars(factor) | set(compute.reduce_axes)) for factor in pair] if pair else [set(compute.all_axes)]
     sizes = [prod(len(region[axis]) for axis in span) for span in (*spans, compute.axes)]
     largest = sum(sizes) * 2 // 3 if pair else max(sizes)

@@ -6,7 +6,7 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from torch_autosched.lowering.ir.contraction import written_factors
+from torch_autosched.lowering.ir.contraction import summed_factors
 from torch_autosched.lowering.ir.expr import Buffer
 from torch_autosched.lowering.ir.program import Program
 from torch_autosched.lowering.ir.target import HOST
@@ -35,7 +35,7 @@ def boxes_to_check(program: Program, output: Buffer, device_type: str) -> list[B
         total = 0.0
         for step, region in slicer.work(compute, region_of(compute, box)):
             if step.points > _LEAST_REUSE * largest:
-                is_contracted = step.reducer == "add" and written_factors(step.body)
+                is_contracted = summed_factors(step)
                 total += prod(map(len, region.values())) / (allowance.products_for_a_point if is_contracted else 1)
         return total
 

@@ -14,14 +14,12 @@ from math import prod
 from typing import Literal, NamedTuple
 
 from torch_autosched.lowering.backends.cpu.hardware import cpu_of
-from torch_autosched.lowering.backends.cpu.pairs import BFLOAT16_PAIRS
-from torch_autosched.lowering.ir.contraction import as_contraction, narrowest, operands_of_product
-from torch_autosched.lowering.ir.expr import Load
+from torch_autosched.lowering.ir.contraction import as_contraction
 from torch_autosched.lowering.ir.index import ceil_div
 from torch_autosched.lowering.ir.tree import Block
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
-from torch_autosched.search.rules.contraction import Depth, MatmulLoops, fastest_instruction, matmul_loops
+from torch_autosched.search.rules.contraction import Depth, MatmulLoops, matmul_loops
 from torch_autosched.search.rules.steps import (
     SharedChoices,
     attach_epilogue,
@@ -32,6 +30,7 @@ from torch_autosched.search.rules.steps import (
     parallelize,
 )
 from torch_autosched.search.rules.traits import by_stride, is_frozen, is_untouched, largest_load
+from torch_autosched.search.rules.unpacking import unpacks
 from torch_autosched.search.targets.cpu.register_tiles import (
     BLOCK_ELEMENTS,
     register_tile,
@@ -39,6 +38,8 @@ from torch_autosched.search.targets.cpu.register_tiles import (
 )
 from torch_autosched.search.targets.cpu.threads import THREADED_WORK
 from torch_autosched.search.targets.cpu.twins import with_twin
+from torch_autosched.search.targets.cpu.unpacking import WHOLE_GROUPS, packed_factor, unpack_along_terms, unpacking_copy
+from torch_autosched.search.targets.cpu.words import dot_for, suit_the_signs
 
 _SHORTEST_DEPTH = 128  # fewer steps do not pay for storing a register tile
 _USUAL_DEPTH = (
@@ -84,7 +85,9 @@ class TileContraction:
     def apply(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
         if not as_contraction(sch.get(block).compute):
             return [sch]
-        blocks = filter(None, with_twin(sch, block))
+        blocks = list(filter(None, with_twin(sch, block)))
+        if len(blocks) == 1:
+            suit_the_signs(sch, block)
         products = [loops for product in blocks if (loops := matmul_loops(sch, product, _choose_depth))]
         return [_build(sch.copy(), products, form) for form in _forms(sch, products[0], len(products) > 1)]
 
@@ -102,6 +105,9 @@ def _forms(sch: Schedule, loops: MatmulLoops, has_twin: bool) -> list[_Form]:
     for lanes, rows in sorted([(loops.n, loops.m), (loops.m, loops.n)], key=lambda pair: _cost(sch, loops, *pair)):
         # The factor that is larger goes in the outer loop, so that it is read from memory once.
         form = _Form(lanes, rows, extent(sch, rows) > extent(sch, lanes), "panel", epilogue_per_tile=False)
+        if packed := packed_factor(sch, loops.block):  # each strip of it is unpacked once, in the outer loop
+            forms.append(replace(form, rows_outer=packed.position in _along(sch, loops.block, rows)))
+            continue
         if _can_pack_once(sch, loops.block, lanes):
             form = replace(form, packing="once", rows_outer=False)
         if form.packing == "panel" and not has_twin and _crosses_memory(sch, loops, lanes, rows, _FAR_APART):
@@ -147,27 +153,6 @@ def _can_pack_once(sch: Schedule, block: BlockRV, lanes: LoopRV) -> bool:
     return is_one_axis and all(buffer.name in sch.state.program.frozen for buffer in reads)
 
 
-def _can_pair(sch: Schedule, loops: MatmulLoops, form: _Form) -> bool:
-    """Whether a dot instruction can take two steps along K at once: both factors must hold them side by side."""
-    compute = sch.get(loops.block).compute
-    if not cpu_of(sch.state.target).multiplies_pairs or fastest_instruction(sch, loops.block) is not BFLOAT16_PAIRS:
-        return False
-    if not all(isinstance(narrowest(factor), Load) for factor in operands_of_product(compute.body) or ()):
-        return False
-    innermost = by_stride(compute.reduce_axes, largest_load(compute))[-1]
-    repacked = _along(sch, loops.block, form.lanes) if form.packing == "once" else []
-    as_stored = [load for position, load in enumerate(compute.loads) if position not in repacked]
-    return (
-        form.packing != "none"
-        and not (loops.inner_depth or compute.domain or innermost.extent % 2)
-        and sch.get(loops.k).var in sch.get(loops.block).bindings[innermost].vars
-        and all(load.offset.stride(innermost) == 1 for load in as_stored)
-        and all(
-            isinstance(step, int) and (step == 1 or step % 2 == 0) for load in as_stored for step in load.buffer.steps
-        )
-    )
-
-
 def _stores_along(sch: Schedule, block: BlockRV, loop: LoopRV) -> bool:
     return sch.get(block).store.offset.stride(sch.get(loop).var) == 1
 
@@ -200,13 +185,15 @@ def _build(sch: Schedule, products: list[MatmulLoops], form: _Form) -> Schedule:
     scattered, direct = _is_scattered(sch, block, form.lanes), _stores_along(sch, block, form.lanes)
     along_lanes, along_rows = _along(sch, block, form.lanes), _along(sch, block, form.rows)
     widths, heights, width, rows = register_tile(sch, block, length, height)
-    is_paired = _can_pair(sch, loops, form)
-    if is_paired:
-        depth //= 2
+    dot = None if form.packing == "none" else dot_for(sch, loops, along_lanes if form.packing == "once" else [])
+    word = dot.depth if dot else 1
+    depth //= word
 
     taps = prod(extent(sch, loop) for loop in loops.inner_depth)
     usual_depth, block_elements = _DOUBLY_PACKED_DEPTH if form.packs_rows else _USUAL_DEPTH, BLOCK_ELEMENTS
     depth_block = depth if form.epilogue_per_tile else ceil_div(depth, ceil_div(depth * taps, usual_depth))
+    if packed_factor(sch, block):
+        depth_block = min(depth, ceil_div(depth_block, WHOLE_GROUPS) * WHOLE_GROUPS)
     panel_length = BLOCK_ELEMENTS // (depth_block * taps) if form.rows_outer else _USUAL_PANEL_LENGTH
     if form.packs_rows:
         is_summed_in_place = direct and compute.output in sch.state.program.outputs  # and not in a panel
@@ -233,15 +220,15 @@ def _build(sch: Schedule, products: list[MatmulLoops], form: _Form) -> Schedule:
     if form.packing == "once":
         for product, position in itertools.product(products, along_lanes):
             its_lanes = product.n if form.lanes is loops.n else product.m
-            _pack_once(sch, product, position, its_lanes, lane_count, is_paired)
-    k, *pair = sch.split(loops.k, [None, 2]) if is_paired else [loops.k]
+            _pack_once(sch, product, position, its_lanes, lane_count, word)
+    k, *in_a_word = sch.split(loops.k, [None, word]) if dot else [loops.k]
     lane_block, lane_tiles, lanes = split_in_three(sch, form.lanes, lane_count, width, lane_parts)
     row_block, row_tiles, unrolled = split_in_three(sch, form.rows, choose(sch, heights, rows), rows, row_parts)
     grid = [*loops.batch, row_block, lane_block] if form.keeps_its_rows else [*loops.batch, lane_block, row_block]
     tiles = [row_tiles, lane_tiles] if form.rows_outer else [lane_tiles, row_tiles]
     if form.epilogue_per_tile:
         pack_at, epilogue_at = grid[-1] if form.rows_outer else lane_tiles, tiles[-1]
-        sch.reorder(*grid, *tiles, *loops.outer_depth, k, *loops.inner_depth, unrolled, lanes, *pair)
+        sch.reorder(*grid, *tiles, *loops.outer_depth, k, *loops.inner_depth, unrolled, lanes, *in_a_word)
     else:
         sizes = {size // taps for size in _DEPTHS if 0 < size // taps < depth} | {
             depth_block,
@@ -249,7 +236,7 @@ def _build(sch: Schedule, products: list[MatmulLoops], form: _Form) -> Schedule:
         }
         k_block, k = sch.split(k, [None, choose(sch, sorted(sizes), depth_block)])
         pack_at, epilogue_at = k_block if form.rows_outer else lane_tiles, row_block
-        sch.reorder(*grid, *loops.outer_depth, k_block, *tiles, k, *loops.inner_depth, unrolled, lanes, *pair)
+        sch.reorder(*grid, *loops.outer_depth, k_block, *tiles, k, *loops.inner_depth, unrolled, lanes, *in_a_word)
 
     if compute.output in sch.state.program.outputs and (not direct or compute.output.dtype is not compute.body.dtype):
         sch.cache_write(block, 0, "local")
@@ -259,17 +246,27 @@ def _build(sch: Schedule, products: list[MatmulLoops], form: _Form) -> Schedule:
         _vectorize_epilogue(sch, loops_below(sch, epilogue, epilogue_at), form, direct)
     shared = SharedChoices(sch)
     for tiling in tilings:
+        packed = packed_factor(sch, tiling.block)
+        unpacked = packed and unpacking_copy(sch, tiling.block, packed)
+        if packed and unpacked and packed.position in along_rows:
+            unpack_along_terms(sch, unpacked, tiling.tiles, has_words=bool(dot))
         for position in along_lanes if form.packing == "panel" else []:
-            panel = _panel(sch, tiling.block, position, tiling.pack_at, with_prologue=not is_paired)
+            is_unpacked = packed and packed.position == position
+            if unpacked and is_unpacked and not (scattered[position] or dot):
+                sch.compute_at(panel := unpacked, tiling.pack_at)
+            else:
+                panel = _panel(sch, tiling.block, position, tiling.pack_at, with_prologue=not (dot or is_unpacked))
+                if unpacked and is_unpacked:
+                    unpack_along_terms(sch, unpacked, tiling.pack_at, has_words=bool(dot))
             outer = loops_below(sch, panel, tiling.pack_at)
-            for _ in (lanes, *pair):
+            for _ in (lanes, *in_a_word):
                 sch.vectorize(outer.pop())
             if scattered[position] and outer:
                 sch.vectorize(merge_trailing(sch, panel, outer[-1 - len(loops.inner_depth) :])[1])
         for position in along_rows if form.packs_rows else []:
             _pack_rows(sch, tiling.block, position, k_block)
-        if is_paired:
-            sch.tensorize(tiling.lanes, BFLOAT16_PAIRS.name)
+        if dot:
+            sch.tensorize(tiling.lanes, dot.name)
         else:
             sch.vectorize(tiling.lanes)
         sch.unroll(tiling.rows)
@@ -302,7 +299,7 @@ def _beside(sch: Schedule, tiling: _Tiling, twin: BlockRV, home: LoopRV) -> _Til
     return _Tiling(twin, *(copies.get(sch.get(loop), loop) for loop in tiling[1:]))
 
 
-def _pack_once(sch: Schedule, loops: MatmulLoops, position: int, lanes: LoopRV, width: object, is_paired: bool) -> None:
+def _pack_once(sch: Schedule, loops: MatmulLoops, position: int, lanes: LoopRV, width: object, word: int) -> None:
     """Copy a frozen factor into strips as wide as the register tile, in the order in which they are read."""
     node = sch.get(loops.block)
     axes = [axis for axis in node.compute.all_axes if axis in node.compute.loads[position].vars]
@@ -314,8 +311,9 @@ def _pack_once(sch: Schedule, loops: MatmulLoops, position: int, lanes: LoopRV, 
 
     copy = sch.cache_read(loops.block, position, "global", sorted(range(len(axes)), key=place))
     sch.pack_layout(copy, [node.bindings[axis].as_var for axis in axes].index(sch.get(lanes).var), width)
-    if is_paired:
-        sch.pack_layout(copy, max((dim for dim, a in enumerate(axes) if a in node.compute.reduce_axes), key=place), 2)
+    if word > 1:
+        terms = max((dim for dim, axis in enumerate(axes) if axis in node.compute.reduce_axes), key=place)
+        sch.pack_layout(copy, terms, word)
 
 
 def _prologue(sch: Schedule, block: BlockRV, position: int) -> Block | None:
@@ -325,6 +323,7 @@ def _prologue(sch: Schedule, block: BlockRV, position: int) -> Block | None:
     for producer in nest.producers(node):
         is_private = nest.consumers(producer) == [node] and producer.output not in nest.program.outputs
         is_plain = is_untouched(producer) and not producer.compute.reducer and not is_frozen(nest, producer)
+        is_plain = is_plain and not unpacks(nest, producer)  # which must be done along memory
         reads = prod(axis.extent for axis in node.compute.all_axes if axis in load.vars)
         if producer.output == load.buffer and is_private and is_plain and reads <= producer.compute.points:
             return producer

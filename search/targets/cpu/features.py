@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import log, log2, prod
 
 from torch_autosched.lowering.backends.cpu.hardware import cpu_of
-from torch_autosched.lowering.ir.dtype import DType
+from torch_autosched.lowering.backends.cpu.words import fills_a_word
 from torch_autosched.lowering.ir.index import ceil_div
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.tree import Block, Loop
@@ -18,7 +18,7 @@ _NO_BLOCK = BlockCost(cycles=0, balance=1, repeats=0, rows=0, vectors=0, depth=1
 def cpu_features(nest: Nest) -> list[float]:
     cpu, outline = cpu_of(nest.target), Outline.of(nest)
     for block, loops in outline.loops.items():
-        if _ends_in_pair(block, loops):
+        if _ends_in_word(block, loops):
             loops.pop()
 
     def in_whole_vectors(tile: list[int]) -> int:
@@ -40,7 +40,7 @@ def _estimate(nest: Nest, outline: Outline) -> list[float]:
     return [*row, main.rows, main.vectors, main.vectors * (main.rows + 1) / cpu.vector_registers, log2(main.depth)]
 
 
-def _ends_in_pair(block: Block, loops: list[Loop]) -> bool:
-    """Two bfloat16 values that share a lane cost what one value does."""
-    is_tile = len(loops) > 1 and loops[-1].extent == 2 and loops[-1].kind == loops[-2].kind == "vector"
-    return is_tile and all(buffer.dtype is DType.bfloat16 for buffer in block.compute.reads)
+def _ends_in_word(block: Block, loops: list[Loop]) -> bool:
+    """Narrow values that share a lane cost what one value does."""
+    is_tile = len(loops) > 1 and loops[-1].kind == loops[-2].kind == "vector"
+    return is_tile and all(fills_a_word(buffer.dtype, loops[-1].extent) for buffer in block.compute.reads)

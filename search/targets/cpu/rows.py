@@ -28,6 +28,7 @@ from torch_autosched.search.rules.steps import (
     parallelize,
     powers_of_two,
 )
+from torch_autosched.search.rules.unpacking import group_length
 from torch_autosched.search.targets.cpu.columns import in_bands
 from torch_autosched.search.targets.cpu.matrix_vector import in_streams
 from torch_autosched.search.targets.cpu.threads import threading_choices
@@ -77,6 +78,8 @@ def _build(sch: Schedule, block: BlockRV, twin: BlockRV | None, is_threaded: boo
         rows, row_tile = sch.split(rows, [None, choose(sch, *_tile_heights(extent(sch, rows), lanes, is_along))])
         if not is_along:
             sch.vectorize(row_tile)
+            if not twin and len(reducing) == 1 and (group := group_length(compute, compute.reduce_axes[0])):
+                members = [Member(block, sch.split(reducing[0], [None, group]))]  # each scale is then loaded once
         if is_threaded:
             parallelize(sch, [*outer, rows])
         home = row_tile if is_along else rows

@@ -15,6 +15,7 @@ from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.inlining import InlineElementwise
 from torch_autosched.search.rules.protocols import Phase, Rule
+from torch_autosched.search.rules.unpacking import reads_packed
 from torch_autosched.search.targets.cpu.bands import TakeBandsThrough
 from torch_autosched.search.targets.cpu.chain import FuseChain
 from torch_autosched.search.targets.cpu.contraction import TileContraction
@@ -78,6 +79,8 @@ class CpuTuner(TargetTuner):
     def beats_library_untuned(self, task: Task, products: Sequence[Compute]) -> bool:
         if task.spared_bytes > task.program.bytes_moved and not any(map(as_contraction, products)):
             return True  # memory sets the pace, and the library would move twice as much
+        if any(map(reads_packed, task.program.computes)):
+            return True  # the library would widen, pick or pack all the weights at each call
         return all(buffer.dtype is DType.float32 for compute in products for buffer in compute.reads)
 
     def require_fit(self, sch: Schedule, lowered: Lowered) -> None:

@@ -17,7 +17,6 @@ from torch_autosched.lowering.backends.triton.intrinsics import LEAST_DOT_DEPTH
 from torch_autosched.lowering.backends.triton.specialising import specialisation
 from torch_autosched.lowering.errors import ScheduleError
 from torch_autosched.lowering.ir.contraction import as_contraction, flat_factors, narrowest
-from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.expr import Load
 from torch_autosched.lowering.ir.index import ceil_div
 from torch_autosched.lowering.ir.program import Compute
@@ -57,6 +56,7 @@ from torch_autosched.search.targets.gpu.steps import (
 
 _SMALLEST = 16
 _NARROWEST = 32  # of a first guess
+_STEP_OF_BYTES = 128  # along K: as many bytes as 64 halves take, and all that 128 bits of 4-bit weights are spread over
 _FULL_SHARE = 0.8  # of the waves' places: with fewer tiles, the last wave is worth sharing out
 _FEWEST_STEPS = 4  # along K, for one part of a split
 _LONG_DEPTH = 4096  # from here on, parts of K fill the GPU better than narrower tiles do
@@ -162,7 +162,7 @@ def _first_tile(sch: Schedule, members: Sequence[_Member], narrowest: int) -> _T
     """The largest tile that pays, halved while some multiprocessors would have no program."""
     gpu, (heights, widths, _), block = gpu_of(sch.state.target), _sides(sch, members), members[0].loops.block
     dot, reads = fastest_instruction(sch, block), sch.get(block).compute.reads
-    is_narrow = any(buffer.dtype.is_half for buffer in reads) or (dot is not None and dot.operand is DType.int8)
+    is_narrow = any(buffer.dtype.is_half for buffer in reads) or (dot is not None and dot.operand.is_quantised)
     if is_narrow and gpu.has_warp_groups:
         tallest, widest = 128, 256
     elif is_narrow or sch.state.program.precision == "tf32":
@@ -181,6 +181,8 @@ def _first_tile(sch: Schedule, members: Sequence[_Member], narrowest: int) -> _T
             height //= 2
         else:
             break
+    if (dot is not None and dot.operand.is_quantised) or "shr" in sch.get(block).compute.operations:
+        return _Tile(height, width, _STEP_OF_BYTES)
     return _Tile(height, width, 64 if is_narrow or height * width <= 1024 else 32)
 
 

@@ -13,6 +13,8 @@ _SHORT_SHARE = 64  # readers of each of a short vector's elements
 
 
 class InlineIntoLoads(InlineElementwise):
+    keeps_unpacking_apart = False
+
     def costs_nothing(self, nest: Nest, block: Block) -> bool:
         """Padding is only a load's mask, and a short vector is worked out once for each tile that broadcasts it."""
         compute = block.compute

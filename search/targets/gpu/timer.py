@@ -36,8 +36,9 @@ class GpuTimer(Timer):
     @staticmethod
     def set_up(task: Task, card: int) -> None:
         torch.cuda.set_device(card)
-        torch.backends.cuda.matmul.fp32_precision = task.program.precision
-        torch.backends.cudnn.conv.fp32_precision = task.program.precision  # type: ignore[attr-defined]
+        precision = "tf32" if task.program.precision == "tf32" else "ieee"
+        torch.backends.cuda.matmul.fp32_precision = precision
+        torch.backends.cudnn.conv.fp32_precision = precision  # type: ignore[attr-defined]
 
     def copies_to_stay_cold(self, weight_bytes: int, free_bytes: int) -> int:
         cold_bytes = min(3 * gpu_of(self.task.target).l2_bytes, free_bytes // 4)

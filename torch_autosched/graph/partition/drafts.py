@@ -43,6 +43,7 @@ class Partition:
     saves_launches: bool = False  # each kernel costs the target a launch, so even unrelated work is worth joining
     tables: dict[Node, set[Node]] = field(default_factory=dict)  # for each operator, the arguments it needs in memory
     positions: dict[Node, set[Node]] = field(default_factory=dict)  # and those that it gathers at
+    unpacking: set[Node] = field(default_factory=set)  # the steps from quantised weights to their product
     rules_used: set[str] = field(default_factory=set)
     products: set[Node] = field(default_factory=set)
     groups: list[list[Node]] = field(default_factory=list)

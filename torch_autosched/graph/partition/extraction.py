@@ -27,6 +27,7 @@ from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.lowering.ir.target import Target
+from torch_autosched.ops.quantised import SCALED_PRODUCTS
 from torch_autosched.search.task import Task
 
 
@@ -227,8 +228,15 @@ def convolution_precision() -> str:
     return (cudnn.conv if cudnn.enabled else torch.backends.cuda.matmul).fp32_precision
 
 
+def _asks_for_fast_sums(product: Node) -> bool:
+    """`use_fast_accum` is the last argument, and the only truth value."""
+    return product.args[-1] is True or bool(product.kwargs.get("use_fast_accum"))
+
+
 def _precision(group: Group, target: Target) -> str:
-    """TF32 only if PyTorch would use it for each of the group's products."""
+    """Tensor cores may round only as PyTorch would let them, in each of the group's products."""
+    if target.backend.has_tf32 and group.products and all(node.target in SCALED_PRODUCTS for node in group.products):
+        return "fast_float8" if all(map(_asks_for_fast_sums, group.products)) else "float8"
 
     def setting(product: Node) -> str:
         is_cudnns = not target.is_on_host and is_convolution(product)

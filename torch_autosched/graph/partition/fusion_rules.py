@@ -29,7 +29,9 @@ from torch_autosched.graph.writes import conflict, is_write
 from torch_autosched.lowering.errors import DefinitionError
 
 aten = torch.ops.aten
-MAX_GROUP_SIZE = 24  # and twice that around a batched product, as cutting attention in two would store its scores
+MAX_GROUP_SIZE = 24
+# Twice as large. Cutting attention in two would store its scores, and cutting a quantisation the unrounded values.
+_WORTH_LARGER_GROUPS = (aten.bmm.default, aten.amax.default)
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
 _LONGEST_HALF = 128  # of a row whose halves one tile must hold
 _SMALL_SHARE = 64  # a vector is small if so many readers share each of its elements
@@ -138,8 +140,25 @@ def prologue(edge: Edge) -> bool:
     is_mask = edge.parts.saves_launches and set(edge.views).isdisjoint(node.args[:3])
     if operator_name(node) == "attention" and not (producer.is_copy or is_mask):
         return False  # it loads its keys once for each panel of queries
-    readers = (reader for member in producer.nodes for reader, _ in edge.parts.readers(member))
-    return all(reader is node or reader in producer.nodes for reader in readers)
+    return _has_one_reader(edge)
+
+
+def unpacking(edge: Edge) -> bool:
+    """The steps that widen quantised weights stay together, however often each code is read, to join their product."""
+    return edge.node in edge.parts.unpacking and not edge.parts.unpacking.isdisjoint(edge.producer.nodes)
+
+
+def picked_factor(edge: Edge) -> bool:
+    """A batched product picks its own rows, or its matrices from a stack, as a mixture's experts do."""
+    producer = edge.producer
+    if edge.node.target is not aten.bmm.default or not producer.has_lookups or producer.has_reduction:
+        return False
+    return not any(map(is_write, producer.nodes)) and _has_one_reader(edge)
+
+
+def _has_one_reader(edge: Edge) -> bool:
+    readers = (reader for member in edge.producer.nodes for reader, _ in edge.parts.readers(member))
+    return all(reader is edge.node or reader in edge.producer.nodes for reader in readers)
 
 
 def chain(edge: Edge) -> bool:
@@ -157,10 +176,7 @@ def small_vector(edge: Edge) -> bool:
     producer, numel = edge.producer, edge.parts.sizes.numel
     if not edge.parts.saves_launches or producer.has_reduction or edge.node in edge.parts.products:
         return False
-    is_private = all(
-        reader is edge.node or reader in producer.nodes for n in producer.nodes for reader, _ in edge.parts.readers(n)
-    )
-    return is_private and all(_SMALL_SHARE * numel(value_of(node)) <= edge.size for node in producer.nodes)
+    return _has_one_reader(edge) and all(_SMALL_SHARE * numel(value_of(node)) <= edge.size for node in producer.nodes)
 
 
 def positions(edge: Edge) -> bool:
@@ -196,6 +212,8 @@ RULES: list[Callable[[Edge], bool]] = [
     twin_products,
     operand_of_an_epilogue,
     prologue,
+    unpacking,
+    picked_factor,
     chain,
     cheap_broadcast,
     small_vector,
@@ -222,8 +240,9 @@ def fusing_rule(edge: Edge) -> str | None:
 def _can_be_one_task(edge: Edge) -> bool:
     """What every rule needs."""
     producer, consumer, parts = edge.producer, edge.consumer, edge.parts
-    has_scores = any(node.target is aten.bmm.default for node in (*producer.nodes, *consumer.nodes))
-    if not producer.is_open or len(producer.nodes) + len(consumer.nodes) > MAX_GROUP_SIZE * (1 + has_scores):
+    members = [node for node in (*producer.nodes, *consumer.nodes) if node not in parts.unpacking]
+    is_costly_to_cut = any(node.target in _WORTH_LARGER_GROUPS for node in members)
+    if not producer.is_open or len(members) > MAX_GROUP_SIZE * (1 + is_costly_to_cut):
         return False
     if any(conflict(producer.nodes, node) for node in consumer.nodes) and not _reads_what_it_overwrites(edge):
         return False

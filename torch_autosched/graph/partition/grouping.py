@@ -23,6 +23,7 @@ from torch_autosched.graph.partition.drafts import Draft, Partition
 from torch_autosched.graph.partition.fusion_rules import Edge, fusing_rule
 from torch_autosched.graph.partition.group import Group, unsupported_reason
 from torch_autosched.graph.partition.joining import JOINS
+from torch_autosched.graph.quantised import unpacking_nodes
 from torch_autosched.graph.sizes import Sizes
 from torch_autosched.graph.writes import conflict, has_other_mutations, is_write
 from torch_autosched.lowering.errors import DefinitionError
@@ -49,6 +50,7 @@ def partition(
     if fuses and (groups := _groups_of_updates(graph, device, result)):
         result.groups = groups
         return result
+    result.unpacking = unpacking_nodes(graph)
     draft_of: dict[Node, Draft] = {}
     order = {node: position for position, node in enumerate(graph.nodes)}
     is_opaque = has_other_mutations(graph)

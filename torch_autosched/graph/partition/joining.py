@@ -114,8 +114,9 @@ def _sums_columns(draft: Draft) -> bool:
 def _multiplies_columns(draft: Draft, matrix: Node, parts: Partition) -> bool:
     """Whether its product sums over the matrix's rows, which are computed elsewhere."""
     product: Any = next(node for node in draft.nodes if node in parts.products)
-    if not (left := left_factor(product)) or parts.owner(matrix) in draft.nodes:
+    if product.target not in (aten.mm.default, aten.addmm.default) or parts.owner(matrix) in draft.nodes:
         return False
+    left = product.args[-2]
     is_transposed = left.target in (aten.t.default, aten.permute.default) and value_of(left).stride(0) == 1
     return parts.hold_the_same(product.args[-1], matrix) or (is_transposed and left.args[0] is matrix)
 

@@ -13,6 +13,7 @@ from torch_autosched.graph.partition.group import objection_to
 from torch_autosched.graph.passes.channels_last import use_channels_last
 from torch_autosched.graph.passes.counted_rows import pad_counted_rows
 from torch_autosched.graph.passes.duplicates import merge_duplicates
+from torch_autosched.graph.passes.experts import tile_experts
 from torch_autosched.graph.passes.fills import detach_fills
 from torch_autosched.graph.passes.flat_rows import flatten_rows
 from torch_autosched.graph.passes.folding import fold_weights
@@ -54,6 +55,7 @@ def _excluded(module: GraphModule) -> Counter[object]:
 # In order. Each leaves its argument as it was, and returns that very module if it has nothing to do.
 PASSES: dict[str, Callable[[GraphModule, Setting], GraphModule]] = {
     "merge_duplicates": lambda module, _: merge_duplicates(module),
+    "tile_experts": tile_experts,
     "detach_fills": lambda module, _: detach_fills(module),
     "pad_counted_rows": lambda module, _: pad_counted_rows(module),
     "narrow_rows": narrow_rows,
