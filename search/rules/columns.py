@@ -34,9 +34,9 @@ def rows_as_one_loop(sch: Schedule, block: BlockRV) -> tuple[list[LoopRV], LoopR
 
 
 def attach_sums_beside(sch: Schedule, block: BlockRV, loop: LoopRV) -> list[Member]:
-    """Move under `loop` the other sums along the same rows."""
+    """Move under `loop` the other sums along the same rows; or beside a minimum, the maximum."""
     attached = []
-    for other in sums_beside(sch.state, sch.get(block)) if sch.get(block).compute.reducer == "add" else ():
+    for other in sums_beside(sch.state, sch.get(block)):
         with suppress(ScheduleError):
             sch.compute_with(handle := sch.get_block(other.name), loop)
             own = [inner for inner in loops_below(sch, handle, loop) if sch.get(inner).kind == "serial"]
@@ -59,12 +59,13 @@ def add_deviations(sch: Schedule, partial: BlockRV, total: Compute, program: Loo
 
 
 def sums_beside(nest: Nest, block: Block) -> list[Block]:
-    """Later sums of the same sizes that read some of the same, and need nothing that comes after `block`."""
+    """Later sums, or extrema if it is one, of the same sizes and terms, that need nothing from after `block`."""
     earlier, ours = set(nest.blocks[: nest.blocks.index(block)]), block.compute
 
     def is_alike(theirs: Compute) -> bool:
+        is_of_its_kind = theirs.reducer in (("add",) if ours.reducer == "add" else ("min", "max"))
         sizes = [([axis.extent for axis in c.reduce_axes], c.output.shape) for c in (ours, theirs)]
-        return theirs.reducer == "add" and sizes[0] == sizes[1] and not set(ours.reads).isdisjoint(theirs.reads)
+        return is_of_its_kind and sizes[0] == sizes[1] and not set(ours.reads).isdisjoint(theirs.reads)
 
     later = (other for other in nest.blocks if other is not block and other not in earlier and is_untouched(other))
     return [b for b in later if is_alike(b.compute) and not as_contraction(b.compute) and ancestors(nest, b) <= earlier]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
 from torch_autosched.lowering.errors import ScheduleError
-from torch_autosched.lowering.ir.contraction import as_contraction
-from torch_autosched.lowering.ir.index import next_power_of_two
+from torch_autosched.lowering.ir.contraction import as_contraction, is_product
+from torch_autosched.lowering.ir.expr import Load
+from torch_autosched.lowering.ir.index import ZERO, Var, next_power_of_two
 from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
@@ -45,7 +47,17 @@ def row_count(compute: Compute) -> int:
 def runs_along_memory(compute: Compute) -> bool:
     """Whether the elements of a row are closer together than the rows are."""
     source = largest_load(compute)
+    if is_product(compute) and any(source.offset.stride(axis) is None for axis in compute.reduce_axes):
+        moving = [axis for axis in compute.all_axes if axis.extent > 1 and axis in source.offset.vars]
+        return min(moving, key=partial(_mean_step, source)) in compute.reduce_axes
     return by_stride(compute.all_axes, source)[-1:] != by_stride(compute.axes, source)[-1:]
+
+
+def _mean_step(load: Load, axis: Var) -> float:
+    """Over its first few values. That of 4-bit weights is half a byte."""
+    steps, start = min(axis.extent - 1, 15), dict.fromkeys(load.offset.vars, ZERO)
+    first, last = (load.offset.substitute(start | {axis: ZERO + at}).constant for at in (0, steps))
+    return abs(last - first) / steps
 
 
 def with_rows_split(

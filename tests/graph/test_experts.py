@@ -102,4 +102,4 @@ def test_a_mixture_from_transformers(name, dtype, tokens, target, database, laun
     fast = tas.optimize(model, (ids,), target=target, trials=0, library=False, freeze=True, database=database)
     actual, expected = fast(ids).logits.float(), model(ids).logits.float()
     assert (actual - expected).norm() <= (2**-6 if dtype is torch.bfloat16 else 1e-5) * expected.norm()
-    assert launches and left_to_pytorch(fast) <= {"aten.sort.default", "aten.histc.default"}
+    assert launches and left_to_pytorch(fast) <= {"aten.sort.default"}

@@ -213,6 +213,6 @@ def test_a_llama_from_torchao(target, scheme, database, launches):
     # can be held only to a part of that error, but each kernel, on the same inputs as PyTorch, to its last digit.
     allowed = max((expected - exact).norm() / 2, last_digit(dtype) * exact.norm())
     assert (fast(ids).logits - expected).norm() <= allowed
-    products = [row for row in tas.compare(fast, ids).rows if "mm" in row.task]
+    products = [row for row in tas.compare(fast, ids) if "mm" in row.name]
     assert products and all(row.error <= last_digit(dtype) for row in products)
     assert launches and fast.report.to_dict()["generated_flop_share"] > 0.99

@@ -44,7 +44,10 @@ def layouts_of_results(operator, args, kwargs):
     key = operator, repr(Layout.of_each((args, kwargs)))
     if key not in _known:
         args, kwargs = mapped((Tensor, torch.Generator, torch.device), _as_meta, (args, kwargs))
-        results = operator(*args, **kwargs)
+        if operator is aten._weight_int4pack_mm.default:  # its meta kernel takes only fake tensors
+            results = args[0].new_empty(len(args[0]), args[3].shape[1])
+        else:
+            results = operator(*args, **kwargs)
         if operator in (aten.convolution.default, aten.convolution_backward.default):
             results = _as_cudnn_lays_out(results, args)
         _known[key] = Layout.of_each(results)

@@ -5,19 +5,22 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
-from math import inf, isinf, prod
+from math import inf, isfinite, isinf, prod
 from typing import Any
 
 import torch
 
+from torch_autosched.lowering.errors import DefinitionError
 from torch_autosched.lowering.ir.dtype import DType
-from torch_autosched.lowering.ir.expr import Expr, apply, const, contiguous_strides
+from torch_autosched.lowering.ir.expr import Expr, IndexValue, Number, apply, const, contiguous_strides
 from torch_autosched.lowering.ir.index import ZERO, Extent, Index, Size, weighted_sum
+from torch_autosched.lowering.ir.target import HOST
 from torch_autosched.ops.definition import OpBuilder, Operand, define_op
 from torch_autosched.ops.functions import equal, maximum, not_equal, position, sqrt, where
 
 aten = torch.ops.aten
 Dims = Sequence[int] | None
+_MOST_BINS = 256  # of a histogram, each of which looks at every element
 
 
 class Rows:
@@ -185,3 +188,24 @@ define_op(aten.var.correction)(_variance(lambda variance: variance, with_mean=Fa
 define_op(aten.var_mean.correction)(_variance(lambda variance: variance, with_mean=True))
 define_op(aten.std.correction)(_variance(sqrt, with_mean=False))
 define_op(aten.std_mean.correction)(_variance(sqrt, with_mean=True))
+
+
+@define_op(aten.histc.default)
+def _histc(op: OpBuilder, x: Operand, bins: int = 100, min: Number = 0, max: Number = 0) -> None:
+    """Each bin counts its own. A mixture of experts finds the sizes of its groups this way."""
+    if not (isfinite(min) and isfinite(max) and min < max) or bins > _MOST_BINS or x.dtype.is_half:
+        raise DefinitionError(f"it is defined for at most {_MOST_BINS} bins with given limits, and for no half type")
+    if not x.dtype.is_float and (min % 1 or max % 1 or op.device.type == HOST):
+        raise DefinitionError("integers need a GPU, and whole limits")
+    dtype = x.dtype if x.dtype.is_float else DType.int64
+    low, high = const(min, dtype), const(max, dtype)
+
+    def is_in(number: Index, *at: Index) -> Expr:
+        value, width = x[at].to(dtype), high - low
+        scaled, edge = (value - low) * bins, IndexValue(number, DType.int32).to(dtype)
+        scaled, step = (scaled / width, const(1, dtype)) if dtype.is_float else (scaled, width)
+        is_below_the_next = (scaled < (edge + 1) * step) | (edge >= bins - 1)
+        return ((value >= low) & (value <= high) & (scaled >= edge * step) & is_below_the_next).to(DType.int32)
+
+    counts = op.stage("counts", op.shape, is_in, over=x.shape, reducer="add")
+    op.result(lambda number: counts[number])

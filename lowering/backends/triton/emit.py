@@ -47,10 +47,13 @@ from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.ir.expr import (
     Buffer,
+    Gather,
     IndexValue,
     Load,
     bounds_in,
     contiguous_strides,
+    free_vars,
+    gathers,
     loads,
     nodes,
 )
@@ -199,13 +202,28 @@ class KernelEmitter:
             totals.open()
         for statement in statements_in(loop.body):  # once, and not in each iteration
             self._fence_before(statement)
+        outer_shifts, self._scope.shifts = self._scope.shifts, self._scope.shifts | self._fixed_shifts(loop)
         if loop.kind == "unrolled":
             self._iterations(loop, f"tl.static_range({loop.var.extent})", ())
         else:
             self._serial(loop)
+        self._scope.shifts = outer_shifts
         for statement in opened:
             result = self._totals.get(statement.store.buffer, self._accumulators[statement])
             self._finish(statement, folded(statement, result, TileWriter(self._scope, ())))
+
+    def _fixed_shifts(self, loop: For) -> dict[Gather, Tile]:
+        """Look up the positions that a product has in all of the loop's steps. Checks in there would stall its dots."""
+        shifts: dict[Gather, Tile] = {}
+        for statement in (step for step in loop.body if isinstance(step, Statement) and is_product(step.block.compute)):
+            if any(loop.var in guard.index.vars for guard in statement.guards):
+                continue
+            for gather in (gather for gather in gathers(statement.value) if gather not in shifts):
+                is_fixed = all(loop.var not in free_vars(position) for position in gather.args)
+                are_inputs = not any(self._kernel.writers(load.buffer) for load in loads(gather))
+                if is_fixed and are_inputs and loop.var in gather.table.vars:
+                    shifts[gather] = TileWriter(self._scope, statement.tile, active=statement.guards).shift_of(gather)
+        return shifts
 
     def _serial(self, loop: For) -> None:
         options = [f"num_stages={loop.annotations['num_stages']}"] if "num_stages" in loop.annotations else []

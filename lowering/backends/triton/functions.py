@@ -16,6 +16,7 @@ from torch_autosched.lowering.backends.triton.limits import (
     split_grid,
 )
 from torch_autosched.lowering.backends.triton.reductions import COMBINERS, sums_products_into_a_matrix
+from torch_autosched.lowering.backends.triton.repeats import DOUBLED
 from torch_autosched.lowering.backends.triton.scans import LOGADDEXP
 from torch_autosched.lowering.backends.triton.tiles import TO_E5M2, Scope
 from torch_autosched.lowering.codegen.lowered import Descriptor, Launch, Lowered
@@ -28,7 +29,7 @@ from torch_autosched.lowering.ir.index import Size
 from torch_autosched.lowering.ir.nest import Nest
 
 HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
-_HELPERS = {**COMBINERS, "logaddexp": LOGADDEXP, "to_e5m2": TO_E5M2}
+_HELPERS = {**COMBINERS, "logaddexp": LOGADDEXP, "to_e5m2": TO_E5M2, "doubled": DOUBLED}
 _RESERVED = (*keyword.kwlist, *_HELPERS, "triton", "tl", "libdevice", "range", "float", "interpreter_semantic")
 _FLUSHED_BY_THE_LIBRARY = frozenset((*TO_WHOLE_NUMBERS, "fmod", "sqrt", "erf", *TRANSCENDENTAL)) - {"exp", "exp2"}
 

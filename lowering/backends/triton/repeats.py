@@ -7,9 +7,15 @@ are then spread over the tile. To find them, each dimension of the tile is taken
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
 from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, substitute_guards, weighted_sum
+
+# A join keeps its copies in the thread that has loaded the element, which then hands whole vectors to a dot. After a
+# broadcast any thread may get them, which suits a plain sum better.
+_MOST_JOINED_COPIES = 8
+DOUBLED = "@triton.jit\ndef doubled(x):\n    return tl.join(x, x)\n"
 
 
 class _Run(NamedTuple):
@@ -29,15 +35,21 @@ class Repeats(NamedTuple):
     in_the_tile: list[_Run]  # outermost first, as are
     in_memory: list[_Run]  # those that move
 
-    def spread(self, text: str, shape: tuple[int, ...]) -> str:
+    def spread(self, text: str, shape: tuple[int, ...], is_for_a_dot: bool) -> str:
         """The loaded tensor as a tile of that shape."""
-        if len(self.in_memory) > len(self.dims):
-            text += f".reshape({_extents(self.in_memory)})"
-        order = tuple(self.in_memory.index(run) for run in self.in_the_tile if run in self.in_memory)
+        copies = [run for run in self.in_the_tile if run not in self.in_memory]
+        is_in_registers = is_for_a_dot and prod(_extents(copies)) <= _MOST_JOINED_COPIES
+        held = self.in_memory + copies if is_in_registers else self.in_memory
+        for _ in range(prod(_extents(copies)).bit_length() - 1 if is_in_registers else 0):
+            text = f"doubled({text})"
+        text += f".reshape({_extents(held)})"
+        order = tuple(held.index(run) for run in self.in_the_tile if run in held)
         if order != tuple(sorted(order)):
             text += f".permute({order})"
-        text += f"[{', '.join(':' if run in self.in_memory else 'None' for run in self.in_the_tile)}]"
-        return f"{text}.broadcast_to({_extents(self.in_the_tile)}).reshape({shape})"
+        if not is_in_registers:
+            text += f"[{', '.join(':' if run in held else 'None' for run in self.in_the_tile)}]"
+            text += f".broadcast_to({_extents(self.in_the_tile)})"
+        return f"{text}.reshape({shape})"
 
 
 def _extents(runs: Sequence[_Run]) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch_autosched.lowering.backends.triton.descriptors import Box
 from torch_autosched.lowering.backends.triton.repeats import Repeats, as_repeats
@@ -125,6 +125,7 @@ class Scope:
     may_call: bool  # a failed assertion calls a function, and ptxas serialises every wgmma in a kernel that does
     wide: bool = False  # indices take 64 bits
     known: frozenset[Guard] = frozenset()  # hold wherever the next line will run
+    shifts: dict[Gather, Tile] = field(default_factory=dict)  # of addresses, that were worked out before this loop
 
 
 class TileWriter:
@@ -208,8 +209,10 @@ class TileWriter:
         uses = Counter(arg for node in nodes(expr) if isinstance(node, Op) for arg in node.args)
         texts: dict[Expr, str] = {}
         filled = {node: found for node in nodes(expr) if (found := self._as_filled_load(node))}
-        for node in filter(_needed_without(expr, filled).__contains__, nodes(expr)):
-            if node in filled:
+        for node in filter(_needed_without(expr, {*filled, *self._scope.shifts}).__contains__, nodes(expr)):
+            if isinstance(node, Gather) and (shift := self._scope.shifts.get(node)):
+                texts[node] = self._load(node.table, frame, f" + {shift.within(frame)}")
+            elif node in filled:
                 load, fill = filled[node]
                 texts[node] = convert(self._load(load, frame, fill=literal(fill)), load.dtype, node.dtype)
             elif isinstance(node, Load):
@@ -243,6 +246,12 @@ class TileWriter:
                 is_its_mask = set(as_guards(test) or [None]) <= set(self._bounds(load))
                 return (load, fill) if is_plain and is_its_mask and math.isinf(fill.value) else None
         return None
+
+    def shift_of(self, gather: Gather) -> Tile:
+        """Check its positions, and name their offset."""
+        frame = self.frame(dim for position in gather.args for dim in self.dims(position))
+        shift, _ = self._looked_up(gather, {position: self.value(position, frame) for position in gather.args}, frame)
+        return Tile(self.assign(f"{gather.table.buffer.name}_start", shift.removeprefix(" + ")), frame)
 
     def _looked_up(self, gather: Gather, texts: Mapping[Expr, str], frame: Sequence[Var]) -> tuple[str, list[str]]:
         """Check its positions. Returns their offset, which stays inside the table, and the tests that they pass."""
@@ -279,7 +288,8 @@ class TileWriter:
         fill = "0.0" if load.dtype.is_float8 else fill  # Triton converts no integer to these
         dims = self.frame(_address_vars(load, bounds))
         if self._is_a_product and not shift and (repeats := as_repeats(load.offset, bounds, dims)):
-            spread = repeats.spread(self._load_distinct(load, repeats, fill), shape_of(dims))
+            distinct = self._load_distinct(load, repeats, fill)
+            spread = repeats.spread(distinct, shape_of(dims), is_for_a_dot=len(self._tile) > len(frame))
             return Tile(self.assign(load.buffer.name, spread), dims).within(frame)
         options = f", mask={self.mask(bounds, frame)}, other={fill}" if bounds else ""
         if load in self._eviction:

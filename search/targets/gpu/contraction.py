@@ -36,6 +36,7 @@ from torch_autosched.search.targets.gpu import matrix_vector
 from torch_autosched.search.targets.gpu.estimate import WARP_GROUP_ROWS
 from torch_autosched.search.targets.gpu.operand_sums import launched_together, operand_sum
 from torch_autosched.search.targets.gpu.padding import with_aligned_rows
+from torch_autosched.search.targets.gpu.scaled_blocks import block_by_block, total_of_blocks
 from torch_autosched.search.targets.gpu.siblings import (
     Twins,
     column_tiles,
@@ -86,6 +87,8 @@ class TileContraction:
     def apply(self, sch: Schedule, block: BlockRV) -> list[Schedule]:
         if not as_contraction(sch.get(block).compute):
             return matrix_vector.spaces(sch, block)
+        if total := total_of_blocks(sch.state, sch.get(block)):
+            return [block_by_block(sch, block, sch.get_block(total.name))]
         return [space for start in with_aligned_rows(sch, block) for space in _spaces(start, block)]
 
 
@@ -170,6 +173,8 @@ def _first_tile(sch: Schedule, members: Sequence[_Member], narrowest: int) -> _T
     else:  # without tensor cores, each thread also holds its rows and columns of the factors
         tallest, widest = 64, 64
     if any(member.twins.second for member in members):
+        widest //= 2
+    if sch.state.program.precision == "float8":  # each step's sums take as many registers as the total
         widest //= 2
     height, width = min(heights[-1], tallest), min(widths[-1], widest)
     while _tile_count(sch, members, _Tile(height, width, 0)) < gpu.multiprocessors:

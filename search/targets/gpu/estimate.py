@@ -6,14 +6,16 @@ The estimate ranks schedules. It is not a measurement, and is never shown as a t
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import reduce
 from math import hypot, prod
 
 from torch_autosched.lowering.backends.triton.descriptors import has_aligned_rows, is_aligned
 from torch_autosched.lowering.backends.triton.gpus import gpu_of
 from torch_autosched.lowering.backends.triton.intrinsics import DOTS
+from torch_autosched.lowering.backends.triton.repeats import as_repeats
 from torch_autosched.lowering.codegen.plan import padded_output
-from torch_autosched.lowering.ir.contraction import flat_factors, narrowest
+from torch_autosched.lowering.ir.contraction import flat_factors, is_product, narrowest
 from torch_autosched.lowering.ir.expr import Buffer, Load, gathers
 from torch_autosched.lowering.ir.index import ZERO, Mod, Scaled, Var, ceil_div, next_power_of_two
 from torch_autosched.lowering.ir.intrinsic import SummedTile, instruction_for
@@ -110,14 +112,16 @@ class _Kernel:
         accesses = [*compute.loads, *(gather.table for gather in gathers(compute.body))]
         loads = [load.substitute(block.bindings) for load in accesses if load.buffer not in self._written]
         loads = [Load(self._padded.get(load.buffer, load.buffer), load.indices) for load in loads]
-        dot, passing = self._dots.get(block), 0.0
+        dot, passing, spans = self._dots.get(block), 0.0, dict(tile)
+        if is_product(compute):
+            loads = [_without_repeats(load, spans) for load in loads]
         if dot:
-            shared = {load: (load.buffer, load.offset.substitute(dict.fromkeys(tile, ZERO))) for load in loads}
+            shared = {load: (load.buffer, load.offset.substitute(dict.fromkeys(spans, ZERO))) for load in loads}
             loads = [load for load in loads if shared[load] not in self._staged]
             self._staged.update(shared.values())
         for load in (load for load in loads if trips > 1 or load.buffer not in self._loaded):
             by_tma = bool(block.annotations.get("tma_loads")) and has_aligned_rows(load.buffer)
-            passing += self._move(load, tile, trips, by_tma, total, is_staged=bool(dot))
+            passing += self._move(load, spans, trips, by_tma, total, is_staged=bool(dot))
         self._loaded.update(load.buffer for load in loads if trips == 1)
         if block.output in self._stored and block.is_producer:
             by_tma = bool(block.annotations.get("tma_store"))
@@ -132,7 +136,7 @@ class _Kernel:
             (dot[0] * dot[1] if dot else prod(tile.values())) * max(1, compute.body.dtype.bytes // 4) / total.threads
         )
         if dot:
-            registers = self._add_dot(block, loads, tile, trips, total)
+            registers = self._add_dot(block, loads, spans, trips, total)
             total.registers += registers + (0 if self._is_chain or registers > 2 * words else passing)
             return 0
         work = cost_in_operations(compute)
@@ -175,10 +179,9 @@ class _Kernel:
     def _add_dot(self, block: Block, loads: list[Load], tile: dict[Var, int], trips: int, total: Footprint) -> float:
         """Returns the registers that it takes beside those for its loads' addresses."""
         gpu, (m, n, k), is_chain = self._gpu, self._dots[block], self._is_chain
-        least = 2 if block.compute.body.dtype.is_float else 1  # integers that are cast to a float go in as halves
-        size = min(max(least, buffer.dtype.bytes) for buffer in block.compute.reads)
+        size = _operand_bytes(block)
         warps, words = total.threads // gpu.warp_size, m * n / total.threads
-        has_tensor_cores = size <= 2 or self._nest.program.precision != "ieee"
+        has_tensor_cores = size <= 2 or self._nest.program.precision == "tf32"
         in_groups = has_tensor_cores and gpu.has_warp_groups and m % WARP_GROUP_ROWS == 0 and warps % 4 == 0
         # Where one dot feeds another, each warp takes 16 rows of its own, whether or not there are so many.
         rows = max(m, 16 * warps) if is_chain and m >= 16 else max(m, 16)
@@ -198,6 +201,8 @@ class _Kernel:
             step = (max if is_chain else hypot)(rows * n * k * size / rate, reading)
             fragments = words * (_WORDS_IN_A_CHAIN - 1) if is_chain else k * size * own_sides / (8 * gpu.warp_size)
             registers = words + min(fragments, _MOST_FOR_OPERANDS / len(self._dots))
+        if size == 1 and self._nest.program.precision == "float8":  # each step's sums are apart from the total
+            registers += words
         step += _STEP_CYCLES
         total.tensor_cycles += trips * step
         total.least_registers += words
@@ -230,7 +235,7 @@ class _Kernel:
         serial = [loop for loop in loops_around(block) if loop.kind == "serial" and loop.extent > 1]
         if len(serial) > 1 and not self._options.get("flatten"):  # only the innermost loop is pipelined
             total.waiting_cycles += LATENCY * max(1, trips / serial[-1].extent) / together
-        (m, n, k), size = self._dots[block], min(buffer.dtype.bytes for buffer in block.compute.reads)
+        (m, n, k), size = self._dots[block], _operand_bytes(block)
         is_fed_by_a_dot = any(a in self._dots for a in ancestors(self._nest, block))
         held = 0 if is_fed_by_a_dot and m >= n else max(0, (m + n) * k * size - staged)
         total.shared_bytes += staged * max(1, buffers + (in_groups and is_pipelined)) + held
@@ -259,11 +264,29 @@ def _elements(access: Load, tile: dict[Var, int]) -> int:
     return prod(size for var, size in tile.items() if var in access.vars)
 
 
+def _without_repeats(load: Load, spans: dict[Var, int]) -> Load:
+    """As the emitter makes it, if lanes share elements. `spans` gains the dimensions of the distinct ones."""
+    if not (repeats := as_repeats(load.offset, (), [var for var in spans if var in load.offset.vars])):
+        return load
+    spans.update((dim, dim.extent) for dim in repeats.dims)
+    return Load(replace(load.buffer, shape=(repeats.offset.hi + 1,), strides=(1,), run_time=None), (repeats.offset,))
+
+
+def _summed_tile(block: Block) -> SummedTile:
+    return SummedTile.of(block, (loop for loop in loops_around(block) if loop.kind == "vector"))
+
+
+def _operand_bytes(block: Block) -> int:
+    dot = instruction_for(block, _summed_tile(block), DOTS)
+    assert dot is not None
+    return dot.operand.bytes
+
+
 def _dot_shape(block: Block) -> tuple[int, int, int] | None:
     """M, N and K, if the block becomes a `tl.dot`."""
     if block.compute.reducer != "add":
         return None
-    tile = SummedTile.of(block, (loop for loop in loops_around(block) if loop.kind == "vector"))
+    tile = _summed_tile(block)
     if not instruction_for(block, tile, DOTS):
         return None
     m, n, k = (next_power_of_two(dim.extent) for dim in (*tile.results, *tile.depths))

@@ -126,7 +126,8 @@ def _build(sch: Schedule, block: BlockRV, form: _Form, may_follow: bool = False)
     if is_looped:  # a whole row is loaded once for all its readers, as long as they load it alike
         _hint_eviction(sch, block)
     elements = height * (_TILE // height if is_looped else next_power_of_two(heaviest))
-    warps = min(8, max(1, elements // _ELEMENTS_PER_WARP))
+    # A thread's 128 bits hold twice as many 4-bit weights.
+    warps = min(8, max(1, elements // (_ELEMENTS_PER_WARP * (2 if "shr" in compute.operations else 1))))
     if not joined_a_neighbour(sch, block):
         sch.annotate(block, "num_warps", choose(sch, warp_counts(sch, 1, 32), warps))
         finish_kernel(sch, block)

@@ -115,7 +115,10 @@ def twin_products(edge: Edge) -> bool:
     if not edge.parts.saves_launches and not all(reader in members for reader in readers):
         return False  # others need what would have gone unstored, as a backward pass does
     first, second = map(left_factor, pair)
-    is_shared = first and second and edge.parts.hold_the_same(first, second)
+    are_experts = all(node.target is aten.bmm.default for node in pair) and edge.producer.has_lookups
+    is_shared = (
+        edge.parts.hold_the_same(first, second) if first and second else are_experts and edge.consumer.has_lookups
+    )
     return bool(is_shared) and geometry(value_of(pair[0])) == geometry(value_of(pair[1])) and is_pointwise(edge.node)
 
 

@@ -124,9 +124,15 @@ def _multiplies_columns(draft: Draft, matrix: Node, parts: Partition) -> bool:
 def _are_neighbours(a: Draft, b: Draft, parts: Partition) -> bool:
     if a.has_product or b.has_product:
         return False
-    ours, theirs = ({parts.owner(source) for node in x.nodes for source in node.all_input_nodes} for x in (a, b))
+    ours, theirs = ({_maker(source, parts) for node in x.nodes for source in node.all_input_nodes} for x in (a, b))
     is_small = all(parts.sizes.numel(value) <= _SMALL_GROUP for x in (a, b) for value in _read_whole(x))
     return not ours.isdisjoint(theirs) and (is_small or not (a.has_reduction or b.has_reduction))
+
+
+def _maker(node: Node, parts: Partition) -> Node:
+    """The results of one sort count as one input, since they are ready together."""
+    owner = parts.owner(node)
+    return first_argument(owner) if is_item(owner) and first_argument(owner) in parts.reasons else owner
 
 
 def _read_whole(draft: Draft) -> list[Tensor]:

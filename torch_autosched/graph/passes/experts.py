@@ -11,13 +11,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from torch_autosched.graph.constants import is_deterministic
+from torch_autosched.graph.constants import is_deterministic, may_escape
 from torch_autosched.graph.nodes import (
     IS_EXCLUDED,
     first_argument,
@@ -36,6 +36,7 @@ from torch_autosched.lowering.ir.index import next_power_of_two
 aten = torch.ops.aten
 _LOWEST_TILE, _HIGHEST_TILE = 16, 128
 _TILES_OF_AN_EXPERT_ON_A_CPU = 4  # where the rows that are computed twice cost as much as any others
+_MOST_SEARCHED_ROWS = 256  # each looks for itself among them all in one kernel, where a scatter takes two
 _CUTS = (aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default)
 
 
@@ -95,6 +96,8 @@ class _Tiles:
         self.height = min(max(_LOWEST_TILE, next_power_of_two(usual)), _HIGHEST_TILE)
         if isinstance(count, int) and count <= self._groups:  # as in decoding, where most experts have no row
             self.height = 1
+        # The expert of each tile; the row that each row of the tiles stands for; and where each row is among those.
+        self.experts, self.rows, self.places = self._make_tables()
 
     def _size(self, function: Any, size: Any, number: int) -> Any:
         return function(size, number) if isinstance(size, int) else self._call(function, size, number)
@@ -102,45 +105,39 @@ class _Tiles:
     def _counting(self, end: Any) -> Node:
         return self._call(aten.arange.default, end, device=value_of(self._ends).device)
 
-    def _how_many(self, test: Any, limits: Node, numbers: Node) -> Node:
-        """For each number, how many limits pass the test against it. The last group takes all that is left."""
-        earlier = self._call(aten.slice.Tensor, limits, 0, 0, self._groups - 1)
-        passes = self._call(test, earlier, self._call(aten.unsqueeze.default, numbers, 1))
-        return self._call(aten.sum.dim_IntList, passes, [1])
+    def _groups_ended(self, rows: Node, in_tiles: bool) -> Node:
+        """For each of these rows, or first rows of tiles, how many groups come before its own.
 
-    @cached_property
-    def _numbers(self) -> Node:
-        blocks = self._size(operator.floordiv, self._size(operator.sub, self._count, 1), self.height)
-        return self._counting(self._size(operator.add, blocks, self._groups))
+        The last group takes all that is left.
+        """
+        call, others = self._call, self._groups - 1
+        ends, rows = call(aten.slice.Tensor, self._ends, 0, 0, others), call(aten.unsqueeze.default, rows, -1)
+        if in_tiles:
+            starts = call(aten.sub.Tensor, rows, self._counting(others), alpha=self.height)
+            return call(aten.sum.dim_IntList, call(aten.lt.Tensor, ends, starts), [-1])
+        return call(aten.sum.dim_IntList, call(aten.le.Tensor, ends, rows), [-1])
 
-    @cached_property
-    def experts(self) -> Node:
-        """Of each tile."""
-        if self.height == 1:
-            return self._how_many(aten.le.Tensor, self._ends, self._counting(self._count))
-        last_blocks = self._call(aten.bitwise_right_shift.Tensor_Scalar, self._ends, self.height.bit_length() - 1)
-        last_tiles = self._call(aten.add.Tensor, last_blocks, self._counting(self._groups))
-        return self._how_many(aten.lt.Tensor, last_tiles, self._numbers)
+    def _make_tables(self) -> tuple[Node, Node, Node]:
+        """None reads another, so that they can share a launch."""
+        call, height, own = self._call, self.height, self._counting(self._count)
+        if height == 1:
+            return self._groups_ended(own, in_tiles=False), own, own
+        last_row = self._size(operator.sub, self._count, 1)
+        count = self._size(operator.add, self._size(operator.floordiv, last_row, height), self._groups)
+        tiles, tiled_rows = self._counting(count), self._counting(self._size(operator.mul, count, height))
 
-    @cached_property
-    def rows(self) -> Node:
-        """For each row of the tiles, the one that it stands for."""
+        experts = self._groups_ended(call(aten.mul.Tensor, tiles, height), in_tiles=True)
+        passed = self._groups_ended(call(aten.bitwise_and.Scalar, tiled_rows, -height), in_tiles=True)
+        rows = call(aten.clamp.default, call(aten.sub.Tensor, tiled_rows, passed, alpha=height), 0, last_row)
+        return experts, rows, call(aten.add.Tensor, own, self._groups_ended(own, in_tiles=False), alpha=height)
+
+    def unsorted_places(self, order: Node) -> Node:
+        """`places`, for the rows as they were before the sort that gave this `order`."""
         call = self._call
-        if self.height == 1:
-            return self._counting(self._count)
-        starts = call(aten.mul.Tensor, call(aten.sub.Tensor, self._numbers, self.experts), self.height)
-        rows = call(aten.add.Tensor, call(aten.unsqueeze.default, starts, 1), self._counting(self.height))
-        return call(
-            aten.view.default, call(aten.clamp.default, rows, 0, self._size(operator.sub, self._count, 1)), [-1]
-        )
-
-    @cached_property
-    def places(self) -> Node:
-        """For each row, where it is among those of the tiles."""
-        rows = self._counting(self._count)
-        if self.height == 1:
-            return rows
-        return self._call(aten.add.Tensor, rows, self._how_many(aten.le.Tensor, self._ends, rows), alpha=self.height)
+        if not isinstance(self._count, int) or self._count > _MOST_SEARCHED_ROWS:
+            return call(aten.index_copy.default, self.places, 0, order, self.places)
+        is_it = call(aten.eq.Tensor, order, call(aten.unsqueeze.default, self._counting(self._count), 1))
+        return call(aten.sum.dim_IntList, call(aten.mul.Tensor, is_it, self.places), [1])
 
     def into(self, tensor: Node) -> Node:
         return tensor if self.height == 1 else self._call(aten.index_select.default, tensor, 0, self.rows)
@@ -165,6 +162,10 @@ class _Tiler:
     def __call__(self, editor: Editor, node: Any) -> Node | None:
         if _is_grouped_by_rows(node):
             return self._noting(node, self._product(editor, node))
+        if self._has_grid and (
+            half := _half_of_a_product(node, self._unpacking)
+        ):  # each program then works out a gate and its value
+            return self._noting(node, self._product(editor, *half))
         if node.meta.get(IS_EXCLUDED):
             return None
         if _picks_unpacked(node, self._unpacking):
@@ -181,7 +182,7 @@ class _Tiler:
         elif _picked_rows(node) and node.args[0] in self._tiled and tiles.height > 1:
             return editor.call(aten.index_select.default, tiled, 0, _with_table(editor, node, tiles.places))
         elif _undoes_a_sort(node) and node.args[3] in self._tiled:
-            places = editor.call(aten.index_copy.default, tiles.places, 0, editor.copy(node.args[2]), tiles.places)
+            places = tiles.unsorted_places(editor.copy(node.args[2]))
             return editor.call(aten.index_select.default, self._tiled[node.args[3]].node, 0, places)
         return None
 
@@ -189,7 +190,7 @@ class _Tiler:
         self._tiled[node] = tiled
         return tiled.tiles.out_of(tiled.node)
 
-    def _product(self, editor: Editor, node: Any) -> _Tiled:
+    def _product(self, editor: Editor, node: Any, columns: range | None = None) -> _Tiled:
         call, (rows, weights, ends) = editor.call, node.args
         if (key := (ends, expression(value_of(rows).shape[0]))) not in self._tiles:
             self._tiles[key] = _Tiles(editor, editor.copy(rows), editor.copy(ends), self._has_grid)
@@ -199,7 +200,11 @@ class _Tiler:
         if not value_of(left).is_contiguous():
             left = call(aten.clone.default, left, memory_format=torch.contiguous_format)
         left = call(aten.view.default, left, [-1, tiles.height, depth])
-        right = self._picked(editor, weights, lambda stack: call(aten.index_select.default, stack, 0, experts))
+        if columns:
+            some = call(aten.slice.Tensor, editor.copy(weights), 2, columns.start, columns.stop)
+            right, width = call(aten.index_select.default, some, 0, experts), len(columns)
+        else:
+            right = self._picked(editor, weights, lambda stack: call(aten.index_select.default, stack, 0, experts))
         result = call(aten.view.default, call(aten.bmm.default, left, right), [-1, width])
         if node.target.namespace != "aten":  # PyTorch leaves the rows past the last group unwritten; this clears them
             last_end = call(aten.slice.Tensor, editor.copy(ends), 0, -1)
@@ -245,6 +250,18 @@ def _has_the_rows_of(source: Node, reader: Node) -> bool:
     ours, theirs = value_of(source), value_of(reader)
     is_as_deep = isinstance(ours, torch.Tensor) and ours.dim() == theirs.dim()
     return is_as_deep and expression(ours.shape[0]) == expression(theirs.shape[0])
+
+
+def _half_of_a_product(node: Any, unpacking: Collection[Node]) -> tuple[Node, range] | None:
+    """The grouped product and those of its columns, if all that reads it is a split into two halves."""
+    split = node.args[0] if is_item(node) else None
+    if split is None or not _cuts_columns(split) or not _is_grouped_by_rows(product := split.args[0]):
+        return None
+    width = value_of(product).shape[1] // 2
+    are_halves = [part.shape[1] for part in value_of(split)] == [width, width] and len(product.users) == 1
+    if not are_halves or _behind_views(product.args[1]) in unpacking or may_escape(split):
+        return None
+    return product, range(node.args[1] * width, (node.args[1] + 1) * width)
 
 
 def _cuts_columns(node: Any) -> bool:
