@@ -13,6 +13,9 @@ from benchmarks.cpu.models import MODELS
 from benchmarks.cpu.tasks import Layer
 
 _CONTEXT = 128  # tokens before a decoding step
+_BERT = "google-bert/bert-base-uncased"
+_TEXT = "The lighthouse keeper climbed the stairs each evening, lit the lamp, and wrote the weather in a green book. "
+_TEXT += "Ships passed far out, and none of them knew his name. "
 _EFFICIENTNET_B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "image_size": 224, "hidden_dim": 1280}
 
 
@@ -79,8 +82,15 @@ def _whisper_encoder():
 
 
 def _short_bert():
-    model, ids = hf.AutoModel.from_pretrained("google-bert/bert-base-uncased"), torch.randint(1000, 20000, (1, 32))
+    model, ids = hf.AutoModel.from_pretrained(_BERT), torch.randint(1000, 20000, (1, 32))
     return FirstOutput(model).eval(), (ids, torch.ones_like(ids))
+
+
+def _reading(repository, batch):
+    """On English text, since what quantising loses depends on the input."""
+    ids = hf.AutoTokenizer.from_pretrained(repository)(_TEXT * 5 * batch, return_tensors="pt").input_ids
+    ids = ids[:, : batch * 128].reshape(batch, 128).clone()
+    return FirstOutput(hf.AutoModel.from_pretrained(repository)).eval(), (ids, torch.ones_like(ids))
 
 
 class DecodingStep(nn.Module):
@@ -155,6 +165,11 @@ _FURTHER_MODELS = {
     "whisper-tiny's encoder": _whisper_encoder,
     "BERT-base 1×32": _short_bert,
 }
+_ENCODERS = {
+    "MiniLM 1×128": partial(_reading, MODELS["minilm"][1], 1),
+    "MiniLM 8×128": partial(_reading, MODELS["minilm"][1], 8),
+    "BERT-base 1×128": partial(_reading, _BERT, 1),
+}
 _PRODUCTS = {
     "matmul 128×1536×384": partial(_linear, 128, 1536, 384),
     "matmul 128×2304×768": partial(_linear, 128, 2304, 768),
@@ -184,6 +199,7 @@ GROUPS = {
     "frozen": _each(
         _INFERENCE | _FURTHER_MODELS, ("eager", "max-autotune", "ONNX Runtime", "OpenVINO"), {"freeze": True}
     ),
+    "quantised": _each(_ENCODERS, (), {"freeze": True}),
     "products": _each(_PRODUCTS, ("eager",), {"freeze": True, "budget_s": 10}),
     "rows": _each(_ROWS, ("eager", "torch.compile"), {"budget_s": 4}),
     "decoding": {

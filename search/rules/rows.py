@@ -47,7 +47,7 @@ def row_count(compute: Compute) -> int:
 def runs_along_memory(compute: Compute) -> bool:
     """Whether the elements of a row are closer together than the rows are."""
     source = largest_load(compute)
-    if is_product(compute) and any(source.offset.stride(axis) is None for axis in compute.reduce_axes):
+    if is_product(compute) and any(source.offset.stride(axis) is None for axis in compute.all_axes):
         moving = [axis for axis in compute.all_axes if axis.extent > 1 and axis in source.offset.vars]
         return min(moving, key=partial(_mean_step, source)) in compute.reduce_axes
     return by_stride(compute.all_axes, source)[-1:] != by_stride(compute.axes, source)[-1:]

@@ -90,6 +90,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
             aten.cat.default: _cat_without_empty_parts,
             aten._transformer_encoder_layer_fwd.default: _encoder_layer,
             aten.nll_loss_backward.default: _nll_loss_backward,
+            aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward,
             aten.mse_loss.default: _mse_loss,
             aten.hardsigmoid_backward.default: _hardsigmoid_backward,
             aten._adaptive_avg_pool2d.default: _adaptive_avg_pool,
@@ -139,6 +140,12 @@ def _mse_loss(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
     if squares is NotImplemented or reduction == _NONE:
         return squares
     return squares.mean() if reduction == _MEAN else squares.sum()
+
+
+def _smooth_l1_loss_backward(grad: Tensor, x: Tensor, target: Tensor, *settings: Any) -> Any:
+    """PyTorch's decomposition takes the sign of a NaN, which is 0, and so would hide it."""
+    result = _from_pytorch()[aten.smooth_l1_loss_backward.default](grad, x, target, *settings)
+    return result if result is NotImplemented else result.masked_fill((x - target).isnan(), torch.nan)
 
 
 def _hardsigmoid_backward(gradient: Tensor, x: Tensor) -> Tensor:

@@ -77,6 +77,10 @@ SPECIALS = {
         "__AVX512F__",
         "return __builtin_ia32_loadups512_mask(p, ($V){0}, (1 << at_least(at_most(count, 16), 0)) - 1);",
     ),
+    ("load_first", DType.int32, 16): _builtin(
+        "__AVX512F__",
+        "return __builtin_ia32_loaddqusi512_mask(p, ($V){0}, (1 << at_least(at_most(count, 16), 0)) - 1);",
+    ),
     ("load_between", DType.float32, 16): _builtin(
         "__AVX512F__",
         "int before = (1 << at_least(at_most(start, 16), 0)) - 1, within = (1 << at_least(at_most(end, 16), 0)) - 1;"

@@ -54,9 +54,12 @@ def _allocate(kernel: KernelPlan, buffer: Buffer) -> Panel:
     region = cover(shape, *accesses)
 
     # A copy made for one reader is packed in the order of that reader's loops, unless it is written in vectors
-    # and read in scalars of another order. Anything else is a box that is contiguous along its writer's innermost loop.
+    # and read in scalars or squares of another order. Anything else is a box that is contiguous along its writer's
+    # innermost loop.
     is_broadcast = bool(writers[-1].tile) and uses[-1][1].vars.isdisjoint(uses[-1][0].tile)
-    is_packed = len(uses) == 2 and not writers[-1].reducer and (not is_broadcast or _ends_alike(*accesses))
+    is_transposed = len(writers[-1].tile) == 1 < len(uses[-1][0].tile) and not uses[-1][0].reducer
+    is_packed = len(uses) == 2 and not writers[-1].reducer
+    is_packed = is_packed and (not (is_broadcast or is_transposed) or _ends_alike(*accesses))
     digits = [
         _Digit(region.tangled[0], same[0].extent, [var.index for var in same]) for same in zip(*region.tangled_vars)
     ]

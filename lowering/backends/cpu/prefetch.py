@@ -55,9 +55,14 @@ def _next_rows(load: Load, reduction: Statement, ahead: For, steps: Sequence[For
     """What the load reads in the next iteration of `ahead`, if that is a contiguous range, or rows of such."""
     inner = load.offset.vars - {loop.var for loop in reduction.loops[: reduction.loops.index(ahead) + 1]}
     strides = {var: load.offset.stride(var) or 0 for var in sorted(inner, key=lambda var: var.name)}
-    if not (advance := load.offset.stride(ahead.var)) or any(stride <= 0 for stride in strides.values()):
+    if not (advance := load.offset.stride(ahead.var)):
         return
     length, rows, line = 1, list[Var](), CACHE_LINE // load.dtype.bytes
+    if any(stride <= 0 for stride in strides.values()):
+        parts = load.offset.separate(inner)
+        if not (load.dtype.is_quantised and parts and parts[1].lo == 0 and parts[1].hi + 1 == advance):
+            return
+        length, strides = advance, {}  # packed weights are read in an odd order, but fill their range
     for var in sorted(strides, key=strides.__getitem__):
         if rows or strides[var] > 2 * length:
             rows.insert(0, var)

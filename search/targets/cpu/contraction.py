@@ -38,7 +38,13 @@ from torch_autosched.search.targets.cpu.register_tiles import (
 )
 from torch_autosched.search.targets.cpu.threads import THREADED_WORK
 from torch_autosched.search.targets.cpu.twins import with_twin
-from torch_autosched.search.targets.cpu.unpacking import WHOLE_GROUPS, packed_factor, unpack_along_terms, unpacking_copy
+from torch_autosched.search.targets.cpu.unpacking import (
+    WHOLE_GROUPS,
+    packed_factor,
+    unpack_along_terms,
+    unpacking_copy,
+    with_few_rows,
+)
 from torch_autosched.search.targets.cpu.words import dot_for, suit_the_signs
 
 _SHORTEST_DEPTH = 128  # fewer steps do not pay for storing a register tile
@@ -86,6 +92,8 @@ class TileContraction:
         if not as_contraction(sch.get(block).compute):
             return [sch]
         blocks = list(filter(None, with_twin(sch, block)))
+        if packed_factor(sch, block) and (streamed := with_few_rows(sch, blocks)):
+            return streamed
         if len(blocks) == 1:
             suit_the_signs(sch, block)
         products = [loops for product in blocks if (loops := matmul_loops(sch, product, _choose_depth))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from torch_autosched.lowering.backends.cpu.hardware import cpu_of
+from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.tree import Block
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
@@ -76,12 +77,15 @@ def _build(sch: Schedule, block: BlockRV, twin: BlockRV | None, is_threaded: boo
             inline_row_sized_blocks(sch, compute)
         outer, rows = merge_trailing(sch, block, spatial)
         rows, row_tile = sch.split(rows, [None, choose(sch, *_tile_heights(extent(sch, rows), lanes, is_along))])
+        grid = [*outer, rows]
         if not is_along:
             sch.vectorize(row_tile)
-            if not twin and len(reducing) == 1 and (group := group_length(compute, compute.reduce_axes[0])):
+            if is_product(compute) and len(reducing) == 1 and (group := group_length(compute, compute.reduce_axes[0])):
                 members = [Member(block, sch.split(reducing[0], [None, group]))]  # each scale is then loaded once
+                grid[-1], rows = sch.split(rows, [cpu_of(sch.state.target).threads, None])
+                sch.annotate(rows, "prefetch", choose(sch, [0, 1], 1))  # the groups' scales lie far apart
         if is_threaded:
-            parallelize(sch, [*outer, rows])
+            parallelize(sch, grid)
         home = row_tile if is_along else rows
         if twin:
             sch.compute_with(twin, home)

@@ -5,6 +5,7 @@ Each strip is unpacked along memory into a panel, which stays in the cache while
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
@@ -12,6 +13,7 @@ from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.steps import loops_below
 from torch_autosched.search.rules.traits import is_untouched
 from torch_autosched.search.rules.unpacking import unpacks
+from torch_autosched.search.targets.cpu.matrix_vector import MOST_VECTORS, in_streams
 
 WHOLE_GROUPS = 32  # terms. A pass takes a multiple, so that no vector straddles two scales.
 
@@ -46,3 +48,13 @@ def unpack_along_terms(sch: Schedule, copy: BlockRV, loop: LoopRV, has_words: bo
     word = [lines.pop()] if has_words else []
     sch.reorder(*lines, depth, *word)
     sch.vectorize(sch.fuse(depth, *word) if word else depth)
+
+
+def with_few_rows(sch: Schedule, blocks: Sequence[BlockRV]) -> list[Schedule]:
+    """A product, or twins, whose weights are unpacked in registers as for a single row. None if that does not suit."""
+    sch = sch.copy()
+    for block in blocks:
+        if not (packed := packed_factor(sch, block)) or sch.get(block).compute.axes[0].extent > MOST_VECTORS:
+            return []
+        sch.compute_inline(sch.get_block(packed.source))
+    return in_streams(sch, blocks[-1])
