@@ -30,6 +30,14 @@ def _product_of_halves(a, b):
     return a.float() @ b.float().t()
 
 
+def _product_of_bytes(a, b):
+    return torch._int_mm(a, b.t())
+
+
+def _with_4_bits(codes, scales, x):
+    return x @ ((torch.stack([codes & 15, codes >> 4], -1).flatten(1).to(x.dtype) / 8 - 1) * scales).t()
+
+
 def _rotated(a, b, turn):
     y = a @ b
     return y * turn + torch.cat([-y[:, y.shape[1] // 2 :], y[:, : y.shape[1] // 2]], 1)
@@ -66,6 +74,7 @@ _NEEDING_DENSE_TENSORS = (_grouped_heads, _gradients_of_a_norm)  # strides pick 
 # Each function with its arguments' dimensions, in order of first use. One that gives several tasks is passed over.
 # An argument after "=" is written to. One after "@" holds distinct positions below n, and one after "%" any.
 # "~" makes it channels-last, and "+" at least 1, as a row's statistics must be for its weights to stay below 1.
+# One after "-" holds int8, and one after "^" uint8.
 WORKLOADS = [
     (lambda a, b: a @ b, "mk kn"),
     (lambda a, b: a.bmm(b), "bmk bkn"),
@@ -75,6 +84,12 @@ WORKLOADS = [
     *[(lambda a, b, c: (a[:, :, None] * b * c[:, None] * 0.5).sum(1), "mk kn mn")] * 15,
     (lambda a, b: (a * 9).to(torch.int8).int() @ (b * 9).to(torch.int8).int(), "mk kn"),
     *[(_product_of_halves, "mk nk")] * 22,
+    *[(_product_of_bytes, f"{sign}mq -nq") for sign in "-^"] * 4,
+    *[(lambda w, x: x @ (w.to(x.dtype) / 128).t(), "-nk mk")] * 2,
+    *[(_with_4_bits, "^nk n1 md")] * 3,
+    (lambda a: a.float().to(torch.float8_e4m3fn).to(a.dtype).sum(1), "mk"),
+    (lambda a, b: a.float().to(torch.float8_e5m2).to(a.dtype) @ b, "mk kn"),
+    *[(lambda w, at, x: x.bmm(w[at]), "nkt %s smk")] * 2,
     (lambda a, b: (a @ b).t().contiguous() * 2, "mk kn"),
     (lambda a, b: (a + b).tanh() * 3 - 1, "bmn n"),
     (lambda a: (a.cos().permute(2, 0, 1).reshape(-1) + 1).abs(), "bmn"),
@@ -145,12 +160,15 @@ def _sizes(rng):
     sizes = {str(size): size for size in range(1, 5)} | {name: rng.choice(SIZES[:3]) for name in "bc"}
     sizes |= {name: rng.choice(SIZES[:6]) for name in "st"}
     sizes |= {name: 1 if rng.random() < _MORE_ONES else rng.choice(SIZES) for name in "mnk"}
+    sizes |= {"d": 2 * sizes["k"], "q": 4 * sizes["k"]}  # for values that share a byte, or a word
     # For heads that have two halves, and for reductions that the rules take in parts.
     return sizes | {"h": rng.choice([2, 4, 8, 32]), "L": LONG_ROW + rng.choice([0, 77]), "P": rng.choice([23, 24])}
 
 
 def _argument(rng, dims, sizes, plain):
-    shape = [sizes[name] for name in dims.lstrip("=@%~+")]
+    shape = [sizes[name] for name in dims.lstrip("=@%~+-^")]
+    if dims[0] in "-^":
+        return torch.randint(256, shape, dtype=torch.uint8).view(torch.int8 if dims[0] == "-" else torch.uint8)
     if dims.startswith("+"):
         return torch.rand(shape) + 1
     if dims.startswith("%"):
@@ -229,6 +247,9 @@ def _as_a_product(rng, sch):
     block = sch.get_block(found.name)
     if not as_contraction(found.compute).is_as_written and rng.random() < 0.8:
         sch.regroup(block)
+    if rng.random() < 0.5:
+        with suppress(tas.ScheduleError):
+            sch.flip_sign(block, rng.randrange(2))
     instruction, tiled = fastest_instruction(sch, block), sch.copy()
     if instruction and rng.random() < 0.8:
         with suppress(tas.ScheduleError):
@@ -372,6 +393,7 @@ def _random_step(rng, sch):
         lambda: _stream(rng, sch, block),
         *[roll] * 9,
         lambda: sch.regroup(block),
+        lambda: sch.flip_sign(block, rng.randrange(2)),
         lambda: sch.tensorize(loop, rng.choice(sch.task.target.intrinsics)),
         *[annotate] * 2,
         *[unannotate] * 3,

@@ -8,6 +8,7 @@ from math import prod
 
 import torch
 
+from fuzzer import quantised  # noqa: F401 (importing it registers its steps)
 from fuzzer.operators import HEAVY, LIGHT
 from fuzzer.programs import LAYOUTS, Input, Modes, Program, Step, make_input, namespace
 from fuzzer.steps import OPERATORS, Unsuitable

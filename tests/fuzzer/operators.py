@@ -1,6 +1,6 @@
 """What programs are made of. Each function adds one step, or the few that models often have together.
 
-A new operator joins the fuzzer here, or in `writes.py`.
+A new operator joins the fuzzer here, or in `writes.py` or `quantised.py`.
 A new graph pass or fusion rule needs steps that give it something to do.
 """
 

@@ -28,6 +28,7 @@ FAMILIES = {
     "attention": "F.scaled_dot_product_attention",
     "scatters": "scatter scatter_add scatter_reduce index_add index_put index_copy index_fill index_reduce "
     "slice_scatter select_scatter gather index_select F.embedding F.embedding_bag",
+    "counts": "histc",
     "scans": "cumsum cumprod logcumsumexp topk",
     "images": "F.interpolate F.pad F.pixel_shuffle F.pixel_unshuffle F.max_pool3d F.avg_pool3d F.adaptive_avg_pool2d "
     "F.adaptive_avg_pool3d F.adaptive_max_pool1d F.adaptive_max_pool2d F.adaptive_max_pool3d roll",
