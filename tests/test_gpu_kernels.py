@@ -25,6 +25,8 @@ tasks_of = functools.cache(tasks_of)
         ("linear_gelu", ["wgmma.mma_async", "cp.async.bulk.tensor"]),
         ("skinny_silu", ["mma.sync", "cp.async"]),
         ("attention_128_causal", ["wgmma.mma_async", "cp.async", "ex2"]),
+        ("int8_4096", ["wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8", "cp.async.bulk.tensor"]),
+        ("float8_4096", [".f32.e4m3.e4m3", "wgmma.mma_async", "cp.async.bulk.tensor"]),
         ("residual_norm", ["ld.global.v4.b32", "st.global.v4.b32"]),
         ("swiglu", ["ld.global.v4.b32", "st.global.v4.b32"]),
     ],
@@ -114,3 +116,12 @@ def test_no_telling_kernel_spills_or_draws_a_warning(name):
         for launch in lowered.launches:
             used = resources(kernel := compile_launch(lowered, launch))
             assert not used.spill_bytes and not used.warnings and "EXIT" in instructions.disassembled(kernel).whole
+
+
+@pytest.mark.parametrize(("name", "load"), [("4_bits", "LDGSTS.E.BYPASS.128"), ("4_bits_decoding", "LDG.E.128")])
+def test_4_bit_weights_are_read_128_bits_at_a_time(name, load):
+    (lowered,) = instructions.lowered_kernels(name)
+    (launch,) = lowered.launches
+    code = instructions.disassembled(compiled := compile_launch(lowered, launch)).whole
+    assert load in code and not any(one.startswith("LDG.E.U8") or one == "LDG.E.64" for one in code)
+    assert not resources(compiled).spill_bytes

@@ -19,11 +19,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_autosched as tas
 from benchmarks.cpu.workloads import GROUPS
+from benchmarks.quantising import quantised
+from torch_autosched.graph.runtime import frozen_values
 from torch_autosched.search.model import prior
 from torch_autosched.search.tuning import scheduler
 
 OURS = "torch-autosched"
 RULES_PARTITION, RANDOM_SEARCH = "ours, with the rules' partition", "ours, with random search"
+INT8_DYNAMIC, INT8_WEIGHTS, INT4_WEIGHTS = "ours, int8 dynamic", "ours, int8 weights", "ours, 4-bit weights"
+IN_32_BITS, INDUCTOR_INT8, ONNX_RUNTIME_INT8 = "ours, read in 32 bits", "max-autotune, int8", "ONNX Runtime, int8"
 _TURN_S = 0.15
 SPIN_S = 0.06  # thread pools spin after a call, and would take a core from the next rival
 
@@ -33,16 +37,29 @@ def _max_autotune(model, args, options):
     return torch.compile(model, mode="max-autotune")
 
 
-def _onnx_runtime(model, args, options):
+def _onnx_runtime(model, args, options, in_int8=False):
     import onnxruntime
 
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder:
         torch.onnx.export(model, args, path := Path(folder, "model.onnx"), verbose=False)
+        if in_int8:
+            path = _quantised_by_onnx_runtime(path)
         session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
     names = [value.name for value in session.get_inputs()]
     return lambda *inputs: torch.from_numpy(session.run(None, {n: x.numpy() for n, x in zip(names, inputs)})[0])
+
+
+def _quantised_by_onnx_runtime(path):
+    """Its products with constant weights, as torchao does: the embeddings stay in float32."""
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    model = onnx.load(path)
+    del model.graph.value_info[:]  # its quantiser transposes some weights, and then trips over their old shapes
+    quantize_dynamic(model, result := path.with_name("int8.onnx"), op_types_to_quantize=["MatMul"], per_channel=True)
+    return result
 
 
 def _openvino(model, args, options):
@@ -70,6 +87,17 @@ def _random_search(model, args, options):
         return _ours(model, args, options)
 
 
+def _after_quantising(compiler, scheme):
+    return lambda model, args, options: compiler(quantised(model, scheme, group_size=64), args, options)
+
+
+def _in_32_bits(model, args, options):
+    """As for weights that were trained in float32, which 16 bits do not hold."""
+    for weight in model.parameters():
+        weight.detach().mul_(1 + 2**-20)
+    return _ours(model, args, options)
+
+
 _COMPILERS = {
     "eager": lambda model, args, options: model,
     "torch.compile": lambda model, args, options: torch.compile(model),
@@ -79,6 +107,12 @@ _COMPILERS = {
     OURS: _ours,
     RULES_PARTITION: lambda model, args, options: _ours(model, args, options | {"search_graph": False}),
     RANDOM_SEARCH: _random_search,
+    IN_32_BITS: _in_32_bits,
+    INT8_DYNAMIC: _after_quantising(_ours, "int8 dynamic"),
+    INT8_WEIGHTS: _after_quantising(_ours, "int8 weights"),
+    INT4_WEIGHTS: _after_quantising(_ours, "4-bit weights"),
+    INDUCTOR_INT8: _after_quantising(_max_autotune, "int8 dynamic"),
+    ONNX_RUNTIME_INT8: partial(_onnx_runtime, in_int8=True),
 }
 
 
@@ -126,11 +160,26 @@ def _prepare(name, group, workload_name, overrides, caches):
         facts["flops"] = _flops(_call)
     elif name == OURS:
         facts["report"] = tas.report().to_dict()
-    del model
+    linears = [layer.weight for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
+    facts["linear_bytes"] = sum(tensor.nbytes for weight in linears for tensor in _plain_tensors(weight))
+    facts["frozen_bytes"] = _frozen_bytes(model)
+    del model, linears
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     return facts
+
+
+def _plain_tensors(weight):
+    names = weight.__tensor_flatten__()[0] if hasattr(weight, "__tensor_flatten__") else ()
+    return [getattr(weight, name) for name in names] or [weight]
+
+
+def _frozen_bytes(model):
+    """Of the tensors that freezing has made, beside the model's own."""
+    own = {tensor.untyped_storage().data_ptr() for weight in model.parameters() for tensor in _plain_tensors(weight)}
+    storages = (tensor.untyped_storage() for tensor in list(frozen_values._shared.values()))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages if storage.data_ptr() not in own}.values())
 
 
 def _flops(call):

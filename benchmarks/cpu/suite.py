@@ -107,7 +107,9 @@ def call_overhead():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", default=list(GROUPS), help=f"of {', '.join(GROUPS)}")
+    parser.add_argument(
+        "groups", nargs="*", default=[group for group in GROUPS if group != "quantised"], help=f"of {', '.join(GROUPS)}"
+    )
     parser.add_argument("--only", default="", help="run only the workloads whose names contain this")
     parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--budget-s", type=float, help="in the place of each group's own")

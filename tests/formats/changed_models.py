@@ -101,3 +101,20 @@ class Learner(nn.Module):
 def build_learner():
     torch.manual_seed(0)
     return Learner(), (torch.randint(24, (3, 7)),)
+
+
+class Quantised(nn.Module):
+    """Its frozen weights were widened once, and are now unpacked by their product."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.randint(-128, 128, (24, 32), dtype=torch.int8))
+        self.register_buffer("scales", torch.rand(24, 1) / 128)
+
+    def forward(self, x):
+        return nn.functional.linear(x, self.codes.float() * self.scales).relu()
+
+
+def build_quantised(rows=12):
+    torch.manual_seed(0)
+    return Quantised().eval(), (torch.randn(rows, 32),)

@@ -117,6 +117,18 @@ def test_it_serves_a_model_whose_operators_have_kernels_since(launches):
         tas.optimize(*changed_models.build_messages(rows=13), **options)
 
 
+@torch.no_grad()
+def test_it_serves_a_model_whose_weights_stay_quantised_since(launches):
+    options = {"kernels": FIXTURES / "kernels-1-changed-weights.json", "strict": True, "library": False, "freeze": True}
+    model, args = changed_models.build_quantised()
+    with pytest.warns(UserWarning, match="have changed"):
+        served = tas.optimize(model, args, **options)
+    torch.testing.assert_close(served(*args), model(*args))
+    assert launches and not served.report.fallbacks
+    with pytest.raises(tas.MissingKernelError):
+        tas.optimize(*changed_models.build_quantised(rows=13), **options)
+
+
 @pytest.mark.parametrize("held_bytes", [1 << 30, 256], ids=["whole loss", "loss in parts"])
 def test_it_serves_a_training_step_whose_graphs_have_changed_since(launches, held_bytes, monkeypatch):
     monkeypatch.setattr(cross_entropy, "MOST_HELD_BYTES", held_bytes)

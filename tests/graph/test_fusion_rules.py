@@ -36,6 +36,14 @@ CASES = {
         (lambda x, w, v: x.exp() @ w, ["exp mm"]),
         (lambda x, w, v: ((y := x.exp()) @ w, y), ["exp", "mm"]),
     ],
+    "unpacking": [
+        (lambda x, w, v, at, codes: x @ (w * codes[:, :1].float().exp()), ["to_copy exp mul mm"]),
+        (lambda x, w, v, at, codes: w * codes[:, :1].float().exp(), ["mul", "to_copy exp"]),
+    ],
+    "picked_factor": [
+        (lambda x, w, v, at: x[:, None].bmm(w.expand(3, 8, 8)[at]), ["index bmm"]),
+        (lambda x, w, v, at: x @ w[at], ["index", "mm"]),
+    ],
     "chain": [
         (lambda x, w, v: x.exp().sum(1), ["exp sum"]),
         (lambda x, w, v: x.exp()[:3].sum(1), ["exp", "sum"]),
@@ -83,6 +91,7 @@ FOR_LAUNCHES = {"halves", "small_vector", *(join.__name__ for join in grouping.J
 def groups(function, saves_launches):
     with FakeTensorMode():
         args = torch.empty(8, 8), torch.empty(8, 8), torch.empty(8), torch.empty(8, dtype=torch.int64)
+        args += (torch.empty(8, 8, dtype=torch.int8),)
         graph = make_fx(function)(*args[: function.__code__.co_argcount]).graph
     parts = grouping.partition(graph, torch.device("cpu"), Sizes(), (), Faults(), True, saves_launches)
     return sorted(" ".join(map(operator_name, group)) for group in parts.groups)

@@ -1,5 +1,9 @@
 """Quantised products: as ATen's operators, as users write them by hand, and as torchao traces them."""
 
+import random
+from contextlib import suppress
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +11,8 @@ from helpers import on_target
 from torch import nn
 
 import torch_autosched as tas
+from torch_autosched.lowering.build import load, lower
+from torch_autosched.search.measure.checking.accuracy import check, make_cases
 from torch_autosched.search.space.default import default_schedule
 
 aten = torch.ops.aten
@@ -216,3 +222,54 @@ def test_a_llama_from_torchao(target, scheme, database, launches):
     products = [row for row in tas.compare(fast, ids) if "mm" in row.name]
     assert products and all(row.error <= last_digit(dtype) for row in products)
     assert launches and fast.report.to_dict()["generated_flop_share"] > 0.99
+
+
+def integer_layer(x, weight, scales):
+    scale = x.abs().amax(1, True) / 127
+    return torch._int_mm((x / scale).round().to(torch.int8), weight.T) * scale * scales
+
+
+def float8_layer(x, weight, scales):
+    scale = x.float().abs().amax(1, True) / 448
+    return torch._scaled_mm((x / scale).to(E4M3), weight.T, scale, scales, out_dtype=torch.bfloat16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [*KINDS, "int8 by int8", "float8 by float8"])
+def test_all_that_the_cpus_rules_make_passes_the_check(kind):
+    """At sizes where weights are streamed, with one row, a few, and enough for panels."""
+    rng = random.Random(0)
+    for rows in (1, 5, 37):
+        torch.compiler.reset()
+        x, scales = torch.randn(rows, 320), torch.rand(1, 432)
+        if kind in KINDS:
+            tasks = tas.extract_tasks(Weights(kind, 432, 320, x.dtype, x.device), (x,), target="cpu", freeze=True)
+        elif kind == "int8 by int8":
+            tasks = tas.extract_tasks(integer_layer, (x, codes(432, 320), scales), target="cpu")
+        else:
+            tasks = tas.extract_tasks(float8_layer, (x, torch.randn(432, 320).to(E4M3), scales), target="cpu")
+        for task in tasks:
+            cases, passed = make_cases(task.program, "cpu"), 0
+            for space in tas.RuleSpace().generate(task):
+                resampled = space.trace.with_decisions(dict.fromkeys(space.trace.decisions))
+                for trace in (space.trace, resampled):
+                    with suppress(tas.ScheduleError, tas.LoweringError):
+                        lowered = lower(trace.simplified().apply(tas.Schedule(task, rng.getrandbits(31))).mod)
+                        assert [check(lowered, load(lowered), case) for case in cases] == [None] * len(cases)
+                        passed += 1
+            assert passed
+
+
+@pytest.mark.parametrize("quads", [None, "int8_quads", "uint8_int8_quads"])
+@pytest.mark.parametrize("flags", [(), ("-march=native",)], ids=["plain C", "this processor"])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+def test_each_processor_gets_the_signs_that_its_instruction_takes(dtype, flags, quads):
+    def definition(op, a, b):
+        op.result(lambda i, j, k: a[i, k].to(torch.int32) * b[j, k].to(torch.int32), over=[72])
+
+    a, b = codes(19, 72, dtype=dtype), codes(37, 72)
+    task = tas.define_task("product", definition, [a, b], [torch.empty(19, 37, dtype=torch.int32)], target="cpu")
+    cpu = replace(task.target.cpu, multiplies_quads=quads, compiler_flags=flags)
+    sch = default_schedule(replace(task, target=replace(task.target, limits=cpu)))
+    assert f"'{quads or ('int8_quads' if dtype is torch.int8 else 'uint8_int8_quads')}'" in sch.trace.as_python()
+    assert torch.equal(tas.build(sch)(a, b).long(), a.long() @ b.long().T)

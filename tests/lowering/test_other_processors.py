@@ -27,7 +27,8 @@ int main(int count, char **sizes) {  // reads the buffers, runs the kernel, and 
 }
 """
 
-pytestmark = pytest.mark.parametrize(
+on_arm = pytest.mark.skipif(not (shutil.which(CROSS_COMPILER) and shutil.which(EMULATOR)), reason="cannot run Arm code")
+of_floats = pytest.mark.parametrize(
     ("function", "shapes"),
     [
         (lambda a, b: F.gelu(a @ b).tanh(), [(37, 29), (29, 53)]),
@@ -37,20 +38,35 @@ pytestmark = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.skipif(not (shutil.which(CROSS_COMPILER) and shutil.which(EMULATOR)), reason="cannot run Arm code")
+def run_on_arm(task, args, folder, cpu):
+    lowered = lower(default_schedule(replace(task, target=replace(task.target, limits=cpu))).mod)
+    flags = [flag for flag in (*FLAGS, *cpu.compiler_flags) if flag != "-shared"]
+    build = [CROSS_COMPILER, *flags, "-static", "-x", "c", "-", "-lm"]
+    subprocess.run(build, input=lowered.source + MAIN, text=True, cwd=folder, check=True, capture_output=True)
+    sizes, data = [b.span * b.dtype.bytes for b in lowered.buffers], b"".join(arg.numpy().tobytes() for arg in args)
+    command = [EMULATOR, folder / "a.out", *map(str, sizes)]
+    written = bytearray(subprocess.run(command, input=data, check=True, capture_output=True).stdout)
+    result, (layout,) = torch.frombuffer(written, dtype=torch.uint8).split(sizes)[len(args)], lowered.outputs
+    return result.clone().view(getattr(torch, layout.dtype.name)).as_strided(layout.shape, layout.strides)
+
+
+@on_arm
+@of_floats
 def test_arm(function, shapes, tmp_path):
     args = [torch.randn(shape) for shape in shapes]
-    task = only_task(function, *args)
-    lowered = lower(default_schedule(replace(task, target=replace(task.target, limits=Cpu(16, 32, 2, ())))).mod)
-    build = [CROSS_COMPILER, *(flag for flag in FLAGS if flag != "-shared"), "-static", "-x", "c", "-", "-lm"]
-    subprocess.run(build, input=lowered.source + MAIN, text=True, cwd=tmp_path, check=True, capture_output=True)
-    spans, data = [buffer.span for buffer in lowered.buffers], b"".join(arg.numpy().tobytes() for arg in args)
-    command = [EMULATOR, tmp_path / "a.out", *(str(4 * span) for span in spans)]
-    written = bytearray(subprocess.run(command, input=data, check=True, capture_output=True).stdout)
-    result, (layout,) = torch.frombuffer(written, dtype=torch.float32).split(spans)[len(args)], lowered.outputs
-    assert_matches(result.as_strided(layout.shape, layout.strides), function, *args)
+    assert_matches(run_on_arm(only_task(function, *args), args, tmp_path, Cpu(16, 32, 2, ())), function, *args)
 
 
+@on_arm
+def test_arms_dot_product(tmp_path):
+    a, b = (torch.randint(-128, 128, (rows, 72), dtype=torch.int8) for rows in (19, 37))
+    cpu = Cpu(16, 32, 2, ("-march=armv8.2-a+dotprod",), multiplies_quads="int8_quads")
+    result = run_on_arm(only_task(lambda a, b: torch._int_mm(a, b.T), a, b), [a, b], tmp_path, cpu)
+    assert torch.equal(result.long(), a.long() @ b.long().T)
+    assert b"sdot" in subprocess.check_output(["aarch64-linux-gnu-objdump", "-d", tmp_path / "a.out"])
+
+
+@of_floats
 @pytest.mark.skipif(not shutil.which("clang"), reason="no Clang")
 def test_clang(function, shapes, monkeypatch):
     monkeypatch.setenv("CC", "clang")

@@ -123,7 +123,7 @@ def test_by_hand_it_needs_no_regrouping_and_replays(name, intrinsic):
 @pytest.mark.parametrize(
     ("name", "intrinsic", "depth", "remedy"),
     [
-        ("int8", "dot_fp4", 32, "it has dot_int8, dot_bfloat16"),
+        ("int8", "dot_fp4", 32, "it has .*dot_int8, dot_bfloat16"),
         ("int8", "dot_int8", 16, "at least 32 terms"),
         ("int8", "dot_float32", 32, "choose another instruction"),
         ("(a*w)*b", "dot_bfloat16", 32, "choose another instruction"),

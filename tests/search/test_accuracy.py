@@ -81,3 +81,23 @@ def test_indices_that_the_library_trusts_are_drawn_in_range():
     task = only_task(gradient, torch.randn(9, 1, 1), torch.randn(9, 2, 2), torch.zeros(9, 1, 1, dtype=torch.long))
     (indices,) = (tensor for tensor in make_cases(task.program, "cpu")[0].inputs if tensor.dtype == torch.long)
     assert 0 <= indices.min() < indices.max() < 4
+
+
+def test_an_integer_sum_must_be_exact():
+    task = only_task(torch._int_mm, *(torch.zeros(shape, dtype=torch.int8) for shape in ((8, 5000), (5000, 8))))
+    lowered = lower(tas.Schedule(task).mod)
+    assert verdict(task, lowered) is None
+    assert "wrong result" in verdict(task, edited(lowered, "splat_i32x1(0)", "splat_i32x1(1)"))
+
+
+def test_ties_in_quantising_pass_and_a_scale_that_is_slightly_off_fails():
+    def layer(x, codes):
+        # Every other value is within a rounding of a tie.
+        quantised = ((x * 8).floor() / 2 / 3.0 * 3.0).round().clamp(-128, 127).to(torch.int8)
+        return torch._int_mm(quantised.where(x.abs() < 0.2, (x * 40).round().clamp(-99, 99).to(torch.int8)), codes)
+
+    task = only_task(layer, torch.randn(16, 256), torch.zeros(256, 16, dtype=torch.int8))
+    lowered = lower(default_schedule(task).mod)
+    assert make_cases(task.program, "cpu")[0].decisive_share == 1 and verdict(task, lowered) is None
+    assert verdict(task, edited(lowered, "* 3.0f", "* 2.9999998f")) is None
+    assert "wrong result" in verdict(task, edited(lowered, "40.0f", "41.0f"))

@@ -14,6 +14,7 @@ from torch_autosched.lowering.ir.expr import Buffer, accessed, loads
 from torch_autosched.lowering.ir.index import largest
 from torch_autosched.lowering.ir.program import Program
 from torch_autosched.lowering.schedule.schedule import Schedule
+from torch_autosched.search.rules.unpacking import reads_packed
 from torch_autosched.search.space.generator import RuleSpace
 from torch_autosched.search.space.transfer import adapted
 from torch_autosched.search.store.similarity import distance, likeness
@@ -76,6 +77,8 @@ def _telling(task: Task) -> list[Buffer]:
     program = task.program
     if len(program.computes) == len(program.writes):
         return []
+    if program.frozen and any(map(reads_packed, program.computes)):  # the first release widened such weights once
+        return [buffer for buffer in (*program.inputs, *program.results) if buffer.name not in program.frozen]
     places = (access for write in program.writes for access in (accessed(write.place), *loads(write.place)))
     of_writes = {access.buffer for access in places}
     return [buffer for buffer in (*program.inputs, *program.results) if buffer not in of_writes]

@@ -177,5 +177,5 @@ def _scaled_mm_by_recipes(
     kinds: Any = torch.nn.functional.ScalingType
     is_plain = list(recipe_a) == list(recipe_b) in ([int(kinds.TensorWise)], [int(kinds.RowWise)])
     if not is_plain or any((*swizzle_a, *swizzle_b)) or contraction_dim:
-        raise DefinitionError("its scales are in blocks, which only torch._scaled_mm takes unpadded")
+        raise DefinitionError("it is defined for one scale, or one for each row")
     _scaled_mm(op, a, b, scale_a[0], scale_b[0], bias)

@@ -45,7 +45,7 @@ from torch_autosched.search.targets.cpu.unpacking import (
     unpacking_copy,
     with_few_rows,
 )
-from torch_autosched.search.targets.cpu.words import dot_for, suit_the_signs
+from torch_autosched.search.targets.cpu.words import dot_for, needs_another_sign
 
 _SHORTEST_DEPTH = 128  # fewer steps do not pay for storing a register tile
 _USUAL_DEPTH = (
@@ -94,8 +94,9 @@ class TileContraction:
         blocks = list(filter(None, with_twin(sch, block)))
         if packed_factor(sch, block) and (streamed := with_few_rows(sch, blocks)):
             return streamed
-        if len(blocks) == 1:
-            suit_the_signs(sch, block)
+        if needs_another_sign(sch, block):
+            sch.flip_sign(block, 0)
+            blocks = [block]  # a twin would read a flipped copy of its own
         products = [loops for product in blocks if (loops := matmul_loops(sch, product, _choose_depth))]
         return [_build(sch.copy(), products, form) for form in _forms(sch, products[0], len(products) > 1)]
 

@@ -15,14 +15,18 @@ from torch_autosched.search.rules.contraction import MatmulLoops, fastest_instru
 from torch_autosched.search.rules.traits import by_stride, largest_load
 
 
-def suit_the_signs(sch: Schedule, block: BlockRV) -> None:
-    """Flip the sign of the left factor, if the processor's own instruction then takes the two."""
+def needs_another_sign(sch: Schedule, block: BlockRV) -> bool:
+    """Whether the processor's own instruction would take the two factors, were the left one's sign flipped."""
     compute, native = sch.get(block).compute, cpu_of(sch.state.target).multiplies_quads
-    found = fastest_instruction(sch, block)
-    if native and found in (INT8_QUADS, UINT8_INT8_QUADS) and found.name != native and summed_factors(compute):
-        pair = [narrowest(factor) for factor in operands_of_product(compute.body) or ()]
-        if all(isinstance(factor, Load) for factor in pair) and pair[1].dtype is INT8_QUADS.operand:
-            sch.flip_sign(block, 0)
+    found, pair = fastest_instruction(sch, block), summed_factors(compute)
+    if not (native and pair and found in (INT8_QUADS, UINT8_INT8_QUADS)) or found.name == native:
+        return False
+    left, right = map(narrowest, pair)
+    if not (isinstance(left, Load) and isinstance(right, Load) and right.dtype is INT8_QUADS.operand):
+        return False
+    terms = compute.reduce_axes[-1]
+    can_hold_words = right.offset.stride(terms) == 1 or right.buffer.name in sch.state.program.frozen
+    return can_hold_words and terms.extent % found.depth == 0 and left.indices[-1].as_var is terms
 
 
 def dot_for(sch: Schedule, loops: MatmulLoops, repacked: Collection[int]) -> Intrinsic | None:
