@@ -26,7 +26,7 @@ _DECODERS = (rivals.IN_32_BITS, OURS, rivals.INT8_WEIGHTS, rivals.INT4_WEIGHTS)
 def in_turns(group, model, names, settings):
     """Each rival's facts, its error against eager's float32, and its seconds in each turn."""
     with ExitStack() as processes:
-        options = {"budget_s": settings.budget_s}
+        options = {"budget_s": settings.budget_s, "packaged": settings.packaged}
         running = {name: processes.enter_context(Rival(name, group, model, options)) for name in ("eager", *names)}
         rounds = [{name: running[name].turn() for name in names} for _ in range(settings.turns)]
     exact = running["eager"].facts["result"]
@@ -68,6 +68,7 @@ def main():
     parser.add_argument("parts", nargs="*", default=list(PARTS), help=f"of {', '.join(PARTS)}")
     parser.add_argument("--only", default="", help="run only the encoders whose names contain this")
     parser.add_argument("--budget-s", type=float, default=20)
+    parser.add_argument("--packaged", action="store_true", help="run ours from packages, and so without Dynamo")
     parser.add_argument("--turns", type=int, default=15)
     settings = parser.parse_args()
     if unknown := set(settings.parts) - set(PARTS):

@@ -75,7 +75,12 @@ def _openvino(model, args, options):
 
 
 def _ours(model, args, options):
-    return tas.optimize(model, args, verbose=False, **options)
+    fast = tas.optimize(model, args, verbose=False, **{name: options[name] for name in options.keys() - {"packaged"}})
+    if not options.get("packaged"):
+        return fast
+    with tempfile.TemporaryDirectory() as folder:
+        tas.package(fast, path := Path(folder, "model.package"))
+        return tas.load(path)
 
 
 def _random_search(model, args, options):

@@ -273,3 +273,23 @@ def test_each_processor_gets_the_signs_that_its_instruction_takes(dtype, flags, 
     sch = default_schedule(replace(task, target=replace(task.target, limits=cpu)))
     assert f"'{quads or ('int8_quads' if dtype is torch.int8 else 'uint8_int8_quads')}'" in sch.trace.as_python()
     assert torch.equal(tas.build(sch)(a, b).long(), a.long() @ b.long().T)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["int8 dynamic", "4 bits for a CPU"])
+@torch.no_grad()
+def test_a_model_from_torchao_is_exported_and_packaged(scheme, database, tmp_path, launches):
+    config = torchao_config(scheme)
+    from torchao.quantization import quantize_
+
+    model, x = nn.Sequential(nn.Linear(128, 256), nn.ReLU()).eval(), torch.randn(9, 128)
+    quantize_(model, config)
+    fast = tas.optimize(model, (x,), trials=2, library=False, freeze=True, database=database)
+    fast.export(tmp_path / "kernels.json")
+    tas.package(fast, tmp_path / "model.package")
+    served = tas.optimize(model, (x,), kernels=tmp_path / "kernels.json", strict=True, library=False, freeze=True)
+    for way in (served, tas.load(tmp_path / "model.package")):
+        launches.clear()
+        assert_near(way(x), model(x), last_digit(x.dtype))
+        assert launches
+    assert (tmp_path / "model.package").stat().st_size < 4 * 128 * 256

@@ -43,6 +43,10 @@ SPECIALS = {
     ),
     ("int16_pairs", DType.int32, 8): _builtin("__AVX2__", "return __builtin_ia32_pmaddwd256(($W)a, ($W)b);"),
     ("int16_pairs", DType.int32, 4): _builtin("__SSE2__", "return __builtin_ia32_pmaddwd128(($W)a, ($W)b);"),
+    # One permutation, which looks at no other bits, picks each from a table.
+    ("four_bits_less", DType.float32, 16): _builtin(
+        "__AVX512F__", "return __builtin_shuffle(@lane_numbers() - middle, x);"
+    ),
     # GCC would convert bytes a few at a time.
     ("extend", DType.int8, 16): _builtin(
         "__AVX512F__", f"return __builtin_ia32_pmovsxbd512_mask({_BYTES}x, ($M){{0}}, -1);"

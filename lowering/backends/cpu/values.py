@@ -166,6 +166,12 @@ class VectorWriter:
             chosen, otherwise = (self._as_vector(arg, texts) for arg in node.args[1:])
             return f"({format_guards(self._out, guards)} ? {chosen} : {otherwise})" if guards else chosen
         values = [self._as_vector(arg, texts) for arg in node.args]
+        match node:
+            case Op(
+                "cast", (Op("sub", (Op("and", (bits, Const("15"))), Const() as middle), DType.int32),), DType.float32
+            ):
+                if abs(middle.value) <= 16:  # a 4-bit weight
+                    return self.call("four_bits_less", node.dtype, self._as_vector(bits, texts), middle.literal)
         if node.name == "cast":
             return self.convert(values[0], dtype, node.dtype)
         if node.name in ("max", "min") and isinstance(limit := node.args[1], Const) and not math.isnan(limit.value):

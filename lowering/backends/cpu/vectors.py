@@ -76,6 +76,7 @@ _HELPERS = {
         $V $F($V a, $V b, $V c) {  // c, plus the products of the four bytes of each lane
             return c + @int16_pairs(a & 0xff00ff, @even_bytes(b)) + @int16_pairs(a >> 8 & 0xff00ff, @odd_bytes(b));
         }""",
+    "four_bits_less": "$V $F($B x, $E middle) { return __builtin_convertvector(x & 15, $V) - middle; }",
     "add_block": """
         $V $F($V *total, $V block) {  // adds a block of a long sum to its total, and returns what that rounds off
             $V before = *total, lost = block - ((*total = before + block) - before);

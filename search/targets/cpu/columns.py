@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from torch_autosched.lowering.backends.cpu.hardware import cpu_of
 from torch_autosched.lowering.errors import ScheduleError
+from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.ir.program import Compute
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
@@ -23,6 +24,7 @@ from torch_autosched.search.rules.columns import (
 )
 from torch_autosched.search.rules.rows import row_count, row_length
 from torch_autosched.search.rules.steps import choose, extent, parallelize, powers_of_two
+from torch_autosched.search.rules.unpacking import reads_packed
 from torch_autosched.search.targets.cpu.elementwise import tile_elementwise
 
 _LARGE = 1 << 18  # elements; fewer stay in the cache from pass to pass anyway
@@ -36,6 +38,8 @@ def in_bands(sch: Schedule, block: BlockRV) -> list[Schedule]:
     """None unless a second pass would gain from it."""
     node, compute = sch.get(block), sch.get(block).compute
     if not sums_down_columns(compute) or compute.points < _LARGE or row_length(compute) < 4 * _FEWEST_ROWS:
+        return []
+    if reads_packed(compute) and is_product(compute):  # weights lie in strips, which bands would cut across
         return []
     if sums_beside(sch.state, node) or deviations(sch.state, compute):
         with suppress(ScheduleError):

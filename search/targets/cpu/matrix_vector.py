@@ -15,13 +15,15 @@ from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.search.rules.rows import row_count, rows_outermost, runs_along_memory
 from torch_autosched.search.rules.steps import attach_epilogue, choose, loops_below, merge_trailing
 from torch_autosched.search.rules.traits import largest_load
-from torch_autosched.search.rules.unpacking import reads_packed
+from torch_autosched.search.rules.unpacking import group_length, reads_packed
 from torch_autosched.search.targets.cpu.twins import with_twin
 
 FEWEST_ELEMENTS = 1 << 17  # a smaller matrix is likely to be in a cache
 _STREAMS = (4, 6, 8, 12)
 _USUAL_STREAMS, _STREAMS_OF_BYTES = 8, 4
 MOST_VECTORS = 12  # with more, it pays to transpose the matrix or the vectors
+_UNROLLED_TERMS = 8  # between two prefetches
+_WIDEST_STRIP = 8  # vectors
 _MOST_BLOCK_ROWS = 4096  # whose results wait for the epilogue
 
 
@@ -72,3 +74,36 @@ def _axis_of_the_matrix(compute: Compute, threads: int, lanes: int) -> Var | Non
         return None
     is_a_matrix = largest_load(compute).vars >= {rows, *terms}
     return rows if is_a_matrix and rows.extent >= threads * max(_STREAMS) and terms[0].extent >= 2 * lanes else None
+
+
+def strip_by_strip(sch: Schedule, block: BlockRV) -> list[Schedule]:
+    """No schedule unless it is one row times 4-bit weights that lie in strips of columns, with scales for groups."""
+    compute, cpu = sch.get(block).compute, cpu_of(sch.state.target)
+    if (
+        not is_product(compute)
+        or len(compute.all_axes) != 3
+        or compute.axes[0].extent > 1
+        or runs_along_memory(compute)
+    ):
+        return []
+    strip, group = (group_length(compute, axis) for axis in compute.all_axes[1:])
+    if not (strip and group and reads_packed(compute)) or group % _UNROLLED_TERMS or strip > _WIDEST_STRIP * cpu.lanes:
+        return []
+    sch = sch.copy()
+    block, twin = with_twin(sch, block)
+    row, columns, terms = sch.get_loops(block)
+    strips, lanes = sch.split(columns, [None, strip])
+    threads, strips = sch.split(strips, [cpu.threads, None])
+    groups, steps, unrolled = sch.split(
+        terms, [None, group // _UNROLLED_TERMS, _UNROLLED_TERMS]
+    )  # a scale stays loaded
+    sch.reorder(threads, strips, row, groups, steps, unrolled, lanes)
+    sch.parallel(threads)
+    sch.vectorize(lanes)
+    if twin:
+        sch.compute_with(twin, strips)
+    for product in filter(None, (block, twin)):
+        sch.unroll(sch.get_loops(product)[-2])
+    attach_epilogue(sch, block, strips)
+    sch.annotate(strips, "prefetch", choose(sch, [0, 1], 1))  # the groups' scales lie far apart
+    return [sch]

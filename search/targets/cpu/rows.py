@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from torch_autosched.lowering.backends.cpu.hardware import cpu_of
-from torch_autosched.lowering.ir.contraction import is_product
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.tree import Block
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
@@ -29,9 +28,8 @@ from torch_autosched.search.rules.steps import (
     parallelize,
     powers_of_two,
 )
-from torch_autosched.search.rules.unpacking import group_length
 from torch_autosched.search.targets.cpu.columns import in_bands
-from torch_autosched.search.targets.cpu.matrix_vector import in_streams
+from torch_autosched.search.targets.cpu.matrix_vector import in_streams, strip_by_strip
 from torch_autosched.search.targets.cpu.threads import threading_choices
 from torch_autosched.search.targets.cpu.twins import with_twin
 
@@ -53,6 +51,8 @@ class FuseRows:
         if not sch.get(block).compute.reducer:
             return [sch]
         work = _most_points_from(sch.state, sch.get(block))
+        if strips := strip_by_strip(sch, block):
+            return strips
         streamed = in_streams(sch, block)
         block, twin = with_twin(sch, block)
         return streamed + [_build(sch.copy(), block, twin, is_threaded) for is_threaded in threading_choices(work)]
@@ -77,15 +77,10 @@ def _build(sch: Schedule, block: BlockRV, twin: BlockRV | None, is_threaded: boo
             inline_row_sized_blocks(sch, compute)
         outer, rows = merge_trailing(sch, block, spatial)
         rows, row_tile = sch.split(rows, [None, choose(sch, *_tile_heights(extent(sch, rows), lanes, is_along))])
-        grid = [*outer, rows]
         if not is_along:
             sch.vectorize(row_tile)
-            if is_product(compute) and len(reducing) == 1 and (group := group_length(compute, compute.reduce_axes[0])):
-                members = [Member(block, sch.split(reducing[0], [None, group]))]  # each scale is then loaded once
-                grid[-1], rows = sch.split(rows, [cpu_of(sch.state.target).threads, None])
-                sch.annotate(rows, "prefetch", choose(sch, [0, 1], 1))  # the groups' scales lie far apart
         if is_threaded:
-            parallelize(sch, grid)
+            parallelize(sch, [*outer, rows])
         home = row_tile if is_along else rows
         if twin:
             sch.compute_with(twin, home)
