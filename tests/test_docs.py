@@ -65,3 +65,11 @@ def test_every_link_leads_somewhere():
         for file, anchor in re.findall(r"\]\((?!http)([\w./]*)#?([\w-]*)\)", page.read_text()):
             headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.MULTILINE)
             assert anchor in ["", *(re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings)]
+
+
+@pytest.mark.slow
+def test_the_recipe_for_a_quantised_model_runs_generated_products(launches):
+    pytest.importorskip("torchao")
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "quantised.md").read_text(), re.DOTALL)[1]
+    exec(code.replace("budget_s=10", "trials=0"), scope := {})
+    assert launches and scope["fast"].report.to_dict()["generated_flop_share"] == 1

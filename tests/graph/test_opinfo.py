@@ -28,8 +28,8 @@ FAMILIES = {
     "attention": "F.scaled_dot_product_attention",
     "scatters": "scatter scatter_add scatter_reduce index_add index_put index_copy index_fill index_reduce "
     "slice_scatter select_scatter gather index_select F.embedding F.embedding_bag",
-    "counts": "histc",
-    "scans": "cumsum cumprod logcumsumexp topk",
+    "scans": "cumsum cumprod logcumsumexp topk histc",
+    "float8": "torch._scaled_mm",
     "images": "F.interpolate F.pad F.pixel_shuffle F.pixel_unshuffle F.max_pool3d F.avg_pool3d F.adaptive_avg_pool2d "
     "F.adaptive_avg_pool3d F.adaptive_max_pool1d F.adaptive_max_pool2d F.adaptive_max_pool3d roll",
     "rounding": "round trunc frac fmod remainder floor_divide div bitwise_left_shift bitwise_right_shift",
@@ -42,12 +42,18 @@ _WITH_GRADIENTS = {
     for family in ("attention", "scatters", "scans", "images", "rounding", "others")
     for name in FAMILIES[family].split()
 }
-DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
+DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.float8_e4m3fn, torch.float8_e5m2)
 _MOST_PER_OPERATOR = 40  # for each type; the pooling operators have thousands
 _SLICE = 3  # samples of each family
 _NOTHING_TO_COMPUTE = "there is nothing to compute"  # such as a cast to the same type
 # In the slice, any other reason for a sample to run in PyTorch is a failure.
-_KNOWN_GAPS = (_NOTHING_TO_COMPUTE, "a tensor is empty", "no dimension to write along", "at most 8 elements of a row")
+_KNOWN_GAPS = (
+    _NOTHING_TO_COMPUTE,
+    "a tensor is empty",
+    "no dimension to write along",
+    "at most 8 elements of a row",
+    "no half type",
+)
 
 
 def operators(family):
@@ -108,7 +114,8 @@ def check(info, sample, target, database, launches):
         return operator(*args, **kwargs)
 
     fast = tas.optimize(function, *copies(), target=target, trials=0, library=False, database=database, verbose=False)
-    exact = call(function, *copies(lambda t: copy(t.double() if t.is_floating_point() else t)))
+    has_float64 = info.supports_dtype(torch.float64, "cpu")
+    exact = call(function, *copies(lambda t: copy(t.double() if t.is_floating_point() and has_float64 else t)))
     for results in zip(call(fast, *copies()), call(function, *copies()), exact, strict=True):
         assert_as_accurate_as_eager(*results)
     if fast.report.fallbacks:

@@ -161,9 +161,13 @@ def is_widening_cast(node: Node) -> bool:
     return source.is_floating_point() and result.is_floating_point() and source.itemsize < result.itemsize
 
 
+def is_quantised_product(node: Node) -> bool:
+    return node.target in _QUANTISED_PRODUCTS
+
+
 def left_factor(node: Any) -> Node | None:
     """Of a linear layer's product. None for any other node."""
-    if node.target in _QUANTISED_PRODUCTS:
+    if is_quantised_product(node):
         return node.args[0]
     return node.args[-2] if node.target in (aten.mm.default, aten.addmm.default) else None
 

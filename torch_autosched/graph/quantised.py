@@ -8,7 +8,13 @@ from __future__ import annotations
 import torch
 from torch.fx import Graph, Node
 
-from torch_autosched.graph.nodes import is_grouped_product, is_item, is_pointwise, shares_memory, tensors_of
+from torch_autosched.graph.nodes import (
+    is_grouped_product,
+    is_item,
+    is_pointwise,
+    shares_memory,
+    tensors_of,
+)
 
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.mv.default)

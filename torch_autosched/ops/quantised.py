@@ -126,7 +126,7 @@ def _scaled_mm(
     out_dtype: Any = None,
     use_fast_accum: bool = False,
 ) -> None:
-    if scale_result is not None or op.dtype.is_float8:
+    if scale_result is not None or (op.dtype.is_float8 and op.device.type != HOST):
         raise DefinitionError("PyTorch's kernels differ in how they scale and saturate a float8 result")
     of_a, of_b = _scales(scale_a, a, terms_dim=1), _scales(scale_b, b, terms_dim=0)
     _require(of_a.has_blocks == of_b.has_blocks, "both factors scaled in blocks, or neither")
