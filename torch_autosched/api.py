@@ -191,7 +191,7 @@ def _searched(contexts: list[TuneContext], database: Database, settings: Options
 
 
 def export(path: AnyPath, sources: AnyPath | None = None) -> None:
-    """Write every choice that this process has made, in `optimize`, `torch.compile` or `tune`, to one JSON file.
+    """Write every choice that this process has made, in `optimize`, `torch.compile`, `tune` or `autotune`, as JSON.
 
     `sources` names a folder for the kernels' own source, with launchers that run without this package.
     """
@@ -199,7 +199,7 @@ def export(path: AnyPath, sources: AnyPath | None = None) -> None:
 
 
 def report() -> Report:
-    """Everything that `optimize` and `torch.compile` have compiled in this process."""
+    """Everything that `optimize` and `torch.compile` have compiled in this process, and `autotune` has chosen."""
     return Report.viewing(PROCESS_CHOICES.of_models())
 
 

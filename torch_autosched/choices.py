@@ -8,10 +8,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from torch_autosched.exports.entry import Entry
 from torch_autosched.exports.file import Export, Range
 from torch_autosched.log import LOGGER
+from torch_autosched.search.store.configs import ConfigWinner, KernelCase
 from torch_autosched.search.store.records import Verdict
 from torch_autosched.search.tuning.choice import Trial, TuneResult
 
@@ -81,6 +83,23 @@ class Decision:
     is_taken: bool  # the other way
 
 
+@dataclass(frozen=True)
+class ConfigChoice:
+    """What a hand-written kernel runs with for one key. Without a `winner`, that is a guess."""
+
+    case: KernelCase
+    config: Mapping[str, Any]
+    source: str  # "search", "database", "file" or "guess"
+    winner: ConfigWinner | None = None
+    trials: int = 0  # in this process
+    rejected: tuple[tuple[Mapping[str, Any], str], ...] = ()  # each config that failed, and why
+    note: str | None = None
+
+    @staticmethod
+    def stored(winner: ConfigWinner, source: str) -> ConfigChoice:
+        return ConfigChoice(winner.case, winner.config, source, winner)
+
+
 @dataclass
 class Choices:
     target: str | None = None  # its kind
@@ -95,6 +114,7 @@ class Choices:
     ranges: set[Range] = field(default_factory=set)
     decisions: dict[str, Decision] = field(default_factory=dict)  # by the keys of their verdicts
     contested_trials: dict[Identity, int] = field(default_factory=dict)  # of the tasks in those, used or not
+    configs: list[ConfigChoice] = field(default_factory=list)
 
     @staticmethod
     def of(results: Iterable[TuneResult], verdicts: Mapping[str, Verdict] | None = None) -> Choices:
@@ -124,6 +144,7 @@ class Choices:
             total.ranges |= record.ranges
             total.decisions |= record.decisions
             total.contested_trials |= record.contested_trials
+            total.configs += record.configs
             total.generated_flops += record.generated_flops
             total.total_flops += record.total_flops
             for note in record.notes:
@@ -166,4 +187,5 @@ class Choices:
         """Without the tasks that were missing from the file that was served, as nothing was chosen for those."""
         entries = {identity: choice.entry for identity, choice in self.tasks.items() if not choice.miss}
         verdicts = dict(self.verdicts) | {key: decision.verdict for key, decision in self.decisions.items()}
-        return Export(entries=entries, verdicts=verdicts, ranges=set(self.ranges))
+        configs = {choice.winner.identity: choice.winner for choice in self.configs if choice.winner}
+        return Export(entries=entries, verdicts=verdicts, ranges=set(self.ranges), configs=configs)

@@ -7,7 +7,7 @@ import warnings
 import weakref
 from typing import Any
 
-from torch_autosched.choices import Choices
+from torch_autosched.choices import Choices, ConfigChoice
 from torch_autosched.exports.file import Export
 
 MOST_TASKS = 4096  # of models that are gone, and as many from `tune`
@@ -19,6 +19,7 @@ class ProcessChoices:
         self._lock = threading.Lock()
         self._models: list[tuple[weakref.ref[Any], Choices]] = []  # oldest first, each with its session
         self._tuned = Choices()
+        self._hand_written = Choices()  # their kernels keep as much for each key themselves
         self._has_forgotten = False
 
     def follow(self, session: object, choices: Choices) -> None:
@@ -45,9 +46,14 @@ class ProcessChoices:
                 del tasks[next(iter(tasks))]
                 self._has_forgotten = True
 
+    def add_config(self, choice: ConfigChoice) -> None:
+        with self._lock:
+            self._hand_written.configs.append(choice)
+
     def of_models(self) -> Choices:
         with self._lock:
             total = Choices.merged(record for _, record in self._models)
+            total.configs = list(self._hand_written.configs)
         if self._has_forgotten:
             total.note(_FORGOTTEN)
         return total
@@ -56,7 +62,7 @@ class ProcessChoices:
         """The best for each task. A tie goes to the latest."""
         best = Export()
         with self._lock:
-            for record in reversed([self._tuned, *(record for _, record in self._models)]):
+            for record in reversed([self._hand_written, self._tuned, *(record for _, record in self._models)]):
                 best.merge(record.export())
         if self._has_forgotten:
             warnings.warn(f"{_FORGOTTEN}; `torch-autosched export` reads them from the database", stacklevel=1)

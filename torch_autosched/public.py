@@ -1,6 +1,8 @@
 """Every public name. A program that uses these keeps working in later releases; all else may change."""
 
 from torch_autosched.api import compare, define_task, export, extract_tasks, optimize, package, report, tune
+from torch_autosched.autotuning.decorator import autotune, autotune_existing
+from torch_autosched.autotuning.settings import AutotuneWarning
 from torch_autosched.exports.file import ExportError
 from torch_autosched.exports.merging import merge
 from torch_autosched.exports.serving import MissingKernelError, MissingKernelWarning
@@ -27,7 +29,7 @@ from torch_autosched.packages.loading import load
 from torch_autosched.reporting.report import Report
 from torch_autosched.search.candidate import Candidate
 from torch_autosched.search.context import SearchStrategy, TuneContext
-from torch_autosched.search.knobs import KnobResult, tune_knobs
+from torch_autosched.search.knobs.function import KnobResult, tune_knobs
 from torch_autosched.search.measure.builder import LocalBuilder
 from torch_autosched.search.measure.results import Builder, BuildResult, Measurement, Runner
 from torch_autosched.search.measure.runner import LocalRunner
@@ -47,6 +49,7 @@ from torch_autosched.search.tuning.choice import TuneResult
 
 __all__ = [
     "AutoschedError",
+    "AutotuneWarning",
     "Block",
     "BlockRV",
     "BuildResult",
@@ -98,6 +101,8 @@ __all__ = [
     "TuneContext",
     "TuneResult",
     "Winner",
+    "autotune",
+    "autotune_existing",
     "build",
     "compare",
     "default_mutators",

@@ -197,6 +197,13 @@ def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._dynamo.run(function)
 
 
+def never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo leaves it, and all that it calls, alone. Unlike `torch.compiler.disable`, that costs a call nothing."""
+    frames = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+    return function
+
+
 def raising_at_graph_breaks() -> AbstractContextManager[Any]:
     """Unlike `fullgraph=True`, this does not make Dynamo trace through `item` or `nonzero`."""
     return torch._dynamo.error_on_graph_break(True)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 from torch_autosched.lowering.backends.interface import backend_of
 from torch_autosched.lowering.build import compile_to_cache
@@ -61,7 +62,10 @@ class LocalBuilder(PooledBuilder):
         return len(self._workers)
 
     def _compile(self, kernel: Lowered) -> list[Resources]:
-        return call(lambda: self._workers, compile_in_turn, kernel, self.timeout_s)
+        return self.on_a_worker(compile_in_turn, kernel, self.timeout_s)
+
+    def on_a_worker(self, function: Callable[..., Any], *args: Any) -> Any:
+        return call(lambda: self._workers, function, *args)
 
 
 def compile_in_turn(kernel: Lowered, timeout_s: float) -> list[Resources]:

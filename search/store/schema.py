@@ -42,6 +42,15 @@ _MIGRATIONS = (
         "CREATE INDEX measurements_by_time ON measurements (task, target, source, time_us)",
         "CREATE INDEX measurements_by_code ON measurements (task, target, fingerprint)",
     ),
+    (
+        """CREATE TABLE config_trials (
+            name TEXT NOT NULL, source TEXT NOT NULL, key TEXT NOT NULL, target TEXT NOT NULL, config TEXT NOT NULL,
+            time_us REAL, error TEXT, measured_at TEXT NOT NULL, PRIMARY KEY (name, source, key, target, config))""",
+        """CREATE TABLE config_winners (
+            name TEXT NOT NULL, source TEXT NOT NULL, key TEXT NOT NULL, target TEXT NOT NULL, offer TEXT NOT NULL,
+            config TEXT NOT NULL, time_us REAL NOT NULL, trials INTEGER NOT NULL, versions TEXT NOT NULL,
+            PRIMARY KEY (name, source, key, target, offer))""",
+    ),
 )
 FORMAT_VERSION = len(_MIGRATIONS)
 _MOST_CHECKED_BYTES = 256 << 20

@@ -46,7 +46,7 @@ class EvolutionarySearch(Strategy):
         self._family: dict[Candidate, object] = {}  # shared by candidates that differ only in their decisions
         self._replayed: dict[Hashable, Candidate | None] = {}
         self._measured: list[tuple[float, Candidate]] = []
-        self._runners_up: list[Candidate] = []
+        self.runners_up: list[Candidate] = []
         self._guesses = [found for space in self.spaces if (found := self._replay(space, id(space)))]
         self._seeds = iter([found for seed in self.context.seed_traces if (found := self._adopt(seed))])
         records = self.database.records(self.context.task) if self.database else []
@@ -94,7 +94,7 @@ class EvolutionarySearch(Strategy):
         picks = self.take_new(self._seeds, count)
         elite = [c for _, c in self._measured[: round(self.population_size * self.init_measured_ratio)]]
         fresh = list(self._sample(max(self.init_min_unmeasured, self.population_size - len(elite))))
-        scores = self._scores([*elite, *self._guesses, *self._runners_up, *fresh])
+        scores = self._scores([*elite, *self._guesses, *self.runners_up, *fresh])
         guesses, self._guesses = sorted(self._guesses, key=lambda guess: -scores[guess]), []
         picks += self.take_new(guesses, (count - len(picks) + 1) // 2)
         has_opinion = len(set(scores.values())) > 1
@@ -104,8 +104,8 @@ class EvolutionarySearch(Strategy):
         picks += self.take_new(ranked, wanted - explore)
         picks += self.take_new(fresh + ranked, count - len(picks))
 
-        self._runners_up = ranked[: self.population_size // 2]
-        kept = {*picks, *self._runners_up, *(candidate for _, candidate in self._measured)}
+        self.runners_up = ranked[: self.population_size // 2]
+        kept = {*picks, *self.runners_up, *(candidate for _, candidate in self._measured)}
         self._family = {candidate: family for candidate, family in self._family.items() if candidate in kept}
         self._replayed = {key: candidate for key, candidate in self._replayed.items() if candidate in kept}
         return picks

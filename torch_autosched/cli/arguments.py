@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, RawDescriptionHelpFormatter
+from collections.abc import Sequence
 
 from torch_autosched import __version__
 from torch_autosched.lowering.backends.registry import BACKENDS, architectures
@@ -13,6 +14,16 @@ STAGES = ("trace", "nest", "source", "triton", "ttir", "ttgir", "llir", "ptx", "
 _MODEL = "file.py:function, which returns (model, args) or (model, args, kwargs); a .pt2 file; or a Hugging Face model"
 _SOURCE = "an exported file, a database, or a model as for tune (default: the database)"
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2 --input input_ids=1x128 --input attention_mask=1x128"
+
+
+def parsed(arguments: Sequence[str]) -> argparse.Namespace:
+    names_a_script = any(argument.partition("=")[0] == "--script" for argument in arguments)
+    end = arguments.index("--") if names_a_script and "--" in arguments else len(arguments)
+    settings = (top := parser()).parse_args(arguments[:end])
+    if "script" in settings and (settings.script is None) == (settings.model is None):
+        top.error("tune takes either a MODEL or --script FILE")
+    settings.script_arguments = list(arguments[end + 1 :])
+    return settings
 
 
 def parser() -> ArgumentParser:
@@ -40,8 +51,13 @@ def parser() -> ArgumentParser:
         "model.py:build --budget 120 -o model.kernels.json",
         "model.pt2 --trials 200 --html report.html",
         _MINILM,
+        "--script train.py -o train.kernels.json -- --steps 1",
     )
-    tune.add_argument("model", metavar="MODEL", help=_MODEL)
+    tune.add_argument("model", metavar="MODEL", nargs="?", help=_MODEL)
+    script = (
+        "in the place of a model: run this program, and tune its kernels under triton.autotune; -- starts its arguments"
+    )
+    tune.add_argument("--script", metavar="FILE", help=script)
     tune.add_argument("-o", "--output", metavar="FILE", help="export the model's kernels to this file")
     tune.add_argument("--html", metavar="FILE", help="save the report as a page")
     _add_options(tune, searches=True)

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib import import_module
 
-from torch_autosched.cli.arguments import PROGRAM, parser
+from torch_autosched.cli.arguments import PROGRAM, parsed
 from torch_autosched.lowering.errors import AutoschedError
 
 _INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    settings = parser().parse_args(arguments)
+    settings = parsed(sys.argv[1:] if arguments is None else arguments)
     module, _, function = settings.run.partition(":")
     try:
         with redirect_stdout(sys.stderr), warnings.catch_warnings():  # a model may print

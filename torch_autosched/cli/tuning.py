@@ -7,8 +7,10 @@ from argparse import Namespace
 from pathlib import Path
 
 from torch_autosched.api import package as package_model
+from torch_autosched.choices import Choices, ConfigChoice
 from torch_autosched.cli.models import load_model, names_a_model
 from torch_autosched.cli.outcome import Outcome
+from torch_autosched.cli.script import run_script
 from torch_autosched.exports.entry import Entry
 from torch_autosched.exports.file import Export
 from torch_autosched.exports.merging import (
@@ -23,6 +25,7 @@ from torch_autosched.lowering.build import lower
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.runtime.kernel import build
 from torch_autosched.reporting.report import Report
+from torch_autosched.search.store.configs import ConfigDatabase
 from torch_autosched.search.store.sqlite import SqliteDatabase, default_database_path
 
 
@@ -48,13 +51,20 @@ def tune(settings: Namespace) -> Outcome:
         _require_writable(path)
     if settings.output and is_for_database(settings.output):
         raise AutoschedError(f"-o takes an exported file's name; for measurements in {settings.output}, use --database")
-    fast = load_model(settings.model, settings).optimized(settings)
-    if settings.output:
-        fast.export(settings.output)
-    outcome = _reported(fast.report, settings)
+    if settings.script:
+        found = run_script(settings)
+        if settings.output:
+            found.choices.write(settings.output)
+    else:
+        fast = load_model(settings.model, settings).optimized(settings)
+        found = fast.report
+        if settings.output:
+            fast.export(settings.output)
+    outcome = _reported(found, settings)
     lines = [f"Wrote {path}." for path in (settings.output, settings.html) if path]
     # The search has shown its table on standard error, which may be where this one would go too.
     is_shown = outcome.data["trials"] and getattr(settings, "verbose", True) and os.path.sameopenfile(1, 2)
+    is_shown = is_shown and not settings.script
     return Outcome("\n".join(lines if is_shown else [outcome.text, *lines]), outcome.data)
 
 
@@ -63,11 +73,15 @@ def report(settings: Namespace) -> Outcome:
     if names_a_model(source, settings):
         return _reported(load_model(source, settings).optimized(settings, trials=0).report, settings)
     if holds_database(source):
-        database = SqliteDatabase(source)
-        return _reported(Report.of(stored_results(database), database.verdicts()), settings)
-    choices = read_either(source)
-    results = (entry.result(entry.task(), entry.schedule()) for entry in choices.entries.values())
-    return _reported(Report.of(results, choices.verdicts), settings)
+        database = ConfigDatabase(source)
+        record = Choices.of(stored_results(database), database.verdicts())
+        record.configs = [ConfigChoice.stored(winner, "database") for winner in database.config_winners()]
+    else:
+        choices = read_either(source)
+        results = (entry.result(entry.task(), entry.schedule()) for entry in choices.entries.values())
+        record = Choices.of(results, choices.verdicts)
+        record.configs = [ConfigChoice.stored(winner, "file") for winner in choices.configs.values()]
+    return _reported(Report.viewing(record), settings)
 
 
 def show(settings: Namespace) -> Outcome:
@@ -100,7 +114,8 @@ def export(settings: Namespace) -> Outcome:
     files = list(map(str, write_sources(merged, settings.sources))) if settings.sources else []
     lines = []
     if settings.output:
-        lines.append(f"Wrote {len(merged.entries)} tasks to {settings.output}.")
+        configs = f" and {len(merged.configs)} configs of hand-written kernels" if merged.configs else ""
+        lines.append(f"Wrote {len(merged.entries)} tasks{configs} to {settings.output}.")
     if settings.sources:
         lines.append(f"Wrote {len(files)} files to {settings.sources}.")
     if unmeasured := sum(entry.time_us is None for entry in merged.entries.values()):

@@ -11,15 +11,17 @@ from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch_autosched.exports.configs import winner_from_json, winner_to_json
 from torch_autosched.exports.entry import Entry, is_time
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.files import AnyPath, write_atomically
+from torch_autosched.search.store.configs import ConfigWinner, KernelCase
 from torch_autosched.search.store.records import Verdict
 from torch_autosched.search.store.schema import is_database
 
 FORMAT, FORMAT_VERSION = "torch-autosched kernels", 1
 MOST_BYTES, DEEPEST = 64 << 20, 64
-_SPREAD = ("tasks", "computation", "inputs", "computes", "trace", "verdicts", "ranges")  # one item to a line
+_SPREAD = ("tasks", "computation", "inputs", "computes", "trace", "verdicts", "ranges", "configs")  # one item to a line
 
 
 class ExportError(AutoschedError):
@@ -38,17 +40,25 @@ class Range(NamedTuple):
 class Export:
     """`verdicts` says, for a hash of a model's tasks, whether the original beat the tuned model as a whole.
 
-    `ranges` has, for a hash of a graph with run-time sizes, each range of them that has kernels.
+    `ranges` has, for a hash of a graph with run-time sizes, each range of them that has kernels. `configs` are
+    the winners of hand-written kernels.
     """
 
     entries: dict[tuple[str, str], Entry] = field(default_factory=dict)
     verdicts: dict[str, Verdict] = field(default_factory=dict)
     origin: str = "this process"
     ranges: set[Range] = field(default_factory=set)
+    configs: dict[tuple[KernelCase, str], ConfigWinner] = field(default_factory=dict)
 
     def merge(self, other: Export) -> None:
         self.add(other.entries.values(), other.verdicts)
         self.ranges |= other.ranges
+        self.add_configs(other.configs.values())
+
+    def add_configs(self, winners: Iterable[ConfigWinner]) -> None:
+        for winner in winners:
+            rivals = self.configs.get(winner.identity, winner), winner
+            self.configs[winner.identity] = min(rivals, key=lambda rival: rival.time_us)
 
     def add(self, entries: Iterable[Entry], verdicts: Mapping[str, Verdict]) -> None:
         """Keeps the best for each task and target."""
@@ -71,19 +81,22 @@ class Export:
             data = _document(Path(path).expanduser())
             verdicts = {model: _verdict(times) for model, times in data["verdicts"].items()}
             ranges = set(map(_range, data.get("ranges", ())))
+            winners = list(map(winner_from_json, data.get("configs", ())))
         export = Export(verdicts=verdicts, origin=os.fspath(path), ranges=ranges)
+        export.add_configs(winners)
         for number, task in enumerate(data["tasks"], 1):
             with _blaming(f"{export.origin}: task {number} of {len(data['tasks'])}"):
                 export.add([Entry.from_json(task)], {})
         return export
 
     def write(self, path: AnyPath) -> None:
-        if not self.entries:
+        if not self.entries and not self.configs:
             raise ExportError(f"there is nothing to export: {self.origin} has no tasks")
         with _blaming(f"cannot write {os.fspath(path)}"):
             if (file := Path(path).expanduser()).is_file() and is_database(file):
                 raise ValueError("it is a database, and was left untouched")
             entries = sorted(self.entries.values(), key=lambda entry: (entry.name, entry.identity))
+            configs = [winner_to_json(self.configs[identity]) for identity in sorted(self.configs)]
             text = _laid_out(
                 {
                     "format": FORMAT,
@@ -91,6 +104,7 @@ class Export:
                     "tasks": [entry.to_json() for entry in entries],
                     "verdicts": {model: asdict(self.verdicts[model]) for model in sorted(self.verdicts)},
                     **({"ranges": [one._asdict() for one in sorted(self.ranges)]} if self.ranges else {}),
+                    **({"configs": configs} if configs else {}),
                 }
             )
             if len(text) >= MOST_BYTES:
@@ -173,5 +187,5 @@ def _laid_out(value: Any, indent: str = "") -> str:
     if isinstance(value, dict):
         brackets, lines = "{}", [f"{json.dumps(key)}: {item(child, key in _SPREAD)}" for key, child in value.items()]
     else:
-        brackets, lines = "[]", [item(child, "computation" in child) for child in value]
+        brackets, lines = "[]", [item(child, "computation" in child or "offer" in child) for child in value]
     return brackets[0] + ",".join(f"\n{indent} {line}" for line in lines) + f"\n{indent}{brackets[1]}"

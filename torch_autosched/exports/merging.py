@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Iterable
 from dataclasses import replace
+from math import inf
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from torch_autosched.lowering.files import AnyPath
 from torch_autosched.lowering.ir.serialize import program_to_json
 from torch_autosched.lowering.ir.target import SIMULATED, is_simulated
 from torch_autosched.search.measure.results import Measurement
+from torch_autosched.search.store.configs import ConfigDatabase
 from torch_autosched.search.store.records import Record, Winner
 from torch_autosched.search.store.schema import is_database
 from torch_autosched.search.store.sqlite import SqliteDatabase
@@ -62,8 +64,9 @@ def holds_database(path: AnyPath) -> bool:
 def read_either(path: AnyPath) -> Export:
     if not holds_database(path):
         return _replayed(path)
-    database, export = SqliteDatabase(path), Export(origin=os.fspath(path))
+    database, export = ConfigDatabase(path), Export(origin=os.fspath(path))
     export.add(map(Entry.of, stored_results(database)), database.verdicts())
+    export.add_configs(database.config_winners())
     return export
 
 
@@ -102,3 +105,8 @@ def _add(source: Export | SqliteDatabase, database: SqliteDatabase) -> None:
             database.set_winner(task, Winner(entry.trace_source, entry.trace, *times, entry.noise))
     for model in source.verdicts.keys() - database.verdicts().keys():
         database.set_verdict(model, source.verdicts[model])
+    configs = ConfigDatabase(database.path)
+    known_us = {winner.identity: winner.time_us for winner in configs.config_winners()}
+    for identity, winner in source.configs.items():
+        if winner.time_us < known_us.get(identity, inf) and (with_simulated or not is_simulated(winner.case.target)):
+            configs.set_config_winner(winner)

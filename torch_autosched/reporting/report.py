@@ -15,6 +15,7 @@ from torch_autosched.choices import ON_A_PARTITION, ON_A_VARIANT, ON_CUDA_GRAPHS
 from torch_autosched.exports.file import Export, is_export
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.files import AnyPath, write_atomically
+from torch_autosched.reporting.configs import config_row, configs_text
 from torch_autosched.reporting.rows import TaskRow
 from torch_autosched.reporting.tables import table
 from torch_autosched.search.store.records import Verdict
@@ -82,10 +83,10 @@ class Report:
         self.fallbacks, self.notes = record.fallbacks, record.notes  # not copied, since any call may add to them
 
     def to_dict(self) -> dict[str, Any]:
-        rows = self.tasks.values()
+        rows: list[Any] = list(self.tasks.values())
         return {
             "target": self.target,
-            "trials": sum(row.trials for row in rows) + self.record.trials_of_unused_tasks,
+            "trials": sum(row.trials for row in [*rows, *self.record.configs]) + self.record.trials_of_unused_tasks,
             "reused": sum(row.reused for row in rows),
             "generated_time_share": self.record.generated_s / self.record.total_s if self.record.total_s else None,
             "generated_flop_share": self.generated_flops / self.total_flops if self.total_flops else 0.0,
@@ -98,6 +99,7 @@ class Report:
                 | {"us": one.verdict.original_us, "other_us": one.verdict.tuned_us}
                 for one in self.record.decisions.values()
             ],
+            "configs": list(map(config_row, self.record.configs)),
             "notes": list(self.notes),
         }
 
@@ -160,6 +162,8 @@ class Report:
                 f"As a whole, the tuned code takes {verdict.tuned_us:,.0f} us and the original "
                 f"{verdict.original_us:,.0f} us: {outcome}."
             )
+        if data["configs"]:
+            lines = [*(lines if tasks or self.fallbacks else []), configs_text(data["configs"])]
         for reason in dict.fromkeys(reason for _, reason in self.fallbacks):
             ops = (f"{op} x{n}" if n > 1 else op for (op, why), n in self.fallbacks.items() if why == reason)
             lines.append(f"Left to PyTorch ({reason}): {', '.join(ops)}")

@@ -58,12 +58,16 @@ class TaskRow:
     @property
     def clock(self) -> str:
         """What its times are, to follow "Times are"."""
-        backend = BACKENDS[self.target]
-        if backend.emulator:
-            return f"{backend.emulator}, not a GPU's, on {self.hardware}"
-        if self.hardware.startswith(SIMULATED):
-            return f"invented, not a GPU's, by the {self.hardware}"
-        return ", ".join([f"measured on {self.hardware}", *backend.conditions(self.measured_on or "")])
+        return clock_of(self.target, self.hardware, self.measured_on or "")
+
+
+def clock_of(kind: str, hardware: str, target_key: str) -> str:
+    backend = BACKENDS[kind]
+    if backend.emulator:
+        return f"{backend.emulator}, not a GPU's, on {hardware}"
+    if hardware.startswith(SIMULATED):
+        return f"invented, not a GPU's, by the {hardware}"
+    return ", ".join([f"measured on {hardware}", *backend.conditions(target_key)])
 
 
 def _note(choice: Choice) -> str | None:

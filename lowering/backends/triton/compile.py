@@ -150,6 +150,7 @@ def resources(kernel: Any) -> Resources:
         code, counts = kernel.asm["ptx"], dict(re.findall(r"(REG|STACK):(\d+)", usage))
         registers, spilled = int(counts["REG"]), int(counts["STACK"])
     tensor_cores = next((name for name in _TENSOR_CORES if name in code), None)
-    warnings = tuple(dict.fromkeys(f"{text} ({number})" for number, text in _SPEED_WARNING.findall(kernel.asm[_LOG])))
+    log = kernel.asm.get(_LOG, "")  # Triton keeps none of a hand-written kernel
+    warnings = tuple(dict.fromkeys(f"{text} ({number})" for number, text in _SPEED_WARNING.findall(log)))
     copies_ahead = "async_" in kernel.asm["ttgir"]
     return Resources(registers, spilled, kernel.metadata.shared, tensor_cores, copies_ahead, warnings)

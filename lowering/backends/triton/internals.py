@@ -26,7 +26,7 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.language.extra import libdevice
 from triton.runtime import build as triton_build
 from triton.runtime import interpreter
-from triton.runtime.jit import JITFunction
+from triton.runtime.jit import JITCallable, JITFunction
 
 from torch_autosched.lowering.backends.triton.gpus import Gpu
 
@@ -133,6 +133,62 @@ def _building_c_modules_by(builder: Callable[..., Any]) -> AbstractContextManage
 def _module_name(arguments: Mapping[str, Any]) -> str:
     source = arguments.get("src") or Path(arguments["src_path"]).read_text()
     return hashlib.sha256(source.encode()).hexdigest()[:16] + sysconfig.get_config_var("EXT_SUFFIX")
+
+
+# Hand-written kernels
+
+InterpretedFunction = interpreter.InterpretedFunction  # what `triton.jit` gives under TRITON_INTERPRET=1
+JITTED = JITCallable, InterpretedFunction
+_JIT_OPTIONS = ("version", "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+
+
+def options_of(jitted: Any) -> dict[str, Any]:
+    """Those that its class makes it again from, with its function."""
+    if isinstance(jitted, InterpretedFunction):
+        return {}
+    options = {name: getattr(jitted, name) for name in _JIT_OPTIONS if hasattr(jitted, name)}
+    return options | ({"repr": jitted._repr} if getattr(jitted, "_repr", None) else {})
+
+
+def compiler_option_names() -> list[str]:
+    """What a launch takes beside the kernel's parameters, on any GPU."""
+    from triton.backends.amd.compiler import HIPOptions
+
+    return [field.name for kind in (nvidia_compiler.CUDAOptions, HIPOptions) for field in dataclasses.fields(kind)]
+
+
+def set_source(jitted: Any, source: str) -> None:
+    jitted._unsafe_update_src(source)
+
+
+class Specialisation(NamedTuple):
+    """All that a launch would hand to the compiler, but for the kernel."""
+
+    source_type: Any
+    signature: Mapping[str, Any]
+    constants: Mapping[Any, Any]
+    attributes: Mapping[Any, Any]
+    target: Any
+    options: Mapping[str, Any]
+
+    @staticmethod
+    def of(jitted: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Specialisation:
+        """These are the first steps of `JITFunction.run`, so that a launch finds the result in Triton's cache."""
+        kwargs = {**kwargs, "debug": kwargs.get("debug", jitted.debug) or triton.knobs.runtime.debug}
+        kwargs["instrumentation_mode"] = triton.knobs.compilation.instrumentation_mode
+        *_, target, backend, binder = jitted.device_caches[triton.runtime.driver.active.get_current_device()]
+        options, *described = jitted._pack_args(backend, kwargs, *binder(*args, **kwargs))
+        return Specialisation(jitted.ASTSource, *described, target, vars(options))  # type: ignore[call-arg]
+
+    def compiled(self, jitted: Any) -> Any:
+        source = self.source_type(jitted, self.signature, self.constants, self.attributes)
+        return triton.compile(source, self.target, self.options)
+
+
+def autotuner_settings(autotuner: Any) -> tuple[Callable[..., Any] | None, bool]:
+    """Its own function for timing, if it has one; and whether that comes from the deprecated arguments."""
+    is_deprecated = autotuner.num_warmups is not None or autotuner.num_reps is not None or autotuner.use_cuda_graph
+    return autotuner._do_bench, is_deprecated
 
 
 # Interpreting

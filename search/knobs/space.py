@@ -1,4 +1,4 @@
-"""The schedule search over any set of knobs: a config stands in for a candidate, and each knob for a decision."""
+"""Configs, in the form that the strategy and the cost model expect of schedules."""
 
 from __future__ import annotations
 
@@ -6,86 +6,26 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
-from math import gcd, inf, isfinite, log2, prod
+from math import gcd, isfinite, log2, prod
 from numbers import Integral, Real
 from typing import Any
 
+from torch_autosched.lowering.codegen.lowered import Resources
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.schedule.instruction import ExprRV, Instruction, instruction_kind
 from torch_autosched.lowering.schedule.trace import Trace
-from torch_autosched.search.measure.results import Measurement
-from torch_autosched.search.model.cost_model import KNOBS, LightGbmModel
+from torch_autosched.search.model.cost_model import KNOBS
 from torch_autosched.search.space.mutators import MutateCategorical
-from torch_autosched.search.strategy.evolutionary import EvolutionarySearch
 
-_OPTIMISM = 3.0  # more than for schedules, where an estimate already knows where to look
 _ODD_SIZE = -0.5  # a hunch of the log speed, for each size that could be a power of two and is none
 _LEAST_SIZE = 32  # a knob that stays below this is more likely a count
-_MOST_DRAWS = 1 << 20  # configs that are offered to `allowed` in search of any that it accepts
+MOST_DRAWS = 1 << 20  # configs that are offered to `allowed` in search of any that it accepts
 
 Config = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class KnobResult:
-    """`history` holds each trial's config and cost, in order. A failed one costs `inf`."""
-
-    config: Config
-    cost: float
-    history: list[tuple[Config, float]]
-
-
-def tune_knobs(
-    knobs: Mapping[str, Iterable[Any]],
-    measure: Callable[[Config], float],
-    trials: int = 64,
-    seed: int = 0,
-    allowed: Callable[[Config], bool] | None = None,
-) -> KnobResult:
-    """Find the config, one value for each knob, for which `measure` returns the least.
-
-    `measure` runs in this process, at most `trials` times and never twice for one config. An exception, `inf` or NaN
-    is a failed trial. `allowed` excludes configs for free.
-    """
-    if not isinstance(trials, Integral) or trials < 1 or not isinstance(seed, Integral):
-        raise AutoschedError(f"trials must be an integer, 1 or more, and seed an integer; not {trials!r} and {seed!r}")
-    if not callable(measure) or not (allowed is None or callable(allowed)):
-        raise AutoschedError("measure and allowed must be functions of a config")
-    space: Any = _KnobSpace(knobs, allowed, int(seed))
-    strategy, model = EvolutionarySearch(optimism=_OPTIMISM), LightGbmModel(int(seed))
-    strategy.initialize(space)
-    strategy.pre_tuning(int(trials), 1, [space], cost_model=model)
-    history: list[tuple[Config, float]] = []
-    failure: Exception | None = None
-    points: list[Any] | None
-    while points := strategy.generate_measure_candidates():
-        for point in points:
-            try:
-                cost = measure(dict(point.config))
-            except Exception as error:
-                cost, failure = inf, error
-            history.append((point.config, _as_cost(cost)))
-            point.is_measured = True
-        results = [Measurement(cost if cost < inf else None, 0.0) for _, cost in history[-len(points) :]]
-        model.update(space, points, results)
-        strategy.notify_runner_results(points, results)
-    if not history:
-        raise AutoschedError(f"allowed accepts none of the {min(space.size, _MOST_DRAWS):,} configs that it was given")
-    config, cost = min(history, key=lambda trial: trial[1])
-    if cost == inf:
-        cause = f"the last to raise gave {failure!r}" if failure else "each cost inf or NaN"
-        raise AutoschedError(f"all {len(history)} trials failed: {cause}") from failure
-    return KnobResult(config, cost, history)
-
-
-def _as_cost(value: Any) -> float:
-    if not hasattr(value, "__float__"):
-        raise AutoschedError(f"measure must return a number, not {value!r}")
-    return float(value) if isfinite(value) else inf
-
-
 @dataclass(eq=False)
-class _Point:
+class Point:
     """What the strategy and the cost model use of a `Candidate`."""
 
     config: Config
@@ -93,10 +33,10 @@ class _Point:
     fingerprint: tuple[int, ...]
     features: list[float]
     is_measured: bool = False
-    resources = ()
+    resources: Sequence[Resources] = ()
 
 
-class _KnobSpace:
+class KnobSpace:
     """What they use of a `TuneContext`, of its task, and of a design space."""
 
     identity = "knobs", KNOBS
@@ -106,49 +46,71 @@ class _KnobSpace:
     def __init__(self, knobs: Mapping[str, Iterable[Any]], allowed: Callable[[Config], bool] | None, seed: int) -> None:
         if not isinstance(knobs, Mapping) or not knobs:
             raise AutoschedError(f"knobs must be a dict from each name to a list of its values, not {knobs!r}")
-        self._values = {name: _distinct(name, values) for name, values in knobs.items()}
+        self._values = {name: distinct(name, values) for name, values in knobs.items()}
         self._features = [_encoded(values) for values in self._values.values()]
         self._hunches = [_hunches(values) for values in self._values.values()]
         self._allowed = allowed
-        self._points: dict[tuple[int, ...], _Point | None] = {}
+        self._listed: list[tuple[int, ...]] | None = None
+        self.hunch: Callable[[Config], float] | None = None  # of the log speed, if anything is known of it
+        self._points: dict[tuple[int, ...], Point | None] = {}
         self._counts = [len(values) for values in self._values.values()]
         self._draws = self._unmeasured()
         self.task, self.rng, self.size = self, random.Random(seed), prod(self._counts)
         kind = instruction_kind("sample_categorical")
         self.trace = Trace(Instruction(kind, [], {"candidates": list(range(n))}, None, ExprRV()) for n in self._counts)
 
-    def replay(self, trace: Trace, resample: bool = False) -> _Point | None:
+    @staticmethod
+    def of_list(configs: Sequence[Config], seed: int) -> KnobSpace:
+        """They all have the same knobs, and may be very few of those knobs' combinations."""
+        listed = dict.fromkeys(tuple(config.values()) for config in configs)
+        knobs = dict(zip(configs[0], map(dict.fromkeys, zip(*listed))))
+        space = KnobSpace(knobs, lambda config: tuple(config.values()) in listed, seed)
+        places = [{value: n for n, value in enumerate(values)} for values in space._values.values()]
+        space._listed = [tuple(place[value] for place, value in zip(places, config)) for config in listed]
+        space.size = len(listed)
+        return space
+
+    def point_of(self, config: Config) -> Point | None:
+        """None if it is not among these."""
+        if any(config.get(name) not in values for name, values in self._values.items()):
+            return None
+        return self._point(tuple(values.index(config.get(name)) for name, values in self._values.items()))
+
+    def replay(self, trace: Trace, resample: bool = False) -> Point | None:
         """The design space's own trace arrives empty, as nothing uses its samples. It stands for any config."""
         positions = tuple(step.decision for step in trace)
         return next(self._draws, None) if resample or not positions else self._point(positions)
 
-    def is_worth_measuring(self, point: _Point) -> bool:
+    def is_worth_measuring(self, point: Point) -> bool:
         return True
 
-    def _point(self, positions: tuple[int, ...]) -> _Point | None:
+    def _point(self, positions: tuple[int, ...]) -> Point | None:
         if positions not in self._points:
             config = {name: values[n] for (name, values), n in zip(self._values.items(), positions)}
             if self._allowed and not self._allowed(dict(config)):
                 return None
             hunch = sum(hunches[n] for hunches, n in zip(self._hunches, positions))
+            hunch = self.hunch(config) if self.hunch else hunch
             features = [hunch, *(x for encoded, n in zip(self._features, positions) for x in encoded[n])]
             trace = self.trace.with_decisions(dict(enumerate(positions)))
-            self._points[positions] = _Point(config, trace, positions, features)
+            self._points[positions] = Point(config, trace, positions, features)
         return self._points[positions]
 
-    def _unmeasured(self) -> Iterator[_Point]:
+    def _unmeasured(self) -> Iterator[Point]:
         """Round and round the allowed configs in a scattered order, until all are measured."""
         start = self.rng.randrange(self.size)
         step = next(n for n in count(self.rng.randrange(self.size)) if gcd(n, self.size) == 1)
-        numbers = ((start + turn * step) % self.size for turn in range(min(self.size, _MOST_DRAWS)))
-        waiting: Iterable[_Point] = filter(None, (self._point(self._digits(number)) for number in numbers))
+        numbers = ((start + turn * step) % self.size for turn in range(min(self.size, MOST_DRAWS)))
+        waiting: Iterable[Point] = filter(None, map(self._point, map(self._positions, numbers)))
         while waiting:
             earlier, waiting = waiting, (left := [])
             for point in (point for point in earlier if not point.is_measured):
                 left.append(point)
                 yield point
 
-    def _digits(self, number: int) -> tuple[int, ...]:
+    def _positions(self, number: int) -> tuple[int, ...]:
+        if self._listed is not None:
+            return self._listed[number]
         digits = []
         for base in self._counts:
             number, digit = divmod(number, base)
@@ -156,7 +118,7 @@ class _KnobSpace:
         return tuple(digits)
 
 
-def _distinct(name: str, values: Iterable[Any]) -> list[Any]:
+def distinct(name: str, values: Iterable[Any]) -> list[Any]:
     """Numbers are sorted, since a mutation favours neighbours."""
     kept: list[Any] = []
     if isinstance(values, Iterable) and not isinstance(values, (str, bytes)):
