@@ -41,7 +41,8 @@ def test_the_code_on_seeing_and_steering_runs(launches):
 
 
 def test_the_readmes_code_runs(tmp_path, monkeypatch, launches):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL))
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    code = "\n".join(block for block in blocks if "@triton.jit" not in block)  # that one runs among its own tests
     monkeypatch.chdir(tmp_path)
     exec(re.sub(r"budget_s=\d+|trials=\d+", "trials=3, library=False", code), found := {})
     assert launches and found["result"].time_us and (tmp_path / "report.html").exists()

@@ -16,6 +16,7 @@ _MOST_TRIALS = 8192  # to learn from, over all searches
 _MOST_SEARCHES = 64
 _SETTINGS = {"num_iterations": 100, "learning_rate": 0.2, "num_leaves": 31, "feature_fraction": 0.8}
 _FEWEST_FOR_TREES = 12
+_TRUST = 0.5  # the share of a difference in log speed that is expected to hold here too
 _FAILED = 10.0  # a failure counts as this many times the best time
 
 
@@ -42,7 +43,7 @@ class History:
 
     def log_speed(self, config: Config) -> float:
         """Up to a constant."""
-        return float(corrections(self._trees, np.array([self._row(config, self._here)]))[0])
+        return _TRUST * float(corrections(self._trees, np.array([self._row(config, self._here)]))[0])
 
     def winners(self) -> Iterator[Config]:
         """Of each search, the nearest first; then each one's runner-up, and so on."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from math import inf
-from typing import Any
+from typing import Any, cast
 
 from torch_autosched.lowering.codegen.lowered import Resources
 from torch_autosched.lowering.collector import collector_paused
@@ -21,7 +21,7 @@ class KnobSearch:
 
     def __init__(self, space: KnobSpace, seed: int) -> None:
         self._space: Any = space
-        self._strategy: Any = EvolutionarySearch(optimism=_OPTIMISM)
+        self._strategy = cast(Any, EvolutionarySearch(optimism=_OPTIMISM))
         self._model: Any = LightGbmModel(seed)
         self._strategy.initialize(self._space)
         self._strategy.pre_tuning(space.size, 1, [self._space], cost_model=self._model)

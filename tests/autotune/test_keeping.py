@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 import json
+import re
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,7 @@ import textwrap
 import pytest
 import torch
 import triton
+from helpers import ROOT
 from planted import DEVICE, GOOD, IS_INTERPRETED, config, double, launch, needs_triton, rows, tuned
 
 import torch_autosched as tas
@@ -123,6 +125,14 @@ def test_other_configs_a_reference_or_more_trials_call_for_a_new_search():
     kernels = tuned(), tuned(GOOD[::-1]), tuned(more, trials=2), tuned(more), tuned(more, trials=3), tuned()
     assert [launch(kernel, 64)["trials"] for kernel in kernels] == [2, 0, 2, 0, 3, 0]
     assert launch(tuned(reference=lambda x: 2 * x), 64)["trials"] == 2
+
+
+def test_the_readmes_five_lines_run(tmp_path, database):
+    (code,) = re.findall(r"```python\n(@tas.autotune.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    tas.autotune_existing(trials=3, database=database)
+    kernel = imported(tmp_path, f"import triton, triton.language as tl, torch_autosched as tas\n{code}").double
+    kernel[lambda meta: (triton.cdiv(99, meta["BLOCK"]),)](x := torch.ones(99, device=DEVICE), 99)
+    assert (x == 2).all() and len(code.splitlines()) == 5 and rows()[-1]["trials"] == 3
 
 
 def test_a_budget_ends_the_search_once_there_can_be_a_majority():

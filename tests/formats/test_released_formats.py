@@ -8,14 +8,17 @@ from contextlib import closing
 from pathlib import Path
 
 import changed_models
+import fixture_kernel
 import pytest
 import torch
 from fixture_model import build, edited_package
 
 import torch_autosched as tas
+from torch_autosched.autotuning.call import Call
 from torch_autosched.capture.substitutes import cross_entropy
 from torch_autosched.exports import file
 from torch_autosched.exports.merging import read_either
+from torch_autosched.lowering.backends.registry import target_of_key
 from torch_autosched.lowering.build import load, lower
 from torch_autosched.packages.file import FORMAT_VERSION as PACKAGE_VERSION
 from torch_autosched.search.measure.checking.accuracy import check, make_cases
@@ -153,3 +156,10 @@ def test_a_package_loads_and_its_kernels_can_be_rebuilt(fixture, is_foreign, tmp
         launches.clear()
         torch.testing.assert_close(run(x), model(x))
         assert launches
+
+
+@pytest.mark.parametrize("fixture", ["database-4.sqlite", "kernels-1-configs.json"], indirect=True)
+def test_a_hand_written_kernel_still_finds_its_winner(fixture):
+    (winner,), kernel = read_either(fixture).configs.values(), fixture_kernel.scale
+    assert Call(kernel, fixture_kernel.arguments(), {}).case(target_of_key(winner.case.target)) == winner.case
+    assert kernel.knobs.find(winner.config) in kernel.listed

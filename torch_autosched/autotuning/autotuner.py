@@ -28,7 +28,7 @@ def _run(self: Any, *args: Any, **kwargs: Any) -> Any:
     if len(configs) == 1:
         config = configs[0]
     else:
-        names = self.arg_names
+        names = self.__dict__.get("autosched_names") or _names(self)
         named = dict(zip(names, args))
         for name in kwargs:
             if name in names:
@@ -67,6 +67,12 @@ def take_over(options: Mapping[str, Any]) -> None:
     _defaults.clear()
     _defaults.update(options)
     _TritonsAutotuner.run = _run
+
+
+def _names(autotuner: Any) -> dict[str, None]:
+    """The kernel's parameters, in order and quick to look up."""
+    autotuner.autosched_names = dict.fromkeys(autotuner.arg_names)
+    return autotuner.autosched_names
 
 
 def _settings(autotuner: Any) -> Settings:

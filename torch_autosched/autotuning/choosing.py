@@ -108,9 +108,14 @@ class Chooser:
     def _missed(self, call: Call, case: KernelCase, offer: Offer) -> ConfigChoice:
         reason = why_missing(case, self._shelf.winners)
         message = f"{self._options.kernels} has no config for {case.label}: {reason}"
-        if self._options.strict:
+        has_moved = any(w.case._replace(target=case.target) == case != w.case for w in self._shelf.winners)
+        if self._options.strict and not has_moved:
             raise MissingKernelError(message)
-        warnings.warn(f"{message}. It runs untuned", MissingKernelWarning, stacklevel=1)
+        warnings.warn(
+            f"{message}. It runs unmeasured, with the nearest winner if there is one",
+            MissingKernelWarning,
+            stacklevel=1,
+        )
         return self._guess(call, case, offer, f"it is missing from the exported file: {reason}")
 
     def _guess(self, call: Call, case: KernelCase, offer: Offer, reason: str) -> ConfigChoice:

@@ -147,7 +147,7 @@ def options_of(jitted: Any) -> dict[str, Any]:
     if isinstance(jitted, InterpretedFunction):
         return {}
     options = {name: getattr(jitted, name) for name in _JIT_OPTIONS if hasattr(jitted, name)}
-    return options | ({"repr": jitted._repr} if getattr(jitted, "_repr", None) else {})
+    return options | ({"repr": jitted._repr} if isinstance(jitted, JITFunction) else {})
 
 
 def compiler_option_names() -> list[str]:
