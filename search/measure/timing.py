@@ -15,6 +15,7 @@ RANKING_S, CHOOSING_S = 0.02, 0.1  # at most, for each kernel: as a candidate, a
 RANKING_PRECISION, _CHOOSING_PRECISION = 0.015, 0.007  # the standard error of a ratio
 _LEAST_SHARE = 0.08  # of those seconds, since a few quick runs can agree by chance
 _USUAL_SHARE = 0.3
+_LEAST_S = 1e-9  # a launch with an empty grid may take no time at all
 _SURE_ERRORS = 4  # standard errors
 _FEWEST_RUNS, _MOST_RUNS = 3, 200
 _ERROR_PER_DEVIATION = 1.4826 * 1.2533  # for normal noise: to a standard deviation, then from mean to median
@@ -35,7 +36,7 @@ def time_calls(calls: Sequence[Stopwatch], seconds_each: float, is_settled: IsSe
     while True:
         times.append(row := [0.0] * len(calls))
         for n in rng.sample(range(len(calls)), len(calls)):  # a call's time depends on which one came before it
-            row[n] = calls[n]()
+            row[n] = max(calls[n](), _LEAST_S)
         spent = (time.perf_counter() - start) / (seconds_each * len(calls))
         if len(times) == 2 and min(row) > SLOW_S:
             return _timings(times[1:])

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch_autosched.search.store.sqlite import SqliteDatabase
 
 _MOST_TRIALS = 100_000  # of one kernel, for a search to learn from
-_WINNER = "name, source, key, target, offer, config, time_us, trials, versions"
+_WINNER = "name, source, key, target, offer, config, time_us, trials, budget_s, harmful, versions"
 
 
 class KernelCase(NamedTuple):
@@ -42,6 +42,8 @@ class ConfigWinner:
     config: Mapping[str, Any]
     time_us: float
     trials: int  # that its search was allowed
+    budget_s: float | None  # if that ended its search
+    harmful: Sequence[Mapping[str, Any]]  # the configs that crashed or were wrong
     versions: Mapping[str, str]
 
     @property
@@ -69,11 +71,11 @@ class ConfigDatabase(SqliteDatabase):
             return [ConfigTrial(KernelCase(*row[:4]), json.loads(row[4]), *row[5:]) for row in rows]
 
     def set_config_winner(self, winner: ConfigWinner) -> None:
-        config, versions = json.dumps(winner.config), json.dumps(winner.versions)
+        config, *others = map(json.dumps, (winner.config, winner.harmful, winner.versions))
         with self._transaction(writes=True) as connection:
             connection.execute(
-                "INSERT OR REPLACE INTO config_winners VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                (*winner.case, winner.offer, config, winner.time_us, winner.trials, versions),
+                "INSERT OR REPLACE INTO config_winners VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (*winner.case, winner.offer, config, winner.time_us, winner.trials, winner.budget_s, *others),
             )
 
     def config_winners(self, name: str | None = None) -> list[ConfigWinner]:
@@ -84,6 +86,14 @@ class ConfigDatabase(SqliteDatabase):
                 f"SELECT {_WINNER} FROM config_winners WHERE {condition} ORDER BY rowid DESC", values
             )
             return [
-                ConfigWinner(KernelCase(*case), offer, json.loads(config), time_us, trials, json.loads(versions))
-                for *case, offer, config, time_us, trials, versions in rows
+                ConfigWinner(
+                    KernelCase(*case),
+                    offer,
+                    json.loads(config),
+                    time_us,
+                    trials,
+                    budget_s,
+                    *map(json.loads, (harmful, versions)),
+                )
+                for *case, offer, config, time_us, trials, budget_s, harmful, versions in rows
             ]

@@ -48,8 +48,8 @@ _MIGRATIONS = (
             time_us REAL, error TEXT, measured_at TEXT NOT NULL, PRIMARY KEY (name, source, key, target, config))""",
         """CREATE TABLE config_winners (
             name TEXT NOT NULL, source TEXT NOT NULL, key TEXT NOT NULL, target TEXT NOT NULL, offer TEXT NOT NULL,
-            config TEXT NOT NULL, time_us REAL NOT NULL, trials INTEGER NOT NULL, versions TEXT NOT NULL,
-            PRIMARY KEY (name, source, key, target, offer))""",
+            config TEXT NOT NULL, time_us REAL NOT NULL, trials INTEGER NOT NULL, budget_s REAL,
+            harmful TEXT NOT NULL, versions TEXT NOT NULL, PRIMARY KEY (name, source, key, target, offer))""",
     ),
 )
 FORMAT_VERSION = len(_MIGRATIONS)

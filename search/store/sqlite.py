@@ -57,8 +57,8 @@ _ABSORBING = (
         WHERE (task, target) IN (SELECT task, target FROM other.winners)""",
     f"INSERT OR IGNORE INTO config_trials SELECT * FROM other.config_trials WHERE {_IS_WANTED}",
     f"""INSERT INTO config_winners SELECT * FROM other.config_winners WHERE {_IS_WANTED} ON CONFLICT DO UPDATE SET
-        config = excluded.config, time_us = excluded.time_us, trials = excluded.trials, versions = excluded.versions
-        WHERE excluded.time_us < time_us""",
+        config = excluded.config, time_us = excluded.time_us, trials = excluded.trials, budget_s = excluded.budget_s,
+        harmful = excluded.harmful, versions = excluded.versions WHERE excluded.time_us < time_us""",
 )
 
 

@@ -73,7 +73,7 @@ def test_a_script_is_tuned_once_and_then_served_without_measuring(tmp_path, data
     (first,) = json.loads(done.stdout)["configs"]
     assert (first["source"], first["trials"]) == ("search", 2) and "triple(size=100)" in page.read_text()
 
-    monkeypatch.setattr("torch_autosched.autotuning.choosing.Rig", None)
+    monkeypatch.setattr("torch_autosched.autotuning.searching.Rig", None)
     tas.autotune_existing(database=database)
     imported(tmp_path, "# Lines have moved.\n" + SCRIPT).main(100, DEVICE)
     tas.autotune_existing(database=(unused := tmp_path / "unused.sqlite"))
@@ -137,6 +137,20 @@ def test_the_readmes_five_lines_run(tmp_path, database):
 
 def test_a_budget_ends_the_search_once_there_can_be_a_majority():
     assert launch(tas.autotune(knobs=KNOBS, key=["size"], budget_s=1e-6)(double), 64)["trials"] == 3
+    four = [*GOOD, config(64), config(128)]
+    assert [launch(tuned(four, budget_s=seconds), 64)["trials"] for seconds in (1e-6, None, 99, 999)] == [3, 0, 4, 0]
+
+
+@pytest.mark.skipif(not IS_INTERPRETED, reason="the compiler takes no plain class")
+def test_a_helper_may_be_in_another_file_and_in_a_class(tmp_path, monkeypatch, database):
+    monkeypatch.setitem(sys.modules, "its_helpers", imported(tmp_path, SCRIPT))
+    helpers = "from its_helpers import scaled as inner\n"
+    helpers += "class Steps:\n    @triton.jit\n    def scaled(x):\n        return inner(x)\n"
+    text = SCRIPT.replace("@triton.autotune", helpers + "@triton.autotune").replace(", scaled(tl", ", Steps.scaled(tl")
+    tas.autotune_existing(database=database)
+    for edited in (text, text, text.replace("inner(x)", "inner(x) + 0")):
+        imported(tmp_path, edited).main(40, DEVICE)
+    assert [row["source"] for row in rows()] == ["search", "database", "search"]
 
 
 def test_winners_move_between_files_and_databases(tmp_path, database):

@@ -34,7 +34,8 @@ def test_the_fastest_config_is_not_chosen_if_it_is_wrong(holds_the_answer):
     kernel = tuned([*flawed, *GOOD], **fastest_if_flawed())
     with pytest.warns(tas.AutotuneWarning, match="rejected 2 of the configs of double"):
         row = launch(kernel, holds_the_answer=holds_the_answer)
-    assert set(reasons(row).values()) == {"wrong result: its out differs from what 2 other configs agree on"}
+    assert reasons(row)["inexact"] == "wrong result: its out differs from what 2 other configs agree on"
+    assert ("leaves elements unwritten" if holds_the_answer else "its out differs") in reasons(row)["skips the end"]
     assert kernel.best_config in GOOD and kernel.configs == GOOD  # which is all that Inductor would see
 
 
@@ -54,6 +55,44 @@ def test_a_reference_outvotes_a_majority(reference):
     with pytest.warns(tas.AutotuneWarning, match="differs from the reference"):
         launch(kernel)
     assert kernel.best_config is GOOD[0]
+
+
+def test_a_majority_does_not_profit_from_an_output_that_holds_the_answer():
+    kernel = tuned([config(512, "skips the end"), config(1024, "skips the end"), GOOD[0]])
+    with pytest.warns(tas.AutotuneWarning, match="rejected 2"):
+        launch(kernel, holds_the_answer=True)
+    assert kernel.best_config is GOOD[0]
+
+
+def test_an_input_cannot_stand_in_for_the_references_result():
+    x, out = torch.randn(2, 64, device=DEVICE).unbind()
+    with pytest.raises(tas.AutoschedError, match="differs from the reference"):
+        tuned(reference=lambda x: x.clone())[(4,)](x.clone(), out.clone(), 64)
+
+
+def test_a_launch_that_writes_nothing_proves_nothing():
+    kernel = tas.autotune([GOOD[0], config(1024, "inexact")], [], **fastest_if_flawed())(double)
+    assert launch(kernel, 0) is None and not kernel.cache
+    kernel[(1,)](x := torch.ones(8, device=DEVICE), x, 0)
+    assert kernel.best_config is GOOD[0] and rows()[-1]["source"] == "guess" and not tas.report().choices.configs
+
+
+def test_a_config_that_was_wrong_for_one_key_is_not_guessed_or_compiled_for_another(tmp_path):
+    def doubled(kernel, size):
+        kernel[(1,)](x := torch.ones(size, device=DEVICE), out := torch.zeros_like(x), size)
+        assert (out == 2).all()
+
+    configs = [config(16, "fast"), config(64), config(128)]
+    kernel = tuned(configs, **fastest_if_flawed())
+    with pytest.warns(tas.AutotuneWarning, match="rejected 1"):
+        doubled(kernel, 10), doubled(kernel, 50)
+    tas.export(file := tmp_path / "kernels.json")
+    with pytest.warns(tas.MissingKernelWarning):
+        doubled(tuned(configs, kernels=file), 20)
+    again = tuned(configs)
+    assert rows()[0]["config"]["BLOCK"] == 16 and again.configs == configs[1:]
+    doubled(again, 50)
+    assert rows()[-1]["source"] == "database"
 
 
 def test_a_crash_a_hang_an_overrun_and_a_failed_compile_each_cost_one_trial():
@@ -90,6 +129,14 @@ def test_a_kernel_that_accumulates_gives_the_right_first_result(options):
         x, total, scratch = (torch.ones(size, device=DEVICE) for size in (100, 1, 8))
         kernel[lambda meta: (triton.cdiv(100, meta["BLOCK"]),)](x, total, scratch, 100)
         assert total.item() == 100 + ("reset_to_zero" not in options) and rows()[-1]["source"] == source
+
+
+def test_sums_that_cancel_agree_also_in_a_shared_buffer():
+    kernel = tas.autotune(knobs={"BLOCK": [16, 64, 512]}, unchecked=["scratch"], reference=lambda x: x.sum())(add_up)
+    x, buffer = torch.randn(512, device=DEVICE), torch.zeros(48, dtype=torch.int32, device=DEVICE)
+    scratch, total = buffer[:32], buffer[32:33].view(torch.float32)
+    kernel[lambda meta: (512 // meta["BLOCK"],)](x - x.mean(), total, scratch, 512)
+    assert rows()[-1]["rejected"] == [] and abs(total.item()) < 1e-4
 
 
 def test_a_kernel_that_cannot_be_sent_is_tuned_here_and_says_so(monkeypatch):

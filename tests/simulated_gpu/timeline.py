@@ -48,8 +48,9 @@ def submit(work, seconds, stream):
 
 def computes_now():
     """Whether work that is submitted now has its results at once."""
-    # The product's stopwatch runs a kernel hundreds of times and never looks at its results.
-    return not (card.IS_DRY or card.capturing_graph.value or is_called_from("search/targets/gpu/timer.py"))
+    # The product's stopwatch and Triton's run a kernel hundreds of times, and never look at its results.
+    stopwatches = "search/targets/gpu/timer.py", "triton/testing.py"
+    return not (card.IS_DRY or card.capturing_graph.value or is_called_from(stopwatches))
 
 
 def is_called_from(file):

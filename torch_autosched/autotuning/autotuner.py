@@ -12,8 +12,10 @@ import triton
 
 from torch_autosched.autotuning.call import Call
 from torch_autosched.autotuning.choosing import Chooser
+from torch_autosched.autotuning.guessing import shortlist
 from torch_autosched.autotuning.offer import Knobs, Listed, Offer
 from torch_autosched.autotuning.settings import Settings
+from torch_autosched.autotuning.shelf import Shelf
 from torch_autosched.torch_internals import never_traced
 
 _TritonsAutotuner: Any = triton.runtime.Autotuner
@@ -25,7 +27,7 @@ _one_at_a_time = threading.RLock()  # searches would spoil each other's times
 def _run(self: Any, *args: Any, **kwargs: Any) -> Any:
     """Also for Triton's own instances. Its keys are Triton's, since libraries fill and clear `cache` themselves."""
     configs = self.__dict__.get("configs") or self.listed
-    if len(configs) == 1:
+    if len(configs) == 1 and len(self.__dict__.get("listed", configs)) == 1:
         config = configs[0]
     else:
         names = self.__dict__.get("autosched_names") or _names(self)
@@ -54,13 +56,19 @@ class Autotuner(_TritonsAutotuner):
         self.autosched_options = options
         self.knobs = None if knobs is None else Knobs(knobs, self.arg_names)
         self.listed = given if self.knobs is None else self.knobs.if_few()
+        self.shortlisted: list[Any] | None = None
 
     run = _run
 
     @cached_property
     def configs(self) -> list[Any]:
         """What `torch.compile` compiles. It has a grid for these alone, so later launches keep to them too."""
-        return Chooser(self, _settings(self)).shortlist(_offer(self), list(self.cache.values()))
+        options = _settings(self).options
+        winners = Shelf(self.base_fn.__name__, options).winners
+        self.shortlisted = shortlist(self, _offer(self), winners, is_served=options.kernels is not None)
+        for key in [key for key, config in self.cache.items() if config not in self.shortlisted]:
+            del self.cache[key]
+        return list(self.shortlisted)
 
 
 def take_over(options: Mapping[str, Any]) -> None:
@@ -84,15 +92,24 @@ def _offer(autotuner: Any) -> Offer:
     return Listed(configs) if configs else autotuner.knobs
 
 
+def _declared(autotuner: Any) -> Offer:
+    """As before our own shortening of the list, though not before the user's."""
+    if vars(autotuner).get("configs") != getattr(autotuner, "shortlisted", None):
+        return _offer(autotuner)
+    return Listed(autotuner.listed) if autotuner.listed else autotuner.knobs
+
+
 def _first_launch(autotuner: Any, key: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with _one_at_a_time, torch.inference_mode(False), torch.no_grad():
         if key in autotuner.cache:
             return autotuner.cache[key]
         call = Call(autotuner, args, kwargs)
         offer = _offer(autotuner).pruned_for(call)
-        if kwargs.get("warmup"):  # nothing is launched, and the arguments may be stand-ins
+        if kwargs.get("warmup") or call.is_empty(offer.first):  # nothing runs, so there is nothing to check or time
             return offer.first
-        config, is_final = Chooser(autotuner, _settings(autotuner)).choose(call, offer, key)
+        config, is_final = offer.first, True
+        if offer.size > 1:
+            config, is_final = Chooser(call, offer, _declared(autotuner), _settings(autotuner)).choose(key)
     autotuner.pre_hook(call.named(config), reset_only=True)
     if is_final:
         autotuner.cache[key] = config

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_autosched.autotuning.call import Launch
 from torch_autosched.autotuning.compiling import COMPILING_S, first_cause
-from torch_autosched.autotuning.copies import Contents, Copies, Storage, as_numbers
+from torch_autosched.autotuning.copies import Contents, Copies, Part, Storage
 from torch_autosched.autotuning.results import Result
 from torch_autosched.lowering.errors import MachineError
 from torch_autosched.lowering.ir.target import Target
@@ -36,7 +36,7 @@ class Setup(NamedTuple):
     folder: Path  # for its tensors and results
     target: Target
     storages: Sequence[Storage]
-    unchecked: frozenset[int]
+    parts: Sequence[Part]
     tolerance: float
 
 
@@ -47,6 +47,7 @@ class Trial(NamedTuple):
 
 class Outcome(NamedTuple):
     result: int = 0  # the number of a known result, or of a new one
+    twin: int | None = None  # a known result with the same values, of which it writes more or fewer
     written: int = 0  # elements
     overrun: str | None = None
     differs_in: str | None = None  # from the first known result
@@ -77,8 +78,8 @@ class Bench:
             require_sound_context(error, setup.target)
             return Outcome(error=f"run failed: {first_cause(error)}")
         with self._stage(COPYING_S):
-            number, differs_in = self._numbered(result, known)
-            return Outcome(number, result.written, result.overrun, differs_in, run_s, time_us)
+            number, twin, differs_in = self._numbered(result, known)
+            return Outcome(number, twin, result.written, result.overrun, differs_in, run_s, time_us)
 
     def times(self, trials: Sequence[Trial], limit_s: float, seconds_each: float) -> list[float]:
         with self._stage(len(trials) * (_TIMED_RUNS * limit_s + seconds_each)):
@@ -109,8 +110,7 @@ class Bench:
         return run
 
     def _result(self, trial: Trial, limit_s: float) -> tuple[Result, float]:
-        copies, result, run = self._copies, Result(), self._runner(trial)
-        checked = [number for number in range(len(copies.storages)) if number not in self.setup.unchecked]
+        copies, setup, run = self._copies, self.setup, self._runner(trial)
 
         def run_to_its_end() -> None:
             run()
@@ -122,36 +122,35 @@ class Bench:
         with self._stage(limit_s):
             first_s = wall_seconds(run_to_its_end)
         with self._stage(COPYING_S):
-            result.overrun = copies.overrun()
-            for number in set(copies.changed()).intersection(checked):
-                before, dtype = copies.originals.contents[number], copies.storages[number].dtype
-                result.add_content(number, before, copies.contents[number], dtype)
+            result = Result.of(copies, setup.parts, setup.tolerance)
             for number, content in enumerate(copies.contents):
                 content.copy_(self._other_values(number))
         with self._stage(limit_s):
             second_s = wall_seconds(run_to_its_end)
         with self._stage(COPYING_S):
-            for number in checked:
-                if not torch.equal(before := self._other_values(number), after := copies.contents[number]):
-                    result.add_marks(number, before, after, copies.storages[number].dtype, self.setup.tolerance)
+            for number, part in enumerate(setup.parts):
+                before, after = self._other_values(part.storage), copies.contents[part.storage]
+                result.add_marks(number, part.numbers(before), part.numbers(after), setup.tolerance)
         return result, min(first_s, second_s)
 
-    def _other_values(self, number: int) -> Tensor:
+    def _other_values(self, storage: int) -> Tensor:
         """Floats shrink, each storage's by a factor of its own, which keeps their signs, order and range."""
-        content, dtype = self._copies.originals.contents[number], self._copies.storages[number].dtype
-        if dtype.is_floating_point and dtype.itemsize > 1:
-            as_numbers(content := content.clone(), dtype).mul_(0.9 / (1 + number) ** 0.4)
+        content = self._copies.originals.contents[storage]
+        for part in self.setup.parts:
+            if (part.storage, part.end) == (storage, None) and part.dtype.is_floating_point and part.dtype.itemsize > 1:
+                part.numbers(content := content.clone()).mul_(0.9 / (1 + storage) ** 0.4)
         return content
 
-    def _numbered(self, result: Result, known: Sequence[int]) -> tuple[int, str | None]:
-        differences = []
+    def _numbered(self, result: Result, known: Sequence[int]) -> tuple[int, int | None, str | None]:
+        """With its twin, and where it differs from the first."""
+        setup, twin, differs_in = self.setup, None, None
         for number in known:
-            other = Result.load(result_path(self.setup, number))
-            differences.append(result.difference(other, self._copies.originals, self.setup.tolerance))
-            if differences[-1] is None:
-                return number, differences[0]
-        result.save(result_path(self.setup, len(known)))
-        return len(known), differences[0] if differences else None
+            other = Result.load(result_path(setup, number))
+            if not (difference := result.difference(other, self._copies.originals, setup.parts, setup.tolerance)):
+                return number, None, differs_in
+            twin, differs_in = twin if difference.is_in_values else number, differs_in or difference.name
+        result.save(result_path(setup, len(known)))
+        return len(known), twin, differs_in
 
 
 def result_path(setup: Setup, number: int) -> Path:

@@ -71,6 +71,18 @@ class Call:
             grid = grid(dict(bound.arguments))
         return Launch(grid, self.args, kwargs)
 
+    def compiled(self, config: Any) -> Any:
+        """In this process."""
+        launch = self.launch(config)
+        return self.kernel.run(*launch.args, grid=launch.grid, warmup=True, **launch.kwargs)
+
+    def is_empty(self, config: Any) -> bool:
+        """Whether it launches no program."""
+        try:
+            return 0 in self.launch(config).grid
+        except Exception:  # that config's trial will show why
+            return False
+
 
 def target_of(kernel: Any) -> Target:
     if isinstance(jitted_in(kernel), InterpretedFunction):

@@ -15,6 +15,7 @@ _IN_SOURCE = {r"\bbfloat16|\bfloat8": _COARSEST, r"\bfloat16|\bdot\w*\(": 4e-3, 
 _CHUNK = 1 << 24  # elements, so that a comparison takes little memory
 _SAMPLE = 1 << 16
 _OUTLYING = 1e4  # times the median: such a value is a mask's, and says nothing of the others' rounding
+_STEPS = 4  # of rounding, in a sum
 _TIES = 0.01  # the share of 8-bit integers that may be rounded the other way
 
 
@@ -52,6 +53,18 @@ def scale_of(values: Tensor) -> float:
     sizes = values.flatten()[:: values.numel() // _SAMPLE | 1].double().abs()
     sizes = sizes[sizes.isfinite() & (sizes > 0)]
     return float(sizes[sizes <= _OUTLYING * sizes.median()].quantile(0.99)) if len(sizes) else 0.0
+
+
+def least_scale(written: Tensor, inputs: Iterable[tuple[float, int]], tolerance: float) -> float:
+    """Sums may all cancel, as the means of centred rows do. Their rounding still follows the size of their terms.
+
+    Each input comes as its scale and its number of elements.
+    """
+    if not written.is_floating_point() or not tolerance:
+        return 0.0
+    step = torch.finfo(torch.float64 if written.dtype is torch.float64 else torch.float32).eps
+    sums = (scale * max(1, count / max(1, written.numel())) ** 0.5 for scale, count in inputs)
+    return _STEPS * step * min(filter(None, sums), default=0.0) / tolerance
 
 
 def _pairs(got: Tensor, expected: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,6 +25,12 @@ class Slot:
     strides: tuple[int, ...]
     offset: int
 
+    @property
+    def span(self) -> tuple[int, int]:
+        """In bytes."""
+        reach = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
+        return self.offset * self.dtype.itemsize, (self.offset + reach * all(self.shape)) * self.dtype.itemsize
+
     def view_of(self, content: Tensor) -> Tensor:
         typed = as_numbers(content, self.dtype)
         return typed.as_strided(self.shape, self.strides, typed.storage_offset() + self.offset)
@@ -31,9 +38,41 @@ class Slot:
 
 class Storage(NamedTuple):
     name: str  # of the first argument in it
-    dtype: torch.dtype  # of that argument
     device: torch.device
     is_pinned: bool
+
+
+class Part(NamedTuple):
+    """Bytes of a storage that are compared as numbers of one type."""
+
+    names: tuple[str, ...]  # of the arguments there
+    storage: int
+    dtype: torch.dtype
+    start: int = 0
+    end: int | None = None
+
+    @property
+    def label(self) -> str:
+        return " or ".join(self.names)
+
+    def numbers(self, content: Tensor) -> Tensor:
+        return as_numbers(content[self.start : self.end], self.dtype)
+
+
+def checked_parts(slots: Mapping[str, Sequence[Slot]], unchecked: Collection[str]) -> list[Part]:
+    """A whole storage, unless the arguments that share it differ in their types or in being checked."""
+    sharing = defaultdict(list)
+    for name, own in slots.items():
+        for slot in own:
+            sharing[slot.storage].append((name, slot))
+    parts = []
+    for number, users in sharing.items():
+        if len({(slot.dtype, name in unchecked) for name, slot in users}) == 1:
+            names = tuple(dict.fromkeys(name for name, _ in users))
+            parts += [] if users[0][0] in unchecked else [Part(names, number, users[0][1].dtype)]
+        else:
+            parts += [Part((name,), number, slot.dtype, *slot.span) for name, slot in users if name not in unchecked]
+    return parts
 
 
 def replaced(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
@@ -80,7 +119,7 @@ class Contents:
         for name, tensor in ((name, tensor) for name, value in arguments.items() for tensor in tensors_in(value)):
             content = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
             is_pinned = tensor.is_cpu and torch.cuda.is_initialized() and tensor.is_pinned()
-            found.setdefault(_address(tensor), (Storage(name, tensor.dtype, tensor.device, is_pinned), content))
+            found.setdefault(_address(tensor), (Storage(name, tensor.device, is_pinned), content))
         return Contents([storage for storage, _ in found.values()], [content for _, content in found.values()])
 
     def with_slots(self, value: Any) -> Any:
@@ -119,7 +158,8 @@ class Copies(Contents):
     def overrun(self) -> str | None:
         """The argument beside which something was written."""
         for storage, whole in zip(self.storages, self._guarded):
-            if (torch.cat([whole[:_GUARD_BYTES], whole[-_GUARD_BYTES:]]) != _GUARD).any():
+            guards = torch.cat([whole[:_GUARD_BYTES], whole[-_GUARD_BYTES:]])
+            if not torch.equal(guards, torch.full_like(guards, _GUARD)):
                 return storage.name
         return None
 

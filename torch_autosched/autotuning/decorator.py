@@ -57,7 +57,7 @@ def autotune_existing(**options: Any) -> None:
     """
     from torch_autosched.autotuning.autotuner import take_over
 
-    if own := [name for name in ("reference", "unchecked") if name in options]:
-        raise AutoschedError(f"{own[0]} belongs to one kernel, so only autotune takes it")
+    if "reference" in options:
+        raise AutoschedError("a reference belongs to one kernel, so only autotune takes it")
     Settings.parse(options)
     take_over(options)

@@ -26,7 +26,7 @@ def jitted_in(kernel: Any) -> Any:
     return kernel
 
 
-def is_tritons_own(jitted: Any) -> bool:
+def is_built_in(jitted: Any) -> bool:
     return str(jitted.fn.__module__).startswith("triton.")
 
 
@@ -54,7 +54,7 @@ def whole_source(jitted: Any) -> str:
         for name, value in _used_by(function):
             if not hasattr(value, "arg_names") and not isinstance(value, JITTED):
                 parts.append(f"{name} = {plain(value)}")
-            elif not is_tritons_own(called := jitted_in(value)) and not any(called is known for known in functions):
+            elif not is_built_in(called := jitted_in(value)) and not any(called is known for known in functions):
                 functions.append(called)
     return "\n".join(parts)
 
@@ -65,13 +65,17 @@ def _used_by(jitted: Any) -> Iterator[tuple[str, Any]]:
     def value_of(node: ast.AST) -> Any:
         if isinstance(node, ast.Attribute):
             owner = value_of(node.value)
-            is_users = isinstance(owner, ModuleType) and owner.__name__.partition(".")[0] != "triton"
+            if owner is None:
+                return None
+            is_users = not isinstance(owner, ModuleType) or owner.__name__.partition(".")[0] != "triton"
             return getattr(owner, node.attr, None) if is_users else None
         return outer.get(node.id) if isinstance(node, ast.Name) else None
 
     for node in ast.walk(syntax_of(jitted)):
         if (value := value_of(node)) is not None and not isinstance(value, ModuleType):
             yield ast.unparse(node), value
+            if isinstance(value, type):  # its methods may be called on an instance
+                yield from inspect.getmembers(value, lambda member: isinstance(member, JITTED))
 
 
 def plain(value: Any) -> Plain:

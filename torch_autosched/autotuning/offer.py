@@ -82,7 +82,7 @@ class Listed(Offer):
         return digest(" ".join(sorted(self._configs)))
 
     def find(self, description: Description) -> Any:
-        return self._configs.get(_text(description))
+        return self._configs.get(_text(description)) or self._configs.get(_text(_with_defaults(description)))
 
     def every(self) -> list[Any]:
         return list(self._configs.values())
@@ -112,6 +112,7 @@ class Knobs(Offer):
         return digest(json.dumps({name: list(values) for name, values in self._values.items()}, sort_keys=True))
 
     def find(self, description: Description) -> Any:
+        description = _with_defaults(description)
         is_offered = all(description.get(name) in values for name, values in self._values.items())
         return self._config(map(description.get, self._values)) if is_offered else None
 
@@ -136,6 +137,10 @@ class Knobs(Offer):
         chosen = {name: values[choice] for (name, values), choice in zip(self._values.items(), choices)}
         fields = {name: chosen.pop(name) for name in _FIELDS if name in chosen}
         return triton.Config(chosen, **fields)
+
+
+def _with_defaults(description: Description) -> Description:
+    return {**described(triton.Config({})), **description}
 
 
 def _text(description: Description) -> str:

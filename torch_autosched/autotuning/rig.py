@@ -16,7 +16,7 @@ from torch_autosched.autotuning.bench import Bench, NoRoom, Outcome, Setup, Tria
 from torch_autosched.autotuning.call import Call
 from torch_autosched.autotuning.closeness import tolerance_for
 from torch_autosched.autotuning.compiling import compile_config, first_cause
-from torch_autosched.autotuning.copies import Contents, Copies, slots_in, tensors_in
+from torch_autosched.autotuning.copies import Contents, Copies, checked_parts, slots_in, tensors_in
 from torch_autosched.autotuning.hooks import OwnTimer, run_hooks
 from torch_autosched.autotuning.identity import jitted_in, whole_source
 from torch_autosched.autotuning.reference import Expectation
@@ -37,7 +37,7 @@ from torch_autosched.torch_internals import version_of
 
 _FIRST_RUN_S, _FIRST_INTERPRETED_RUN_S = 20.0, 120.0
 _LEAST_RUN_S, _SLOWEST = 5.0, 20  # later runs get so many times as long as the slowest so far
-_ADDRESSES = (1 << 32, 1 << 48)
+_ADDRESSES = (1 << 46, 1 << 48)  # where Linux maps memory
 _MOST_ADDRESSES = 1 << 20
 
 
@@ -51,15 +51,14 @@ class Rig:
     def __init__(self, call: Call, settings: Settings, target: Target, folder: Path) -> None:
         self._call, self._settings, self._slowest_s = call, settings, 0.0
         self._originals = originals = Contents.of(call.arguments)
-        skipped = originals.with_slots([call.arguments.get(name) for name in settings.unchecked])
+        slots = {name: slots_in(value) for name, value in originals.with_slots(call.arguments).items()}
         dtypes = (tensor.dtype for tensor in tensors_in(call.arguments))
         tolerance = settings.tolerance or tolerance_for(dtypes, whole_source(jitted_in(call.kernel)))
-        unchecked = frozenset(slot.storage for slot in slots_in(skipped))
-        self._setup = Setup(folder, target, originals.storages, unchecked, tolerance)
+        self._setup = Setup(folder, target, originals.storages, checked_parts(slots, settings.unchecked), tolerance)
         self._own_timer = OwnTimer.of(call.autotuner, target)
         self._expectation = self._expect(settings.reference) if settings.reference else None
         self.note = None if settings.in_process else self._ship()
-        self._is_local = settings.in_process or self.note is not None
+        self._is_local = bool(settings.in_process) or self.note is not None
         self.width = 1 if self._is_local or target.is_emulated else shared_builder().concurrency()
 
     def close(self) -> None:
@@ -98,8 +97,7 @@ class Rig:
         return None
 
     def meets_reference(self, result: int) -> bool:
-        path, tolerance = result_path(self._setup, result), self._setup.tolerance
-        return self._expectation is None or self._expectation.is_met_by(Result.load(path), tolerance)
+        return self._expectation is None or self._expectation.is_met_by(Result.load(result_path(self._setup, result)))
 
     @property
     def _worker(self) -> Worker:
@@ -128,13 +126,14 @@ class Rig:
         copies = self._on_copies().arguments
         for tensor in tensors_in([copies.get(name) for name in self._call.autotuner.reset_to_zero]):
             tensor.zero_()
-        return Expectation(reference, self._call.arguments, self._copies)
+        return Expectation(reference, self._call.arguments, self._copies, self._setup)
 
     def _ship(self) -> str | None:
         """Why the trials cannot run in a worker, if they cannot."""
         if not isinstance(self._call.kernel, JITTED):
             return f"it is wrapped in a {type(self._call.kernel).__name__}"
-        if name := next((name for name, value in self._call.arguments.items() if _holds_addresses(value)), None):
+        suspects = (name for name, value in self._call.arguments.items() if _holds_addresses(value))
+        if self._settings.in_process is None and (name := next(suspects, None)):
             return f"{name} seems to hold addresses, and trials write to whatever they point at"
         try:
             self._kernel = pickled(self._call.kernel)

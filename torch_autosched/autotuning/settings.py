@@ -32,7 +32,7 @@ class Settings:
     unchecked: Sequence[str] = ()
     tolerance: float | None = None
     timeout_s: float | None = None
-    in_process: bool = False
+    in_process: bool | None = None
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> Settings:

@@ -6,12 +6,13 @@ import io
 import linecache
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import triton
+import triton.language as tl
 
-from torch_autosched.autotuning.identity import is_tritons_own, jitted_in, outer_values
+from torch_autosched.autotuning.identity import is_built_in, jitted_in, outer_values
 from torch_autosched.lowering.backends.triton import internals
 
 
@@ -21,6 +22,12 @@ def pickled(value: Any) -> bytes:
     return file.getvalue()
 
 
+class _Text(NamedTuple):
+    file: str
+    lines: list[str]
+    source: str | None  # what Triton compiles, if the file has been edited or the source replaced
+
+
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, triton.runtime.Autotuner | triton.runtime.Heuristics):  # a kernel's module may hold any
@@ -28,11 +35,13 @@ class _Pickler(cloudpickle.Pickler):
         if not isinstance(value, internals.JITTED):
             return super().reducer_override(value)
         function = value.fn
-        if is_tritons_own(value):
+        if is_built_in(value):
             return getattr, (sys.modules[function.__module__], function.__name__)
-        lines = linecache.getlines(function.__code__.co_filename, function.__globals__)
-        source = getattr(value, "src", None)
-        return _jitted, (type(value), function, internals.options_of(value), outer_values(value), lines, source)
+        file, source = function.__code__.co_filename, getattr(value, "src", None)
+        text = _Text(file, linecache.getlines(file, function.__globals__), source)
+        # The interpreter wants to find the language among the globals of every function.
+        language = {name: one for name, one in function.__globals__.items() if one is tl or one is tl.core}
+        return _jitted, (type(value), function, internals.options_of(value), language | outer_values(value), text)
 
 
 def _same(value: Any) -> Any:
@@ -40,18 +49,13 @@ def _same(value: Any) -> Any:
 
 
 def _jitted(
-    kind: Any,
-    function: Callable[..., Any],
-    options: Mapping[str, Any],
-    outer: Mapping[str, Any],
-    lines: list[str],
-    source: str | None,
+    kind: Any, function: Callable[..., Any], options: Mapping[str, Any], outer: Mapping[str, Any], text: _Text
 ) -> Any:
     """`outer` also has the names that only annotations use, which the function's code does not list."""
-    file = function.__code__.co_filename
-    linecache.cache[file] = sum(map(len, lines)), None, lines, file
+    function.__code__ = function.__code__.replace(co_filename=text.file)  # cloudpickle may have dropped it
+    linecache.cache[text.file] = sum(map(len, text.lines)), None, text.lines, text.file
     function.__globals__.update({name: outer[name] for name in outer.keys() - function.__code__.co_freevars})
     jitted = kind(function, **options)
-    if source is not None:
-        internals.set_source(jitted, source)
+    if text.source is not None:
+        internals.set_source(jitted, text.source)
     return jitted

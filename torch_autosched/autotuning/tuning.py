@@ -45,6 +45,7 @@ class Tuning:
         self._built: dict[Point, Resources | str | None] = {}
         self.jury = Jury(rig.meets_reference)
         self.tried: list[Tried] = []
+        self.ran_out_of_time = False
 
     def search(self, keep: Callable[[Tried], None]) -> None:
         """Each trial is passed to `keep` at once."""
@@ -79,7 +80,8 @@ class Tuning:
         if sum(not tried.outcome.error for tried in self.tried) < _FEWEST_WORKING and len(self.tried) < _MOST_IN_VAIN:
             return False
         has_converged = self._plan.trials_without_gain >= limits.patience and self.jury.is_unanimous
-        return has_converged or time.monotonic() >= limits.deadline
+        self.ran_out_of_time = time.monotonic() >= limits.deadline and len(self.tried) < self._offer.size
+        return has_converged or self.ran_out_of_time
 
     def _try(self, point: Point) -> Tried:
         if point not in self._built:

@@ -58,6 +58,8 @@ def parser() -> ArgumentParser:
         "in the place of a model: run this program, and tune its kernels under triton.autotune; -- starts its arguments"
     )
     tune.add_argument("--script", metavar="FILE", help=script)
+    workspace = "with --script: a kernel's parameter whose contents may differ between configs; repeat it for each"
+    tune.add_argument("--unchecked", metavar="NAME", action="append", help=workspace)
     tune.add_argument("-o", "--output", metavar="FILE", help="export the model's kernels to this file")
     tune.add_argument("--html", metavar="FILE", help="save the report as a page")
     _add_options(tune, searches=True)

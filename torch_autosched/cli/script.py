@@ -20,7 +20,7 @@ def run_script(settings: Namespace) -> Report:
     if not (script := Path(settings.script).expanduser()).is_file():
         raise AutoschedError(f"there is no script at {settings.script}")
     os.environ.pop(KERNELS_VARIABLE, None)  # this command tunes
-    autotune_existing(**{"verbose": True} | given_options(settings))
+    autotune_existing(**{"verbose": True, "unchecked": settings.unchecked} | given_options(settings))
     sys.argv = [str(script), *settings.script_arguments]
     sys.path.insert(0, str(script.resolve().parent))
     try:

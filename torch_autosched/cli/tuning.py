@@ -118,6 +118,8 @@ def export(settings: Namespace) -> Outcome:
         lines.append(f"Wrote {len(merged.entries)} tasks{configs} to {settings.output}.")
     if settings.sources:
         lines.append(f"Wrote {len(files)} files to {settings.sources}.")
+    if settings.sources and merged.configs:
+        lines.append("Hand-written kernels get no files, as their source is yours.")
     if unmeasured := sum(entry.time_us is None for entry in merged.entries.values()):
         lines.append(f"{unmeasured} of the {len(merged.entries)} tasks were never measured.")
     data = {"tasks": len(merged.entries), "unmeasured": unmeasured, "output": settings.output, "sources": files}
