@@ -54,7 +54,7 @@ class Contest:
         torch.manual_seed(0)
         self.settings, self.workload = settings, WORKLOADS[name]
         self.function, self.args = self.workload.make(settings.device, settings.scale)
-        self.is_model = self.workload.family == "models"
+        self.is_model = self.workload.family.endswith("models")
         torch.set_grad_enabled(self.workload.is_training)
 
     def compiled(self, compiler, **options):
