@@ -86,7 +86,9 @@ def _is_expanded(compute: Compute) -> bool:
 
 def _group_of_heads(compute: Compute, rows: Var, columns: Var) -> _Group | None:
     """If a few neighbouring heads share their keys, and have together too few rows to fill a tile."""
-    keys = next(factor for factor in written_factors(compute.body) or () if columns in free_vars(factor))
+    keys = next((factor for factor in written_factors(compute.body) or () if columns in free_vars(factor)), None)
+    if keys is None:  # a product of integers
+        return None
     for axis in (axis for axis in compute.axes if axis not in (rows, columns)):
         for size in reversed(divisors(axis.extent)[1:]):
             group, member = Var("#group", axis.extent // size), Var("#member", size)
