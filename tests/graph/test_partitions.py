@@ -94,6 +94,18 @@ def test_a_chain_is_one_kernel_with_eagers_results(layers, target, optimize, mon
     assert reduces_in_one_kernel(schedule.mod) == (target in fusing_targets.split())
 
 
+def test_the_first_of_two_products_may_be_of_integers(target, optimize, monkeypatch, launches):
+    class Quantised(nn.Linear):
+        def forward(self, x):
+            return super().forward(torch.ops.torch_autosched.int8_mm(x, self.codes.t()) * 0.5)
+
+    favour(monkeypatch, regions.CHAINS[PRODUCT, PRODUCT])
+    (model := Quantised(17, 5)).register_buffer("codes", torch.randint(-3, 3, (17, 16), dtype=torch.int8))
+    fast, x = optimize(model, torch.randint(-3, 3, (3, 16), dtype=torch.int8), target, freeze=False)
+    torch.testing.assert_close(fast(x), model(x))
+    assert launches and len(tasks_of(fast)) == 1
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 def test_bands_and_strips_of_any_size_are_right(stride, optimize, monkeypatch):
     favour(monkeypatch, regions.CHAINS[PRODUCT, WINDOW])
