@@ -10,7 +10,7 @@ import triton
 from planted import GOOD, double
 
 import torch_autosched as tas
-from torch_autosched.autotuning.closeness import are_close, scale_of, tolerance_for
+from torch_autosched.autotuning.closeness import are_close, sample_of_written, scale_of, tolerance_for
 from torch_autosched.autotuning.nearness import history_for
 from torch_autosched.autotuning.offer import Listed, described
 from torch_autosched.autotuning.plan import Plan
@@ -56,6 +56,12 @@ def test_another_order_of_sums_agrees_and_a_missing_term_does_not(dtype):
     right, reordered = terms.sum(1).to(dtype), sum(part.sum(1).to(dtype) for part in terms.chunk(4, 1))
     limits = scale_of(right), tolerance_for([dtype, torch.int32], "")
     assert are_close(reordered, right, *limits) and not are_close(terms[:, 1:].sum(1).to(dtype), right, *limits)
+
+
+def test_a_few_written_elements_of_a_large_tensor_set_its_scale():
+    values, is_written = torch.ones(1_000_003), torch.zeros(1_000_003, dtype=torch.bool)
+    values[[7, -1]], is_written[[7, -1]] = 50.0, True
+    assert scale_of(sample_of_written(values.view(torch.int32), is_written).view(torch.float32)) == 50
 
 
 @pytest.mark.parametrize(

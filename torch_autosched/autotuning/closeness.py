@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
@@ -50,21 +51,29 @@ def scale_of(values: Tensor) -> float:
     """The size of its larger elements. A sum that cancels is still as inexact as those are."""
     if not values.is_floating_point():
         return 0.0
-    sizes = values.flatten()[:: values.numel() // _SAMPLE | 1].double().abs()
+    sizes = values.flatten()[:: values.numel() // _SAMPLE | 1].cpu().double().abs()
     sizes = sizes[sizes.isfinite() & (sizes > 0)]
     return float(sizes[sizes <= _OUTLYING * sizes.median()].quantile(0.99)) if len(sizes) else 0.0
 
 
-def least_scale(written: Tensor, inputs: Iterable[tuple[float, int]], tolerance: float) -> float:
+def sample_of_written(bits: Tensor, is_written: Tensor) -> Tensor:
+    """The first of each stretch, or zero. An index of them all would take eight bytes for each."""
+    stretch = len(bits) // _SAMPLE | 1
+    stretches = F.pad(is_written.to(torch.uint8), (0, -len(bits) % stretch)).view(-1, stretch)
+    places = stretches.argmax(1) + torch.arange(0, len(bits), stretch, device=bits.device)
+    return bits[places] * is_written[places]
+
+
+def least_scale(dtype: torch.dtype, sums: int, inputs: Iterable[tuple[float, int]], tolerance: float) -> float:
     """Sums may all cancel, as the means of centred rows do. Their rounding still follows the size of their terms.
 
     Each input comes as its scale and its number of elements.
     """
-    if not written.is_floating_point() or not tolerance:
+    if not dtype.is_floating_point or not tolerance:
         return 0.0
-    step = torch.finfo(torch.float64 if written.dtype is torch.float64 else torch.float32).eps
-    sums = (scale * max(1, count / max(1, written.numel())) ** 0.5 for scale, count in inputs)
-    return _STEPS * step * min(filter(None, sums), default=0.0) / tolerance
+    step = torch.finfo(torch.float64 if dtype is torch.float64 else torch.float32).eps
+    sizes = (scale * max(1, count / max(1, sums)) ** 0.5 for scale, count in inputs)
+    return _STEPS * step * min(filter(None, sizes), default=0.0) / tolerance
 
 
 def _pairs(got: Tensor, expected: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_autosched.autotuning.closeness import are_close, closeness, least_scale, scale_of
+from torch_autosched.autotuning.closeness import are_close, closeness, least_scale, sample_of_written, scale_of
 from torch_autosched.autotuning.copies import Contents, Copies, Part
 from torch_autosched.lowering.ir.target import HOST
 
@@ -45,14 +45,15 @@ class Result:
         for number, part in enumerate(parts):
             before, after = (part.numbers(one.contents[part.storage]) for one in (copies.originals, copies))
             if part.storage in changed and (is_written := bits_of(before) != bits_of(after)).any():
-                written[number] = bits_of(after)[is_written].view(part.dtype)
+                sample = sample_of_written(bits_of(after), is_written).view(part.dtype)
+                written[number] = scale_of(sample), int(is_written.count_nonzero())
             else:
                 inputs.append((scale_of(before), before.numel()))
         for number, part in enumerate(parts):
-            values = written.get(number, part.numbers(copies.contents[part.storage]))
-            result.least_scales[number] = least_scale(values, inputs, tolerance)
+            scale, count = written.get(number, (0.0, len(part.numbers(copies.contents[part.storage]))))
+            result.least_scales[number] = least_scale(part.dtype, count, inputs, tolerance)
             if number in written:
-                result.scales[number] = max(scale_of(values), result.least_scales[number])
+                result.scales[number] = max(scale, result.least_scales[number])
         return result
 
     def add_marks(self, number: int, before: Tensor, after: Tensor, tolerance: float) -> None:
@@ -84,7 +85,7 @@ class Result:
                 originals.storages[parts[number].storage].device,
             )
             ours, theirs = (one.marks.get(number, nothing).to(device) for one in (self, other))
-            if ((ours - theirs).abs() == _MOVED).any():
+            if not ((ours - theirs).abs() < _MOVED).all():
                 return Difference(parts[number].label, False)
         return None
 
