@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+from torch_autosched.lowering.codegen.simplify import assuming, rejoined
 from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.expr import Buffer, Expr, Gather, Load, accessed, gathers, loads, rewrite, substitute
 from torch_autosched.lowering.ir.index import ZERO, Guard, Index, Var, substitute_guards
@@ -192,7 +193,16 @@ def _statement(program: Program, block: Block, around: tuple[For, ...]) -> State
         raise LoweringError(f"{block} was tensorized, and is no longer a sum; tensorize it later")
     if units := {loop.var: ZERO for loop in loops if loop.extent == 1}:
         statement.substitute(units)
+    _simplify_loads(statement)
     return statement
+
+
+def _simplify_loads(statement: Statement) -> None:
+    def simplified(load: Load) -> Load:
+        return Load(load.buffer, tuple(rejoined(assuming(index, statement.guards)) for index in load.indices))
+
+    if changes := {load: new for load in loads(statement.value) if (new := simplified(load)) is not load}:
+        statement.redirect(changes)
 
 
 def padded_output(block: Block) -> Buffer:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from functools import partial
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 from torch_autosched.lowering.errors import ScheduleError
@@ -92,10 +92,10 @@ def rows_outermost(sch: Schedule, block: BlockRV) -> tuple[list[LoopRV], list[Lo
     return spatial, reducing
 
 
-def attach_row_by_row(sch: Schedule, home: LoopRV) -> list[Member]:
+def attach_row_by_row(sch: Schedule, home: LoopRV, largest_producer: float = inf) -> list[Member]:
     """Move under the loop over rows all that comes before or after the reduction, one row at a time."""
     placed = attach_consumers(sch, home, lambda other: not as_contraction(other.compute))
-    placed += _attach_producers(sch, home)
+    placed += _attach_producers(sch, home, largest_producer)
     return [
         Member(block, [loop for loop in loops_below(sch, block, home) if sch.get(loop).kind == "serial"])
         for block in placed
@@ -113,10 +113,10 @@ def inline_row_sized_blocks(sch: Schedule, reduction: Compute) -> None:
                 sch.compute_inline(sch.get_block(other.name))
 
 
-def _attach_producers(sch: Schedule, loop: LoopRV) -> list[BlockRV]:
+def _attach_producers(sch: Schedule, loop: LoopRV, most_points: float) -> list[BlockRV]:
     attached = []
     for other in reversed(sch.state.blocks):
-        if is_untouched(other) and not other.compute.reducer:
+        if is_untouched(other) and not other.compute.reducer and other.compute.points <= most_points:
             handle = sch.get_block(other.name)
             with suppress(ScheduleError):
                 sch.compute_at(handle, loop)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 
 import numpy as np
 
 from torch_autosched.lowering.build import lower
 from torch_autosched.lowering.errors import LoweringError, ScheduleError
+from torch_autosched.lowering.ir.contraction import as_contraction
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.trace import Trace
 from torch_autosched.search.model import prior
@@ -25,7 +27,7 @@ def default_schedule(task: Task, predicts: bool = True) -> Schedule:
     """The first of the rules' guesses that can run. If it `predicts`, the prior improves and ranks them first."""
     spaces, failure = RuleSpace().generate(task), None
     is_predicted = predicts and tuner_for(task.target).is_worth_predicting(task)
-    for space in _Descent(task).ranked(spaces) if is_predicted else spaces:
+    for space in chain(_Descent(task).ranked(spaces) if is_predicted else spaces, map(_with_sums_in_memory, spaces)):
         try:
             lower(space.mod)
         except LoweringError as error:
@@ -34,6 +36,16 @@ def default_schedule(task: Task, predicts: bool = True) -> Schedule:
             assert space.trace is not None
             return space.trace.simplified().apply(Schedule(task))
     raise LoweringError(f"no design space of {task.name} can run on {task.target.kind}: {failure}")
+
+
+def _with_sums_in_memory(space: Schedule) -> Schedule:
+    """A last resort, for a tile of results that is too large to keep, or whose extent lowering cannot make out."""
+    space = space.copy()
+    for block in space.state.blocks:
+        if as_contraction(block.compute):
+            with suppress(ScheduleError):
+                space.set_scope(space.get_block(block.name), 0, "global")
+    return space
 
 
 class _Descent:

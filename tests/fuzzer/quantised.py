@@ -35,10 +35,9 @@ def integer_product(b):
         codes = f"({x} / {scale}).round().clamp(-128, 127).to(torch.int8)"
     for _ in range(rng.choice([1, 1, 2])):
         weight = b.weight([rng.choice(WIDTHS), x.fixed_size(1)], torch.int8, "whole")
-        options = """
-            torch._int_mm({c}, {w}.t()) * {s}; torch._int_mm({c}, {w}.t()).float().relu() * {s}
-            torch.ops.torch_autosched.int8_mm({c}.to(torch.int8), {w}.t()) * {s}
-        """
+        options = "torch.ops.torch_autosched.int8_mm({c}.to(torch.int8), {w}.t()) * {s}"
+        if x.fixed_size(1) > 1:  # with one term to each sum, oneDNN's product leaves its result unwritten
+            options += "; torch._int_mm({c}, {w}.t()) * {s}; torch._int_mm({c}, {w}.t()).float().relu() * {s}"
         one_of(b, options, c=codes, w=weight, s=scale)
 
 

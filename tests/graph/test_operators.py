@@ -54,6 +54,8 @@ FLOAT32 = {
     "bmm of one matrix": lambda: (torch.bmm, R(9, 17).expand(6, 9, 17), R(6, 17, 5)),
     "bmm of slices": lambda: (packed_heads, R(5, 24)),
     "mv and dot": lambda: (lambda a, v: (a @ v, v @ v), R(7, 30), R(30)),
+    "products summed to a number": lambda: (lambda a, b: (a * b).sum(), R(4, 12, 3), R(4, 1, 3)),
+    "pooled sums of a padding": lambda: (lambda a: F.avg_pool2d(F.pad(a, (1, 1)).sum(0), 3, 1), R(3, 2, 6, 7)),
     "broadcasts": lambda: (lambda a, b, c: (a - b) / (c.abs() + 1), R(3, 1, 5), R(4, 1), R(())),
     "channels last": lambda: (lambda a: a.relu() + 1, R(2, 5, 3, 4).to(memory_format=torch.channels_last)),
     "transposed copy": lambda: (lambda a, b: a.t() * 2 + b, R(35, 50), R(50, 35)),

@@ -267,3 +267,11 @@ def test_a_loss_of_two_types_gives_each_gradient_its_own(database, launches):
     fast = torch.compile(loss, backend="autosched", options={"trials": 0, "library": False, "database": database})
     torch.testing.assert_close(with_gradients(fast, *args), with_gradients(loss, *args))
     assert launches
+
+
+def test_the_gradient_of_a_smooth_l1_loss_keeps_a_nan(target, untuned, launches):
+    x, wanted = on_target(target, [torch.tensor([0.5, torch.nan, 3]), torch.zeros(3)])
+    args = x.requires_grad_(), wanted
+    found = with_gradients(untuned(F.smooth_l1_loss, *args, target=target), *args)
+    torch.testing.assert_close(found, with_gradients(F.smooth_l1_loss, *args), equal_nan=True)
+    assert launches and found[1][0][1].isnan()

@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from torch_autosched.lowering.codegen.simplify import assuming, rejoined
 from torch_autosched.lowering.ir.index import Var, as_index, less_than
 from torch_autosched.lowering.runtime.arena import Lifetime, plan_arena
 
@@ -66,3 +67,27 @@ def test_buffers_in_use_together_never_overlap_in_the_arena():
 
 def test_a_chain_of_buffers_needs_room_for_two():
     assert plan_arena([Lifetime(1024, step, step + 1) for step in range(10)])[1] == 2048
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rejoining_digits_keeps_their_value(seed):
+    rng = random.Random(seed)
+    for _ in range(100):
+        number, middle, last = random_index(rng, rng.randint(1, 4))[0], rng.choice([2, 3, 7]), rng.choice([2, 3, 4])
+        index = number // (middle * last) * middle + number // last % middle + random_index(rng, 2)[0]
+        code = compile(f"{index} == {rejoined(index)}", "<index>", "eval")
+        assert all(eval(code, dict(point)) for point in POINTS), index
+
+
+def test_digits_that_were_simplified_apart_are_rejoined():
+    fused = VARS[0].index * 516 + VARS[1].index
+    assert rejoined(fused // 9 * 3 + fused // 3 % 3) is fused // 3
+    block, lane = Var("block", 18).index, Var("lane", 528).index
+    assert rejoined((block * 11 + lane // 48) // 16 * 768 + (block * 528 + lane) % 768) is block * 528 + lane
+
+
+def test_a_guard_makes_a_division_needless():
+    lane, group = VARS[2].index, VARS[0].index
+    channel, guards = group * 4 + lane, less_than(lane, 4)
+    assert (assuming(channel // 4, guards), assuming(channel % 4, guards)) == (group, lane)
+    assert assuming(channel % 4, less_than(lane, 5)) is channel % 4

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from math import prod
 
 from torch_autosched.lowering.codegen.plan import For, KernelPlan, padded_stride, shared_loops
+from torch_autosched.lowering.codegen.simplify import rejoined
 from torch_autosched.lowering.errors import LoweringError
 from torch_autosched.lowering.ir.expr import Buffer, Load, contiguous_strides
 from torch_autosched.lowering.ir.index import ZERO, Index, Var, ceil_div, weighted_sum, within
@@ -109,7 +110,7 @@ def _with_fused_dims_joined(buffer: Buffer, accesses: list[Access]) -> tuple[tup
         return buffer.shape, accesses
     joined = []
     for access in accesses:
-        flat = weighted_sum(tuple(zip((access.indices[dim] for dim in dims), contiguous_strides(sizes))))
+        flat = rejoined(weighted_sum(tuple(zip((access.indices[dim] for dim in dims), contiguous_strides(sizes)))))
         if flat.separate(access.inner) is None:
             return buffer.shape, accesses
         indices = dict(enumerate(access.indices)) | dict.fromkeys(dims, ZERO) | {dims[-1]: flat}

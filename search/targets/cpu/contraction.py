@@ -214,7 +214,7 @@ def _build(sch: Schedule, products: list[MatmulLoops], form: _Form) -> Schedule:
     lanes_vary, rows_vary = (_has_a_run_time_size(sch, block, loop) for loop in (form.lanes, form.rows))
     if is_threaded and rows_vary and not lanes_vary:
         lane_parts = _for_all_threads(lane_parts, ceil_div(length, width), cpu.threads)
-    row_parts = ceil_div(height * ceil_div(length, lane_parts), block_elements)
+    row_parts = ceil_div(height * max(width, ceil_div(length, lane_parts)), block_elements)
     if is_threaded and lanes_vary and not rows_vary:
         row_parts = _for_all_threads(row_parts, ceil_div(height, rows), cpu.threads)
     batch = prod(extent(sch, loop) for loop in loops.batch)
@@ -247,7 +247,7 @@ def _build(sch: Schedule, products: list[MatmulLoops], form: _Form) -> Schedule:
         pack_at, epilogue_at = k_block if form.rows_outer else lane_tiles, row_block
         sch.reorder(*grid, *loops.outer_depth, k_block, *tiles, k, *loops.inner_depth, unrolled, lanes, *in_a_word)
 
-    if compute.output in sch.state.program.outputs and (not direct or compute.output.dtype is not compute.body.dtype):
+    if compute.output.dtype is not compute.body.dtype or (compute.output in sch.state.program.outputs and not direct):
         sch.cache_write(block, 0, "local")
     tilings = [_Tiling(block, tiles[0], pack_at, [k, *loops.inner_depth][-1], unrolled, lanes)]
     tilings += [_beside(sch, tilings[0], twin.block, epilogue_at) for twin in twins]

@@ -70,7 +70,12 @@ def _axis_of_the_matrix(compute: Compute, threads: int, lanes: int) -> Var | Non
     if not results or len(terms) != 1 or terms[0] is not compute.reduce_axes[-1]:
         return None
     *vectors, rows = results
-    if vectors and (len(compute.all_axes) != 3 or vectors[0].extent > MOST_VECTORS or not as_contraction(compute)):
+    if vectors and (
+        len(compute.axes) != 2
+        or len(compute.reduce_axes) != 1
+        or vectors[0].extent > MOST_VECTORS
+        or not as_contraction(compute)
+    ):
         return None
     is_a_matrix = largest_load(compute).vars >= {rows, *terms}
     return rows if is_a_matrix and rows.extent >= threads * max(_STREAMS) and terms[0].extent >= 2 * lanes else None
@@ -79,12 +84,8 @@ def _axis_of_the_matrix(compute: Compute, threads: int, lanes: int) -> Var | Non
 def strip_by_strip(sch: Schedule, block: BlockRV) -> list[Schedule]:
     """No schedule unless it is one row times 4-bit weights that lie in strips of columns, with scales for groups."""
     compute, cpu = sch.get(block).compute, cpu_of(sch.state.target)
-    if (
-        not is_product(compute)
-        or len(compute.all_axes) != 3
-        or compute.axes[0].extent > 1
-        or runs_along_memory(compute)
-    ):
+    is_a_matmul = is_product(compute) and (len(compute.axes), len(compute.reduce_axes)) == (2, 1)
+    if not is_a_matmul or compute.axes[0].extent > 1 or runs_along_memory(compute):
         return []
     strip, group = (group_length(compute, axis) for axis in compute.all_axes[1:])
     if not (strip and group and reads_packed(compute)) or group % _UNROLLED_TERMS or strip > _WIDEST_STRIP * cpu.lanes:
@@ -94,9 +95,8 @@ def strip_by_strip(sch: Schedule, block: BlockRV) -> list[Schedule]:
     row, columns, terms = sch.get_loops(block)
     strips, lanes = sch.split(columns, [None, strip])
     threads, strips = sch.split(strips, [cpu.threads, None])
-    groups, steps, unrolled = sch.split(
-        terms, [None, group // _UNROLLED_TERMS, _UNROLLED_TERMS]
-    )  # a scale stays loaded
+    # Within a group, its scale stays loaded.
+    groups, steps, unrolled = sch.split(terms, [None, group // _UNROLLED_TERMS, _UNROLLED_TERMS])
     sch.reorder(threads, strips, row, groups, steps, unrolled, lanes)
     sch.parallel(threads)
     sch.vectorize(lanes)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import inf
+
 from torch_autosched.lowering.backends.cpu.hardware import cpu_of
 from torch_autosched.lowering.ir.nest import Nest
 from torch_autosched.lowering.ir.tree import Block
@@ -73,7 +75,7 @@ def _build(sch: Schedule, block: BlockRV, twin: BlockRV | None, is_threaded: boo
     spatial, reducing = rows_outermost(sch, block)
     members = [Member(block, reducing)]
     if spatial:
-        if length * (1 if is_along else _USUAL_ACROSS) > _KEPT_ELEMENTS:
+        if is_long := length * (1 if is_along else _USUAL_ACROSS) > _KEPT_ELEMENTS:
             inline_row_sized_blocks(sch, compute)
         outer, rows = merge_trailing(sch, block, spatial)
         rows, row_tile = sch.split(rows, [None, choose(sch, *_tile_heights(extent(sch, rows), lanes, is_along))])
@@ -87,7 +89,7 @@ def _build(sch: Schedule, block: BlockRV, twin: BlockRV | None, is_threaded: boo
             members.append(Member(twin, loops_below(sch, twin, home)))
         else:
             members += attach_sums_beside(sch, block, home)
-        members += attach_row_by_row(sch, home)
+        members += attach_row_by_row(sch, home, _KEPT_ELEMENTS if is_long else inf)
 
     if is_along:
         widths = [lanes * count for count in (1, 2, _VECTORS) if count == 1 or lanes * count <= length]

@@ -22,12 +22,14 @@ from torch_autosched.search.rules.chain import (
     row_loop,
     rows_and_columns,
 )
+from torch_autosched.search.rules.contraction import fastest_instruction
 from torch_autosched.search.rules.steps import TileSizes, choose, extent, parallelize, powers_of_two
 from torch_autosched.search.rules.traits import is_untouched
 from torch_autosched.search.targets.gpu.estimate import WARP_GROUP_ROWS
 from torch_autosched.search.targets.gpu.steps import TMA_POINTS, finish_kernel, make_tile, offer_tma_loads, warp_counts
 
 _STEP = 64  # columns for each rolling update
+_SIDE_WITHOUT_A_DOT = 8
 _LONGEST_TILE = 256  # the longest reduction, or row of the last result, that is held as one tile
 _MASKED_FIRST = 2  # as the value of `peel`. In the other order ptxas waits after each wgmma.
 
@@ -110,6 +112,9 @@ def _single_row_and_columns(compute: Compute) -> tuple[Var, Var] | None:
 def _build(sch: Schedule, block: BlockRV, rows: Var, columns: Var, form: _Form) -> Schedule:
     heights = TileSizes(powers_of_two(16, 128, rows.extent) if rows.extent > 1 else [1], 128)
     steps = TileSizes(powers_of_two(16, 128, columns.extent), _STEP) if form.is_rolling else None
+    if rows.extent > 1 and not fastest_instruction(sch, block):  # a program then holds all of a step's products at once
+        heights = TileSizes(powers_of_two(2, 16, rows.extent), _SIDE_WITHOUT_A_DOT)
+        steps = steps and TileSizes(powers_of_two(4, 16, columns.extent), _SIDE_WITHOUT_A_DOT)
     if form.group:
         heights = TileSizes([form.group.size * rows.extent], 1)
     chain = fuse_chain(sch, block, rows, columns, heights, steps, form.parts, form.group and form.group.axis)

@@ -11,7 +11,7 @@ from torch_autosched.lowering.backends.triton.gpus import gpu_of
 from torch_autosched.lowering.errors import ScheduleError
 from torch_autosched.lowering.ir.approximation import may_approximate
 from torch_autosched.lowering.ir.contraction import is_product
-from torch_autosched.lowering.ir.index import Var, next_power_of_two
+from torch_autosched.lowering.ir.index import ZERO, Var, next_power_of_two, substitute_guards
 from torch_autosched.lowering.ir.tree import Block, blocks_under, kernel_of, loops_around
 from torch_autosched.lowering.schedule.instruction import BlockRV, LoopRV
 from torch_autosched.lowering.schedule.schedule import Schedule
@@ -36,7 +36,12 @@ def _tile(block: Block) -> list[Var]:
 
 def can_store_by_tma(sch: Schedule, block: BlockRV) -> bool:
     node, nest = sch.get(block), sch.state
-    return gpu_of(nest.target).has_tma and node.output in nest.program.results and bool(as_box(node.store, _tile(node)))
+    if not gpu_of(nest.target).has_tma or node.output not in nest.program.results:
+        return False
+    units = {loop.var: ZERO for loop in loops_around(node) if loop.extent == 1}
+    box = as_box(node.store.substitute(units), _tile(node))
+    # The tensor's edges are all that cut a box short, so a tile that ends with its group of channels is none.
+    return box is not None and set(substitute_guards(node.spatial_guards, units)) <= set(box.bounds)
 
 
 def offer_tma_loads(sch: Schedule, block: BlockRV, likely: bool, shared: SharedChoices | None = None) -> None:
