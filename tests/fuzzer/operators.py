@@ -325,12 +325,15 @@ def resizing(b):
         F.interpolate({x}, scale_factor=2); F.interpolate({x}, 5, mode="nearest-exact")
         F.interpolate({x}, 3, mode="area"); F.interpolate({x}, scale_factor=1.5, mode={linear!r})
         F.interpolate({x}, 7, mode={linear!r}, align_corners=True); F.interpolate({x}, 6, mode="bicubic")
+        F.interpolate({x}, (3, 2), mode={smooth!r}, antialias=True)
+        F.interpolate({x}, None, 1.5, {smooth!r}, antialias=True)
         F.pad({x}, (1, 2, 0, 1), "reflect"); F.pad({x}, (2, 1, 3, 0), "replicate")
         F.pixel_shuffle({x}, 2); F.pixel_unshuffle({x}, 2); F.prelu({x}, {slopes})
     """
     x = b.pick((3, 4), floating=True)
     slopes = b.weight([b.rng.choice([1, x.fixed_size(1)])], x.dtype)
-    one_of(b, options, x=x, linear="linear" if x.rank == 3 else "bilinear", slopes=slopes)
+    linear, smooth = "linear" if x.rank == 3 else "bilinear", b.rng.choice(["bilinear", "bicubic"])
+    one_of(b, options, x=x, linear=linear, smooth=smooth, slopes=slopes)
 
 
 @operator(2)

@@ -31,7 +31,8 @@ FAMILIES = {
     "scans": "cumsum cumprod logcumsumexp topk histc",
     "float8": "torch._scaled_mm",
     "images": "F.interpolate F.pad F.pixel_shuffle F.pixel_unshuffle F.max_pool3d F.avg_pool3d F.adaptive_avg_pool2d "
-    "F.adaptive_avg_pool3d F.adaptive_max_pool1d F.adaptive_max_pool2d F.adaptive_max_pool3d roll",
+    "F.adaptive_avg_pool3d F.adaptive_max_pool1d F.adaptive_max_pool2d F.adaptive_max_pool3d roll "
+    "_upsample_bilinear2d_aa",
     "rounding": "round trunc frac fmod remainder floor_divide div bitwise_left_shift bitwise_right_shift",
     "others": "F.prelu F.normalize linalg.vector_norm lerp logsumexp nan_to_num isinf F.logsigmoid "
     "F.smooth_l1_loss F.huber_loss "

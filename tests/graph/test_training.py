@@ -275,3 +275,21 @@ def test_the_gradient_of_a_smooth_l1_loss_keeps_a_nan(target, untuned, launches)
     found = with_gradients(untuned(F.smooth_l1_loss, *args, target=target), *args)
     torch.testing.assert_close(found, with_gradients(F.smooth_l1_loss, *args), equal_nan=True)
     assert launches and found[1][0][1].isnan()
+
+
+@pytest.mark.parametrize(
+    "mode, settings, dynamic",
+    [
+        ("bilinear", {"size": (4, 17)}, False),
+        pytest.param("bicubic", {"scale_factor": 0.4}, True, marks=pytest.mark.slow),
+    ],
+)
+def test_antialiased_resizing_and_its_gradient(mode, settings, dynamic, target, untuned, launches):
+    def resized(x):
+        return F.interpolate(x, mode=mode, antialias=True, **settings)
+
+    calls = [leaves(target, shape) for shape in [(2, 3, 15, 11), (2, 3, 13, 9)][: 1 + dynamic]]
+    fast = untuned(resized, *calls[0], target=target, dynamic=dynamic)
+    for args in calls:
+        torch.testing.assert_close(with_gradients(fast, *args), with_gradients(resized, *args))
+    assert launches
