@@ -118,3 +118,15 @@ class Quantised(nn.Module):
 def build_quantised(rows=12):
     torch.manual_seed(0)
     return Quantised().eval(), (torch.randn(rows, 32),)
+
+
+class Greedy(nn.Module):
+    """Its long rows are searched block by block now."""
+
+    def forward(self, logits):
+        return (logits * 2).argmax(1)
+
+
+def build_greedy():
+    torch.manual_seed(0)
+    return Greedy(), (torch.randn(2, 20000),)

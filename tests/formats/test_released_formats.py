@@ -132,6 +132,15 @@ def test_it_serves_a_model_whose_weights_stay_quantised_since(launches):
         tas.optimize(*changed_models.build_quantised(rows=13), **options)
 
 
+def test_it_serves_an_argmax_that_is_taken_in_blocks_since(launches):
+    model, args = changed_models.build_greedy()
+    with pytest.warns(UserWarning, match="have changed"):
+        served = tas.optimize(
+            model, args, kernels=FIXTURES / "kernels-1-changed-argmax.json", strict=True, library=False
+        )
+    assert torch.equal(served(*args), model(*args)) and launches
+
+
 @pytest.mark.parametrize("held_bytes", [1 << 30, 256], ids=["whole loss", "loss in parts"])
 def test_it_serves_a_training_step_whose_graphs_have_changed_since(launches, held_bytes, monkeypatch):
     monkeypatch.setattr(cross_entropy, "MOST_HELD_BYTES", held_bytes)

@@ -13,7 +13,7 @@ from fuzzer.comparing import convolves_infinities, failure_of, is_pytorchs_too
 from fuzzer.shrinking import shrunk
 from torch_autosched.capture.substitutes import cross_entropy
 from torch_autosched.graph.partition import compact_weights, extraction, fusion_rules, grouping, regions
-from torch_autosched.graph.passes import folding, pipeline
+from torch_autosched.graph.passes import block_extrema, folding, pipeline
 from torch_autosched.lowering.runtime.launcher import Launcher
 from torch_autosched.search.space.default import default_schedule
 from torch_autosched.search.store.records import Verdict
@@ -133,6 +133,7 @@ def _watched(reached):
         stack.enter_context(patch.object(owner, name, noted))
 
     with ExitStack() as stack:
+        stack.enter_context(patch.multiple(block_extrema, LONG_ROW=9, BLOCK=4, FEWEST_FOR_LAUNCHES=0))
         noting(graphs, "rewritten", lambda result: (f"pass: {name}" for name in result[1]))
         noting(extraction, "partition", lambda result: (f"fusion: {name}" for name in result.rules_used))
         noting(partitions, "Decision", lambda result: [f"partition: {result.kind}"] * result.is_taken)

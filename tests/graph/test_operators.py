@@ -7,6 +7,7 @@ from helpers import assert_matches, in_float64, on_target
 from torch.utils._pytree import tree_leaves
 
 import torch_autosched as tas
+from torch_autosched.graph.passes import block_extrema
 
 R, T = torch.randn, torch.tensor
 nan, inf = float("nan"), float("inf")
@@ -183,3 +184,25 @@ def test_attention(generated, form, keys):
         return attention(q, k, v, **options)
 
     assert_matches(generated(function, *args), function, *args)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+def test_the_extremum_of_a_long_row_is_found_block_by_block(dtype, generated, monkeypatch):
+    def extrema(x):
+        return x.argmax(1), *x.min(1, keepdim=True), x.t().argmin(0), x.argmax()
+
+    monkeypatch.setattr(block_extrema, "FEWEST_FOR_LAUNCHES", 0)
+    x = torch.randint(-99, 99, (4, 16400)).to(dtype)  # each row holds its extrema many times
+    x[1], x[2, -1] = torch.iinfo(torch.int32).min, 100
+    if dtype.is_floating_point:
+        x[1], x[3, 5000], x[3, 7000] = -inf, nan, nan
+    torch.testing.assert_close(generated(extrema, x), extrema(x), equal_nan=True, rtol=0, atol=0)
+
+
+def test_a_large_argmax_goes_over_its_input_once():
+    logits = torch.empty(1, 1).expand(64, 128256).contiguous()
+    tasks = tas.extract_tasks(lambda x: x.argmax(1), (logits,), target="cuda", arch="sm_90")
+    assert (
+        sum(compute.points >= logits.numel() for task in tasks for compute in task.program.computes if compute.reducer)
+        == 1
+    )

@@ -131,6 +131,29 @@ def test_a_linear_layer_before_the_loss_never_holds_all_its_logits(target, untun
     assert max(buffer.span for program in programs for buffer in program.outputs) < 38 * 51
 
 
+@pytest.mark.slow
+def test_a_loss_is_taken_in_parts_at_any_number_of_rows(target, database, monkeypatch, launches):
+    def loss(x, weight, labels):
+        return F.cross_entropy(F.linear(x, weight)[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+    def arguments(length):
+        args = *leaves(target, (2, length, 4), (51, 4)), on_target(target, torch.randint(51, (2, length)))
+        for tensor in args[::2]:
+            torch._dynamo.maybe_mark_dynamic(tensor, 1)
+        return args
+
+    monkeypatch.setattr(cross_entropy, "MOST_HELD_BYTES", 2000)
+    fast = tas.optimize(loss, arguments(20), target=target, trials=0, library=False, database=database)
+    for args in map(arguments, (20, 32, 31, 30, 9)):
+        launches.clear()
+        torch.testing.assert_close(with_gradients(fast, *args), with_gradients(loss, *args))
+        assert launches
+    session = wrapper_of(fast).session
+    programs = (result.task.program for result in session.kernels.results.values())
+    assert len(session.graphs) == 2 and max(b.span for program in programs for b in program.outputs) < 38 * 51
+    torch.testing.assert_close(with_gradients(fast, *(args := arguments(2))), with_gradients(loss, *args))
+
+
 def test_an_activation_and_a_mask_are_worked_out_again(untuned):
     def layer(x, weight):
         y = x @ weight

@@ -26,7 +26,9 @@ _GROUPED_PRODUCTS = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
 
 IS_EXCLUDED = "autosched_is_excluded"  # in the meta of a node that the user leaves to PyTorch
 CARRIED = "custom"  # tracing copies this entry of a node's meta to what it makes of that node
-ALGORITHM = "autosched_algorithm"  # in that entry: the name of a substitute whose tensors have shapes of their own
+ALGORITHM = (
+    "autosched_algorithm"  # in that entry: the name of a substitute or pass whose tensors have shapes of their own
+)
 IS_RETRACED = "autosched_retraced"  # a key of `meta`: the node's value comes from a pass, not from PyTorch's trace
 UPDATE_GROUP = "autosched_update_group"  # a key of `meta`: the number of the group that a pass has put the node in
 
@@ -112,7 +114,7 @@ def is_attention(node: Node) -> bool:
 
 
 def origins(node: Node) -> set[str]:
-    """The name of its operator, of any that tracing decomposed into it, and of its substitute's algorithm."""
+    """The name of its operator, of any that tracing decomposed into it, and of the algorithm that it is a step of."""
     operators = (node.target, node.meta.get("original_aten"))
     names = {operator.overloadpacket.__name__ for operator in operators if isinstance(operator, OpOverload)}
     return names | set(filter(None, [node.meta.get(CARRIED, {}).get(ALGORITHM)]))

@@ -97,7 +97,7 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, settings: Any) -> Tensor:
         ignored, reduction, dtype, parts, library = settings
         classes, divisor = len(weight), _divisor(labels, ignored, reduction, dtype)
-        added, height = _added_classes(weight), _part_height(len(rows), parts)
+        added, heights = _added_classes(weight), _part_heights(rows.shape[0], parts)
         positions, is_ignored = _positions(labels, ignored), labels == ignored
         if added:  # they get logits of -inf, and so no share; and a label of theirs stays out of range
             positions = positions.masked_fill(positions >= classes, classes + added)
@@ -107,7 +107,7 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
             weight = _with_rows(weight, classes + added)
         share, (wants_rows, wants_weight, wants_bias) = 1 / divisor, ctx.needs_input_grad[:3]
         losses, of_rows, of_weight, of_bias = [], [], None, None
-        for part, part_positions, is_part_ignored in zip(*(x.split(height) for x in (rows, positions, is_ignored))):
+        for part, part_positions, is_part_ignored in zip(*(x.split(heights) for x in (rows, positions, is_ignored))):
             logits = F.linear(part, _with_rows(weight, classes + added), bias)
             part_losses, of_logits = _losses_and_gradient(logits, part_positions, is_part_ignored, share)
             losses.append(part_losses)
@@ -138,10 +138,13 @@ def _losses_and_gradient(logits: Tensor, positions: Tensor, is_ignored: Tensor, 
     return losses, (unscaled * torch.where(is_ignored, 0, share)[:, None]).to(logits.dtype)
 
 
-def _part_height(rows: int, parts: int) -> int:
-    """Whole tiles, where a part has several."""
+def _part_heights(rows: int, parts: int) -> list[int]:
+    """Whole tiles, where a part has several. With a run-time size, none shrinks as that grows."""
+    if not isinstance(rows, int):
+        return [(rows + number) // parts for number in range(parts)]
     height = ceil_div(rows, parts)
-    return ceil_div(height, _TILE_ROWS) * _TILE_ROWS if height > parts * _TILE_ROWS else height
+    height = ceil_div(height, _TILE_ROWS) * _TILE_ROWS if height > parts * _TILE_ROWS else height
+    return [min(height, rows - start) for start in range(0, rows, height)]
 
 
 def _added_classes(weight: Tensor) -> int:

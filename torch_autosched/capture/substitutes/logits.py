@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from torch_autosched.capture.substitutes.calls import arguments_of, example, is_plain
-from torch_autosched.graph.nodes import is_static
+from torch_autosched.graph.sizes import hint
 from torch_autosched.torch_internals import version_of
 
 _KEEPING_ROWS = ("view", "reshape", "flatten", "contiguous", "float", "to", torch.reshape, torch.flatten)
@@ -21,7 +21,7 @@ _TYPES = (torch.bfloat16, torch.float32, torch.float64)
 
 class Projection(NamedTuple):
     operands: tuple[Any, ...]  # of `rows_weight_and_bias`
-    bytes: int  # of the logits that the loss reads
+    bytes: int  # of the logits that the loss reads, in the call that is traced
 
     @staticmethod
     def rows_weight_and_bias(
@@ -37,7 +37,7 @@ def projection_behind(logits: Node) -> Projection | None:
     while steps[-1].target in (*_KEEPING_ROWS, operator.getitem) and is_plain(steps[-1].args[0]):
         steps.append(steps[-1].args[0])
     linear, classes = steps[-1], example(logits).shape[1]
-    if linear.target is not F.linear or not all(len(step.users) == 1 and is_static(example(step)) for step in steps):
+    if linear.target is not F.linear or not all(len(step.users) == 1 for step in steps) or not isinstance(classes, int):
         return None
     x, weight, bias = arguments_of(linear, "input weight bias").values()
     dtype, operands = example(linear).dtype, [operand for operand in (x, weight, bias) if operand is not None]
@@ -47,7 +47,7 @@ def projection_behind(logits: Node) -> Projection | None:
         return None
     if (slices := _slices(steps, linear)) is None or _may_be_written(operands, linear, logits):
         return None
-    return Projection((x, weight, bias, slices, dtype), len(example(logits)) * classes * dtype.itemsize)
+    return Projection((x, weight, bias, slices, dtype), hint(example(logits).shape[0]) * classes * dtype.itemsize)
 
 
 def _keeps_logits(step: Tensor, logits: Tensor) -> bool:

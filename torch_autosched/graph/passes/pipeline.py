@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from torch_autosched.faults import Faults
 from torch_autosched.graph.nodes import IS_EXCLUDED
 from torch_autosched.graph.partition.group import objection_to
+from torch_autosched.graph.passes.block_extrema import find_extrema_in_blocks
 from torch_autosched.graph.passes.channels_last import use_channels_last
 from torch_autosched.graph.passes.counted_rows import pad_counted_rows
 from torch_autosched.graph.passes.duplicates import merge_duplicates
@@ -62,6 +63,7 @@ PASSES: dict[str, Callable[[GraphModule, Setting], GraphModule]] = {
     "fold_weights": fold_weights,
     "channels_last": use_channels_last,
     "gather_first": gather_before_log_softmax,
+    "block_extrema": find_extrema_in_blocks,
     "flatten_rows": flatten_rows,
     "repeat_casts": repeat_casts,
     "group_updates": group_updates,
