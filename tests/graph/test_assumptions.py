@@ -61,6 +61,19 @@ def test_so_is_that_of_any_operand(compiled, function, launches):
 
 
 @torch.no_grad()
+def test_a_slice_of_merged_linears_is_not_viewed_across_its_gaps(options, device, launches):
+    q, k, head = (nn.Linear(*sizes, device=device) for sizes in [(7, 18), (7, 6), (6, 2)])
+
+    def function(x):
+        return head(q(x).unflatten(-1, (3, 6))), k(x).sum(-1)
+
+    fast = torch.compile(function, backend="autosched", dynamic=True, options=options | {"freeze": True})
+    x = R(33, 1, 7, device=device)
+    with torch.no_grad():
+        torch.testing.assert_close(fast(x), function(x))
+    assert launches
+
+
 def test_linears_are_merged_only_if_their_inputs_are_the_same_in_every_call(options, device, launches):
     q, k, x = nn.Linear(8, 8, device=device), nn.Linear(8, 8, device=device), R(2, 5, 8, device=device)
 

@@ -63,6 +63,8 @@ class Editor:
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         """Add an operator, on nodes of the new graph."""
         value = traced_value(self._fake_mode, target, args, kwargs)
+        if target in _RESHAPES:
+            _require_the_same_elements(value_of(args[0]), value, hint)
         node = self._graph.call_function(target, args, kwargs)
         node.meta |= {**self._notes, "val": value, IS_RETRACED: True}
         return node
@@ -84,6 +86,8 @@ class Editor:
                 copy = self._redo(node, self.copy)
                 if _shapes(copy) != _shapes(node):
                     raise ValueError("its fake version has taken a size from the example, which nothing guards")
+                if node.target in _RESHAPES:
+                    _require_the_same_elements(value_of(first_argument(copy)), value_of(copy), expression)
                 if not _is_alias(node) and _layout(copy) == _layout(node) and not any(map(is_item, node.users)):
                     copy.meta["val"] = value_of(node)  # nothing after it needs to change
                 return copy
@@ -138,6 +142,23 @@ def _is_alias(node: Node) -> bool:
     if is_item(node):
         return _is_alias(first_argument(node))
     return any(shares_memory(node, source) for source in node.all_input_nodes)
+
+
+def _require_the_same_elements(source: torch.Tensor, view: torch.Tensor, number: Callable[[Any], Any]) -> None:
+    """With run-time sizes, a fake `view` overlooks a gap beside an axis of size 1, and goes by the example's sizes."""
+
+    def runs(tensor: torch.Tensor) -> list[list[Any]]:
+        """The length and step of each stretch of evenly spaced elements, innermost first."""
+        found: list[list[Any]] = []
+        for size, step in reversed([(number(a), number(b)) for a, b in zip(tensor.shape, tensor.stride())]):
+            if size != 1 and found and sympy.expand(found[-1][0] * found[-1][1] - step) == 0:
+                found[-1][0] *= size
+            elif size != 1:
+                found.append([size, step])
+        return [list(map(sympy.expand, run)) for run in found]
+
+    if hint(source.numel()) and runs(source) != runs(view):
+        raise ValueError("these strides allow no such view")
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
