@@ -316,3 +316,13 @@ def test_antialiased_resizing_and_its_gradient(mode, settings, dynamic, target, 
     for args in calls:
         torch.testing.assert_close(with_gradients(fast, *args), with_gradients(resized, *args))
     assert launches
+
+
+def test_a_graph_may_end_in_a_loss_of_two_types(database, launches):
+    def function(x, wanted):
+        return F.soft_margin_loss(x.tanh(), wanted.tanh())
+
+    args = R(17, 8, dtype=torch.bfloat16, requires_grad=True), R(17, 8)
+    fast = torch.compile(function, backend="autosched", options={"trials": 0, "database": database})
+    torch.testing.assert_close(with_gradients(fast, *args), with_gradients(function, *args))
+    assert launches

@@ -26,7 +26,7 @@ from torch_autosched.capture.tracing import Tracing
 from torch_autosched.exports.serving import MissingKernelError
 from torch_autosched.faults import Faults
 from torch_autosched.graph.exclusions import label_calls
-from torch_autosched.graph.joint import prepared_for_the_cut
+from torch_autosched.graph.joint import gradient_types, prepared_for_the_cut
 from torch_autosched.graph.nodes import first_argument, is_convolution, returns_a_view_of_an_input, tensors_of
 from torch_autosched.graph.partition.compact_weights import likely_exact_types
 from torch_autosched.graph.partition.extraction import Weights, convolution_precision
@@ -205,12 +205,16 @@ class CapturedGraph:
         self._symbols = Symbols(module.graph)
         convolutions = filter(is_convolution, module.graph.nodes)
         self._has_gpu_convolution = any(tensor.is_cuda for node in convolutions for tensor in tensors_of(node))
+        self._gradient_types = {} if self._is_forward else gradient_types(module.graph)
 
     @property
     def returns_a_view_of_an_input(self) -> bool:
         return returns_a_view_of_an_input(self._module.graph)
 
     def __call__(self, args: list[Any]) -> Any:
+        for position, dtype in self._gradient_types.items():
+            if args[position].dtype is not dtype:
+                args[position] = args[position].to(dtype)
         if is_autocast_on():  # the graph holds the casts that were asked for when it was traced
             with without_autocast():
                 return self._run(args)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_autosched.graph.constants import constant_nodes
@@ -31,6 +31,15 @@ def prepared_for_the_cut(joint: GraphModule) -> GraphModule:
             _work_out_again(step)
     joint.recompile()
     return train_channels_last(joint)
+
+
+def gradient_types(backward: Graph) -> dict[int, torch.dtype]:
+    """Those that the results' gradients were traced with, by position.
+
+    They are found before any decomposition, and so are too wide where one corrects the type of a fake version.
+    """
+    inputs = enumerate(backward.find_nodes(op="placeholder"))
+    return {n: tensor.dtype for n, node in inputs if node.name.startswith("tangents_") for tensor in tensors_of(node)}
 
 
 def _alias_in_the_place_of(node: Node) -> Node:

@@ -26,6 +26,7 @@ _LOSSES = {
     aten.soft_margin_loss.default: 0,
     aten.binary_cross_entropy.default: 0,
     aten.smooth_l1_loss_backward.default: 1,
+    aten.soft_margin_loss_backward.default: 1,
 }
 
 
