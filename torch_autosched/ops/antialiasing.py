@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -36,11 +37,13 @@ def _lanczos(distance: Tensor) -> Tensor:
     return torch.where(distance == 0, 1, angle.sin() / angle * (angle / 3).sin() / (angle / 3))
 
 
+# Each with its operator and that of its gradient.
 _FILTERS = {
-    "bilinear": _Filter(1, lambda distance: 1 - distance),
-    "bicubic": _Filter(2, _cubic),
-    "lanczos": _Filter(3, _lanczos),
+    _Filter(1, lambda distance: 1 - distance): (aten._upsample_bilinear2d_aa, aten._upsample_bilinear2d_aa_backward),
+    _Filter(2, _cubic): (aten._upsample_bicubic2d_aa, aten._upsample_bicubic2d_aa_backward),
 }
+with suppress(AttributeError):  # torch 2.11 lacks it
+    _FILTERS[_Filter(3, _lanczos)] = aten._upsample_lanczos2d_aa, aten._upsample_lanczos2d_aa_backward
 
 
 def antialiasing_decompositions(with_run_time_sizes: bool) -> dict[Any, Callable[..., Any]]:
@@ -51,12 +54,11 @@ def antialiasing_decompositions(with_run_time_sizes: bool) -> dict[Any, Callable
         is_fixed = all(isinstance(size, int) for size in (*shape[2:], *counts))
         return unless_rejected(operator, rule, x, counts, *rest) if is_fixed or with_run_time_sizes else NotImplemented
 
-    table: dict[Any, Callable[..., Any]] = {}
-    for mode, kind in _FILTERS.items():
-        for suffix, rule in (("", _resized), ("_backward", _gradient)):
-            if packet := getattr(aten, f"_upsample_{mode}2d_aa{suffix}", None):  # Lanczos's is a recent one
-                table[packet.default] = partial(traced, packet.default, partial(rule, kind))
-    return table
+    return {
+        packet.default: partial(traced, packet.default, partial(rule, kind))
+        for kind, packets in _FILTERS.items()
+        for packet, rule in zip(packets, (_resized, _gradient))
+    }
 
 
 class _Ratio(NamedTuple):

@@ -41,7 +41,8 @@ def can_store_by_tma(sch: Schedule, block: BlockRV) -> bool:
     units = {loop.var: ZERO for loop in loops_around(node) if loop.extent == 1}
     box = as_box(node.store.substitute(units), _tile(node))
     # The tensor's edges are all that cut a box short, so a tile that ends with its group of channels is none.
-    return box is not None and set(substitute_guards(node.spatial_guards, units)) <= set(box.bounds)
+    cuts = (guard for guard in substitute_guards(node.spatial_guards, units) if guard.index.vars & set(_tile(node)))
+    return box is not None and set(cuts) <= set(box.bounds)
 
 
 def offer_tma_loads(sch: Schedule, block: BlockRV, likely: bool, shared: SharedChoices | None = None) -> None:
