@@ -54,10 +54,11 @@ def antialiasing_decompositions(with_run_time_sizes: bool) -> dict[Any, Callable
         is_fixed = all(isinstance(size, int) for size in (*shape[2:], *counts))
         return unless_rejected(operator, rule, x, counts, *rest) if is_fixed or with_run_time_sizes else NotImplemented
 
+    rules: tuple[Callable[..., Any], ...] = (_resized, _gradient)
     return {
         packet.default: partial(traced, packet.default, partial(rule, kind))
         for kind, packets in _FILTERS.items()
-        for packet, rule in zip(packets, (_resized, _gradient))
+        for packet, rule in zip(packets, rules)
     }
 
 
