@@ -29,6 +29,7 @@ _ADDING_IN_STEPS = (
 )  # fmt: skip
 _NORMALISATION = re.compile("_norm(_|$)|softmax$|attention")
 _SATURATING = (torch.ops.aten.tanh.default, torch.ops.aten.sigmoid.default, torch.ops.aten.erf.default)
+_LOGARITHMS_OF_TOTALS = (torch.ops.aten._log_softmax.default, torch.ops.aten.logsumexp.default)
 _CENTRING = re.compile("(layer|group|batch)_norm(?!.*backward)")  # each subtracts a mean from its first operand
 _PRODUCT = re.compile("mm$|convolution|attention|^linear|transformer|rnn")  # in an operator's name
 _MARGIN = 4  # on what was seen, as a few runs do not show the worst
@@ -180,12 +181,13 @@ class _Disturbance(TorchDispatchMode):
                 return (result := func(*args, **kwargs)).add_(
                     (self._sign * last_digit * _size(args[0])).to(result.dtype)
                 )
+            if func in _LOGARITHMS_OF_TOTALS and is_plain(args[0]) and args[0].dtype in _NOISE:
+                # Eager rounds the total and its logarithm, and then adds the peak, which may cancel most of that.
+                return self._as_normalised(func(*args, **kwargs).add_(self._sign * _NOISE[args[0].dtype]))
             if func in _SATURATING or _NORMALISATION.search(func.overloadpacket.__name__):
                 results = func(*args, **kwargs)
                 if not self._sign and _CENTRING.search(func.overloadpacket.__name__):
                     _without_residue(tree_leaves(results)[0], args[0])
-                if func is torch.ops.aten._log_softmax.default and is_plain(results):
-                    results.add_(self._sign * _NOISE[results.dtype])  # eager may round the total before its logarithm
                 return tree_map(self._as_normalised, results)
             if is_product or _GIVES_EITHER_ZERO.search(func.overloadpacket.__name__):
                 return tree_map(self._with_signed_zeros, func(*args, **kwargs))

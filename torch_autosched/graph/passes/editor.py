@@ -57,6 +57,9 @@ class Editor:
             if self._keeps_notes and node.op != "output":
                 self._notes = {key: note for key, note in node.meta.items() if key != "tensor_meta"}
             self.copy(node)
+            if [user.op for user in node.users] == ["output"] and not _is_alias(node):
+                # A kernel runs where its last step stands. At the graph's end it would hold its operands until then.
+                self._as_traced(node)
         self._graph.eliminate_dead_code()
         return GraphModule(self._module, self._graph)
 
