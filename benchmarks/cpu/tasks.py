@@ -3,8 +3,8 @@
 import random
 import tempfile
 from dataclasses import replace
-from functools import cache
-from itertools import count
+from functools import cache, partial
+from itertools import count, cycle
 from pathlib import Path
 
 import torch
@@ -47,6 +47,20 @@ def convolution(
     layer = Layer(nn.Conv2d(inputs, outputs, window, stride, window // 2, groups=groups), after)
     x = torch.randn(1, inputs, side, side)
     return heaviest(layer.to(memory_format=layout), x.to(memory_format=layout), freeze=freeze)
+
+
+def convolution_gradient(wanted, batch, side, inputs, outputs, window, stride):
+    """Of the "input" or the "weights", with the layouts that a training graph has."""
+
+    def gradient(grad, x, weight):
+        geometry = [stride] * 2, [window // 2] * 2, [1, 1], False, [0, 0], 1
+        mask = [wanted == "input", wanted == "weights", False]
+        of_input, of_weights, _ = torch.ops.aten.convolution_backward(grad, x, weight, None, *geometry, mask)
+        return of_input if wanted == "input" else of_weights.clone(memory_format=torch.contiguous_format)
+
+    shapes = (batch, outputs, *[-(-side // stride)] * 2), (batch, inputs, side, side)
+    images = (torch.randn(shape).to(memory_format=torch.channels_last) for shape in shapes)
+    return heaviest(gradient, *images, torch.randn(outputs, inputs, window, window))
 
 
 def joined(layers, image):
@@ -162,6 +176,23 @@ def drawn(seed):
             yield next(task for _ in count() if _FEWEST_FLOPS <= (task := make()).program.flops <= _MOST_FLOPS)
         yield some_depthwise_convolution()
         yield from (others[(2 * turn + n) % len(others)]() for n in range(2))
+
+
+def drawn_for_training(seed):
+    """Endless tasks of backward passes, whose sums over a batch are far longer than any in inference."""
+    pick = random.Random(seed).choice
+
+    def some_gradient(wanted, window):
+        sizes = pick([4, 6, 12, 16]), pick(_SIDES), pick(_CHANNELS), pick(_CHANNELS)
+        return convolution_gradient(wanted, *sizes, window, pick([1, 1, 1, 2]))
+
+    def some_linear_gradient():
+        rows = pick([640, 1536, 3072, 6000])
+        return heaviest(lambda grad, x: grad.t() @ x, *(torch.randn(rows, pick(_WIDTHS)) for _ in range(2)))
+
+    kinds = [("weights", 1), ("weights", 3), ("weights", 1), ("weights", 3), ("weights", 1), ("input", 1), ("input", 3)]
+    for make in cycle([*(partial(some_gradient, *kind) for kind in kinds), some_linear_gradient]):
+        yield next(task for _ in count() if 20 * _FEWEST_FLOPS <= (task := make()).program.flops <= 2 * _MOST_FLOPS)
 
 
 def with_onednn(task):

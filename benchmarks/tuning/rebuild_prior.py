@@ -22,7 +22,7 @@ import numpy as np
 from scipy.stats import spearmanr
 
 import torch_autosched as tas
-from benchmarks.cpu.tasks import drawn
+from benchmarks.cpu.tasks import drawn, drawn_for_training
 from benchmarks.tuning import measurements
 from torch_autosched.lowering.backends.registry import target_of_key
 from torch_autosched.lowering.ir.serialize import program_from_json
@@ -36,8 +36,8 @@ _TOGETHER = 13  # tasks in one search
 _FOLDS = 4
 
 
-def measure(database, count, seed):
-    tasks = [task for task in islice(drawn(seed), count) if not tas.SqliteDatabase(database).records(task)]
+def measure(database, count, endless_tasks):
+    tasks = [task for task in islice(endless_tasks, count) if not tas.SqliteDatabase(database).records(task)]
     options = {"library": False, "database": database, "verbose": False, "early_stop": False}
     for start in range(0, len(tasks), _TOGETHER):
         batch = tasks[start : start + _TOGETHER]
@@ -105,12 +105,13 @@ def main():
     parser.add_argument("database", type=Path, nargs="?")
     parser.add_argument("--measure", type=int, default=0, metavar="N")
     parser.add_argument("--seed", type=int, default=0, help="of the drawn tasks; take a new one for each processor")
+    parser.add_argument("--training", action="store_true", help="draw the tasks of backward passes")
     parser.add_argument("--kept", type=Path, default=measurements.FOLDER, help="the folder of kept measurements")
     parser.add_argument("--output", type=Path, default=prior_path("cpu").parent, help="by default, into the package")
     settings = parser.parse_args()
     if settings.measure and not settings.database:
         parser.error("--measure needs a database")
-    measure(settings.database, settings.measure, settings.seed)
+    measure(settings.database, settings.measure, (drawn_for_training if settings.training else drawn)(settings.seed))
     if settings.database:
         with tempfile.TemporaryDirectory() as scratch:
             if not (new := measurements.in_database(unpacked(settings.database, scratch))):

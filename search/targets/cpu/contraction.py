@@ -111,7 +111,7 @@ def _choose_depth(sch: Schedule, loops: list[LoopRV]) -> Depth:
 
 def _forms(sch: Schedule, loops: MatmulLoops, has_twin: bool) -> list[_Form]:
     forms, depth = list[_Form](), prod(extent(sch, loop) for loop in (loops.k, *loops.inner_depth))
-    for lanes, rows in sorted([(loops.n, loops.m), (loops.m, loops.n)], key=lambda pair: _cost(sch, loops, *pair)):
+    for lanes, rows in _orientations(sch, loops):
         # The factor that is larger goes in the outer loop, so that it is read from memory once.
         form = _Form(lanes, rows, extent(sch, rows) > extent(sch, lanes), "panel", epilogue_per_tile=False)
         if packed := packed_factor(sch, loops.block):  # each strip of it is unpacked once, in the outer loop
@@ -131,6 +131,14 @@ def _forms(sch: Schedule, loops: MatmulLoops, has_twin: bool) -> list[_Form]:
         if not any(_is_scattered(sch, loops.block, lanes)) and not _crosses_memory(sch, loops, rows, lanes, _DISTANT):
             forms.append(replace(form, packing="none"))
     return forms
+
+
+def _orientations(sch: Schedule, loops: MatmulLoops) -> list[tuple[LoopRV, LoopRV]]:
+    """Each choice of lanes and rows, the cheaper first. No panel is gathered where the other factor is just copied."""
+    cheaper, other = sorted([(loops.n, loops.m), (loops.m, loops.n)], key=lambda pair: _cost(sch, loops, *pair))
+    is_copied = not any(_is_scattered(sch, loops.block, cheaper[0]))
+    is_gathered = None in _steps(sch, loops.block, other[0])
+    return [cheaper] if is_copied and is_gathered else [cheaper, other]
 
 
 def _crosses_memory(sch: Schedule, loops: MatmulLoops, reusing: LoopRV, own: LoopRV, distance: int) -> bool:
