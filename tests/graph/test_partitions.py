@@ -106,6 +106,17 @@ def test_the_first_of_two_products_may_be_of_integers(target, optimize, monkeypa
     assert launches and len(tasks_of(fast)) == 1
 
 
+def test_a_sum_of_all_of_a_batched_product_is_not_taken_for_scaled_blocks(target, optimize, monkeypatch, launches):
+    class Total(nn.Module):
+        def forward(self, x):
+            return (x @ x.mT).mean()
+
+    favour(monkeypatch, regions.CHAINS[PRODUCT, ROWS])
+    fast, x = optimize(Total(), torch.randn(17, 4, 8), target)
+    torch.testing.assert_close(fast(x), Total()(x))
+    assert launches and len(tasks_of(fast)) == 1
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 def test_bands_and_strips_of_any_size_are_right(stride, optimize, monkeypatch):
     favour(monkeypatch, regions.CHAINS[PRODUCT, WINDOW])

@@ -88,7 +88,8 @@ class TileContraction:
         if not as_contraction(sch.get(block).compute):
             return matrix_vector.spaces(sch, block)
         if total := total_of_blocks(sch.state, sch.get(block)):
-            return [block_by_block(sch, block, sch.get_block(total.name))]
+            with suppress(ScheduleError):
+                return [block_by_block(start := sch.copy(), block, start.get_block(total.name))]
         return [space for start in with_aligned_rows(sch, block) for space in _spaces(start, block)]
 
 

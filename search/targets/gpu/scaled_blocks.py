@@ -39,7 +39,7 @@ def total_of_blocks(nest: Nest, product: Block) -> Block | None:
     has_short_blocks = len(compute.reduce_axes) == 1 and compute.reduce_axes[0].extent <= _LONGEST_BLOCK
     reads = [load.indices for load in total.loads if load.buffer == product.output]
     is_its_sum = total.reducer == "add" and reads == [tuple(axis.index for axis in total.reduce_axes + total.axes)]
-    return readers[0] if has_short_blocks and is_its_sum else None
+    return readers[0] if has_short_blocks and is_its_sum and len(total.reduce_axes) == 1 else None
 
 
 def block_by_block(sch: Schedule, product: BlockRV, total: BlockRV) -> Schedule:
