@@ -166,7 +166,10 @@ def judged(function, variant, x):
         (lambda x: F.layer_norm(x, (2,)).abs().log(), torch.tensor([[-64.0, 64.0], [0.0, 1024.0]])),
         (lambda x: F.group_norm(x, 13, torch.linspace(1, 2, 13, dtype=x.dtype), eps=0.01) == 0, R(40, 13)),
         (lambda x: x.log_softmax(1)[:, 0], torch.tensor([[3.0, -3.25]]).bfloat16()),
-        (lambda x: (x.logsumexp(1).bfloat16().float() // -0.051).long(), torch.tensor([[-2.0, -2, -3, -3, -1]]).bfloat16()),
+        (
+            lambda x: (x.logsumexp(1).bfloat16().float() // -0.051).long(),
+            torch.tensor([[-2.0, -2, -3, -3, -1]]).bfloat16(),
+        ),
     ],
     ids=[
         "cancellation",

@@ -225,6 +225,14 @@ def test_a_channels_last_batch_norm_is_summed_in_bands(untuned):
     assert all("rfactor" in str(task["trace"]) for task in fast.report.to_dict()["tasks"] if "41" in task["name"])
 
 
+def test_a_filters_gradient_is_computed_before_the_layers_below_it(untuned):
+    model = nn.Sequential(*(nn.Conv2d(inputs, 2 * inputs, 3, bias=False) for inputs in (4, 8, 16)))
+    fast = untuned(model, R(2, 4, 12, 12))
+    backward = wrapper_of(fast).session.graphs[-1].extraction.sites
+    in_order = sorted((site for site in backward if site.products), key=lambda site: site.nodes[-1])
+    assert ["convolution_backward" in site.task.name for site in in_order] == [False, True, False, True, True]
+
+
 @pytest.mark.parametrize("kind", ["AdamW", "SGD"])
 def test_an_optimizers_step_is_a_few_kernels_in_place(kind, target, database):
     def optimizer(parameters):

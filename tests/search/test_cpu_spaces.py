@@ -12,6 +12,7 @@ from torch.nn import functional as F
 import torch_autosched as tas
 from torch_autosched.lowering.backends.cpu.hardware import Cpu
 from torch_autosched.lowering.backends.host import processor
+from torch_autosched.lowering.runtime.launcher import allocate
 
 AVX2 = Cpu(32, 16, 2, ("-mavx2", "-mfma"))
 
@@ -97,6 +98,23 @@ def test_a_block_of_a_channels_last_result_takes_only_its_own_room():
     task = task_of(layer, x, None)
     for kernel in kernels(task, "unroll", drawn=0):
         assert_matches(call(kernel, task, x, layer.weight, layer.bias), F.conv2d, x, layer.weight, layer.bias)
+
+
+@pytest.mark.parametrize(("channels", "window"), [(32, 3), (128, 1)])
+def test_a_weight_gradient_reads_its_images_along_memory_and_ahead_of_time(channels, window):
+    def gradient(grad, x, weight):
+        return torch.nn.grad.conv2d_weight(x, weight.shape, grad, padding=window // 2).contiguous()
+
+    args = (
+        image(3, 2 * channels, 13, 14),
+        image(3, channels, 13, 14),
+        torch.randn(2 * channels, channels, window, window),
+    )
+    (task,) = tas.extract_tasks(gradient, args, target="cpu")
+    for kernel in kernels(task, "unroll", drawn=0):
+        assert "gathered" not in kernel.source and (window > 1 or "__builtin_prefetch" in kernel.source)
+        inputs = [allocate(buffer, "cpu").normal_() for buffer in task.signature.arguments]
+        assert_matches(kernel(*inputs), lambda grad, x: gradient(grad, x, args[2]), *inputs[:2])
 
 
 def test_one_query_reads_its_values_in_vectors():

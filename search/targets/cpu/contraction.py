@@ -288,7 +288,9 @@ def _build(sch: Schedule, products: list[MatmulLoops], form: _Form) -> Schedule:
             sch.vectorize(tiling.lanes)
         sch.unroll(tiling.rows)
         sch.annotate(tiling.depth, "unroll_factor", shared("unroll_factor", [1, 2, 4], 4 if taps > 1 else 2))
-        if not form.packs_rows:
+        if form.packs_rows:  # or the copies for a whole pass would wait for memory, with nothing to compute meanwhile
+            sch.annotate(k_block, "prefetch", 1)
+        else:
             sch.annotate(tiling.tiles, "prefetch", shared("prefetch", [0, 1], 1))
     if is_threaded:
         parallelize(sch, grid)
