@@ -36,8 +36,10 @@ def integer_product(b):
     for _ in range(rng.choice([1, 1, 2])):
         weight = b.weight([rng.choice(WIDTHS), x.fixed_size(1)], torch.int8, "whole")
         options = "torch.ops.torch_autosched.int8_mm({c}.to(torch.int8), {w}.t()) * {s}"
-        if x.fixed_size(1) > 1:  # with one term to each sum, oneDNN's product leaves its result unwritten
-            options += "; torch._int_mm({c}, {w}.t()) * {s}; torch._int_mm({c}, {w}.t()).float().relu() * {s}"
+        # With one term to each sum, or with expanded rows, oneDNN's product leaves its result unwritten.
+        if x.fixed_size(1) > 1:
+            product = "torch._int_mm({c}.contiguous(), {w}.t())"
+            options += f"; {product} * {{s}}; {product}.float().relu() * {{s}}"
         one_of(b, options, c=codes, w=weight, s=scale)
 
 
