@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import ExitStack
 
 import pytest
 from helpers import ROOT
@@ -15,7 +15,8 @@ from benchmarks.scale.kills import survive_kills
 from benchmarks.scale.local_cluster import marked_processes
 
 SEARCH = """
-import torch, torch_autosched as tas
+import signal, torch, torch_autosched as tas
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children would inherit "ignore"
 tasks = tas.extract_tasks(torch.mm, (torch.randn(48, 80), torch.randn(80, 64)))
 tas.tune(tasks, trials=100, library=False, builder=tas.LocalBuilder(2, 3000), runner=tas.LocalRunner(3000))
 """
@@ -38,7 +39,8 @@ def test_a_search_ends_amid_a_hang_and_leaves_its_trials_and_no_process(task, tm
         "SEARCH": str(tmp_path),
     }
     search = subprocess.Popen([sys.executable, "-c", SEARCH], env=os.environ | variables, stderr=subprocess.PIPE)
-    with closing(search.stderr):
+    with search, ExitStack() as afterwards:
+        afterwards.callback(search.kill)  # should this test fail, a search that lived on would stall the later ones
         wait_until(stuck.exists)
         assert len(marked_processes("SEARCH", tmp_path)) >= 3
         search.send_signal(ending)
