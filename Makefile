@@ -3,6 +3,8 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 OLD_TRITON := .venv/triton-3.6.0
 OLD_TORCH := .venv/torch-2.11
+# An idle process takes tests from the other's queue, so that none waits behind a long test.
+PYTEST := -m pytest -q -n 2 --dist worksteal
 
 # That Python, on the simulated GPU unless it has a real one or a torch without CUDA.
 NEEDS_SIMULATOR := import torch; exit(not torch.version.cuda or torch.cuda.is_available())
@@ -20,17 +22,17 @@ $(TESTS): export OMP_WAIT_POLICY := passive
 $(TESTS): export PYTHONDONTWRITEBYTECODE :=
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -q -n 2 -m "not slow and not gpu"
-	$(call with_a_gpu,$(BIN)/python) -m pytest -q -n 2 -m "not slow and gpu"
+	$(BIN)/python $(PYTEST) -m "not slow and not gpu"
+	$(call with_a_gpu,$(BIN)/python) $(PYTEST) -m "not slow and gpu"
 
 test-slow: $(INSTALLED)
-	$(BIN)/python -m pytest -q -n 2 -m "slow and not gpu"
-	$(call with_a_gpu,$(BIN)/python) -m pytest -q -n 2 -m "slow and gpu"
+	$(BIN)/python $(PYTEST) -m "slow and not gpu"
+	$(call with_a_gpu,$(BIN)/python) $(PYTEST) -m "slow and gpu"
 
 test-all: test test-slow
 
 test-gpu: $(INSTALLED)
-	$(call with_a_gpu,$(BIN)/python) -m pytest -q -n 2 -m gpu
+	$(call with_a_gpu,$(BIN)/python) $(PYTEST) -m gpu
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -39,11 +41,11 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 test-old-triton: $(INSTALLED) $(OLD_TRITON)
-	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -m pytest -q -n 2 tests/lowering -k "not cpu" --sequences 12
+	PYTHONPATH=$(OLD_TRITON) $(BIN)/python $(PYTEST) tests/lowering -k "not cpu" --sequences 12
 
 # The oldest torch and Triton that are supported. They take several GB, so CI leaves this out.
 test-gpu-old-torch: $(OLD_TORCH)/installed
-	$(call with_a_gpu,$(OLD_TORCH)/bin/python) -m pytest -q -n 2 -m gpu
+	$(call with_a_gpu,$(OLD_TORCH)/bin/python) $(PYTEST) -m gpu
 
 # Installs nothing, so that it runs with no network.
 gpu-check:

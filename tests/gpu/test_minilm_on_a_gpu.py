@@ -53,7 +53,9 @@ def test_minilm_is_searched_exported_and_served(tmp_path, database, request):
     for name in TYPES:
         model = minilm(name)
         eager[name] = model(**second).last_hidden_state
-        fast = tas.optimize(model, (), first, target="cuda", trials=14, library=False, database=database)
+        # Deciding on CUDA graphs has its own tests, and would interpret the whole model ten times.
+        options = {"trials": 14, "library": False, "cuda_graphs": False if IS_SIMULATED else None}
+        fast = tas.optimize(model, (), first, target="cuda", database=database, **options)
         fast.export(tmp_path / f"{name}.json")
         tasks = fast.report.to_dict()["tasks"]
         assert all(task["time_us"] for task in tasks) and max(task["trials"] for task in tasks) > 1
