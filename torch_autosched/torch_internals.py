@@ -164,6 +164,13 @@ def indexing_under_vmap() -> AbstractContextManager[Any]:
     return TransformGetItemToIndex()
 
 
+def gradient_of_indexing_under_vmap() -> Any:
+    """The operator that adds values into zeros at some positions."""
+    from torch._dynamo._trace_wrapped_higher_order_op import zeros_and_scatter
+
+    return zeros_and_scatter._opoverload
+
+
 def graph_breaks() -> Counter[str]:
     """How often Dynamo has given each reason so far."""
     from torch._dynamo.utils import counters

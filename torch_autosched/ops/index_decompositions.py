@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_autosched.lowering.ir.dtype import DType
 from torch_autosched.ops.rejection import unless_rejected
+from torch_autosched.torch_internals import gradient_of_indexing_under_vmap
 
 aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
@@ -31,11 +32,16 @@ def index_decompositions() -> dict[Any, Callable[..., Any]]:
     }
     checked = {operator: partial(unless_rejected, operator, rule) for operator, rule in table.items()}
     return checked | {
+        gradient_of_indexing_under_vmap(): _zeros_and_scatter,
         aten.select_backward.default: _select_backward,
         aten.slice_backward.default: _slice_backward,
         aten.slice_scatter.default: _slice_scatter,
         aten.select_scatter.default: _select_scatter,
     }
+
+
+def _zeros_and_scatter(shape: Sequence[int], indices: Sequence[Tensor], values: Tensor) -> Tensor:
+    return values.new_zeros(shape).index_put(tuple(indices), values, accumulate=True) if indices else values.sum()
 
 
 # A sum in a half type would round after each term, and lose most of a long one.
