@@ -43,9 +43,9 @@ class _Learning(NamedTuple):
     beliefs: Beliefs
 
 
-_FROM_NOTHING = _Learning(8, 0.5, Beliefs(relevance=7, noise=0.01, least_deviation=1e-3, spread=1.2))
+_FROM_NOTHING = _Learning(8, 0.5, Beliefs(relevance=6, noise=0.01, least_deviation=1e-3, spread=0.8, pessimism=0.5))
 # An estimate picks only fast candidates, among which differences are local, and largely noise.
-_FROM_AN_ESTIMATE = _Learning(4, 0.0, Beliefs(relevance=20, noise=0.09, least_deviation=0.1, spread=1.5))
+_FROM_AN_ESTIMATE = _Learning(4, 0.0, Beliefs(relevance=17, noise=0.09, least_deviation=0.1, spread=1.5))
 
 
 class CostModel(Protocol):
