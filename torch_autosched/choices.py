@@ -23,6 +23,8 @@ ON_CUDA_GRAPHS = "cuda-graphs-"
 ON_A_VARIANT = "variant-"
 # Starts the key of one whose original is the rules' partition of a region, and whose tuned one is another.
 ON_A_PARTITION = "partition-"
+# The same for the layout of a stretch of convolutions.
+ON_A_LAYOUT = "layout-"
 Identity = tuple[str, str]  # a task's key and its target's
 
 
@@ -75,7 +77,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Decision:
-    """On the regions that the rules made these `tasks` of. `kind` says what the other way is."""
+    """On the regions or stretches that the rules made these `tasks` of. `kind` says what the other way is."""
 
     kind: str
     tasks: tuple[str, ...]

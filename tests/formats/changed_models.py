@@ -130,3 +130,9 @@ class Greedy(nn.Module):
 def build_greedy():
     torch.manual_seed(0)
     return Greedy(), (torch.randn(2, 20000),)
+
+
+def build_blur():
+    """Its image was converted to channels-last, and is now left as it is."""
+    torch.manual_seed(0)
+    return nn.Conv2d(4, 4, 3, padding=1, groups=4).eval(), (torch.randn(1, 4, 96, 96),)

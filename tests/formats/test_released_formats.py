@@ -132,6 +132,16 @@ def test_it_serves_a_model_whose_weights_stay_quantised_since(launches):
         tas.optimize(*changed_models.build_quantised(rows=13), **options)
 
 
+@torch.no_grad()
+def test_it_serves_a_convolution_in_the_layout_that_the_file_has(launches):
+    model, args = changed_models.build_blur()
+    options = {"kernels": FIXTURES / "kernels-1-changed-layout.json", "strict": True, "library": False}
+    served = tas.optimize(model, args, **options)
+    torch.testing.assert_close(served(*args), model(*args))
+    (task,) = served.report.to_dict()["tasks"]
+    assert launches and "clone" in task["ops"] and task["source"] == "search"
+
+
 def test_it_serves_an_argmax_that_is_taken_in_blocks_since(launches):
     model, args = changed_models.build_greedy()
     with pytest.warns(UserWarning, match="have changed"):

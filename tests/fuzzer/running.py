@@ -19,7 +19,8 @@ from torch_autosched.search.space.default import default_schedule
 from torch_autosched.search.store.records import Verdict
 from torch_autosched.search.targets.cpu import matrix_vector
 from torch_autosched.search.tuning import choice
-from torch_autosched.session import compacting, graphs, overwriting, partitions
+from torch_autosched.session import compacting, graphs, layouts, overwriting, partitions
+from torch_autosched.session.decisions import Decisions
 
 _FOLDS = {"_merged_linears": "fold: merged linears", "_folded_norm": "fold: batch norm"}
 # All that the fuzzer must reach.
@@ -87,8 +88,10 @@ class Fuzzer:
             patch.object(compact_weights, "FEWEST_ELEMENTS", 1),
             patch.object(overwriting, "FEWEST_BYTES", 1),
             patch.object(matrix_vector, "FEWEST_ELEMENTS", 1),
-            patch.object(partitions.Partitions, "_known_verdicts", lambda _: {"made up": None}),
-            patch.object(partitions.Partitions, "verdict_on", partial(_made_up_verdict, program)),
+            patch.object(layouts, "FEWEST_ELEMENTS", 1),
+            patch.object(layouts, "_start_of_keys", lambda _: "made up"),
+            patch.object(Decisions, "known", lambda *_: {"made up": None}),
+            patch.object(Decisions, "verdict_on", partial(_made_up_verdict, program)),
         ):
             return failure_of(program, self.target, self.database)
 
@@ -137,6 +140,7 @@ def _watched(reached):
         noting(graphs, "rewritten", lambda result: (f"pass: {name}" for name in result[1]))
         noting(extraction, "partition", lambda result: (f"fusion: {name}" for name in result.rules_used))
         noting(partitions, "Decision", lambda result: [f"partition: {result.kind}"] * result.is_taken)
+        noting(layouts, "Decision", lambda result: [f"layout: {result.kind}"] * result.is_taken)
         noting(Launcher, "__call__", lambda _: ["programs that ran generated kernels"])
         noting(compacting.Compactor, "compact", lambda result: ["compact weights"] if result else [])
         noting(overwriting, "stored_over", lambda _: ["results stored over operands"])

@@ -15,8 +15,9 @@ from torch_autosched.lowering.runtime.launcher import allocate
 from torch_autosched.search.measure.pieces import Pieces
 from torch_autosched.search.rules.layers import reduces_in_one_kernel
 from torch_autosched.search.store.records import Verdict
-from torch_autosched.search.tuning.contests import Contest
-from torch_autosched.session import partitions
+from torch_autosched.search.tuning.contests import CutContest
+from torch_autosched.session import decisions, partitions
+from torch_autosched.session.decisions import Decisions
 
 PRODUCT, WINDOW, ROWS = "product", "window", "rows"
 
@@ -61,8 +62,8 @@ def favour(monkeypatch, kind):
     def verdict_on(self, question, verdicts):
         return Verdict(2, 1) if question.region.kind == kind else None
 
-    monkeypatch.setattr(partitions.Partitions, "_known_verdicts", lambda self: {"any": None})
-    monkeypatch.setattr(partitions.Partitions, "verdict_on", verdict_on)
+    monkeypatch.setattr(Decisions, "known", lambda self, prefix: {"any": None})
+    monkeypatch.setattr(Decisions, "verdict_on", verdict_on)
 
 
 @pytest.fixture
@@ -184,8 +185,8 @@ def test_the_pieces_that_are_timed_do_the_work_of_the_whole(optimize):
 
 
 def test_a_challenger_that_falls_behind_gets_fewer_rounds(optimize):
-    whole, *pieces = (replace(tasks_of(optimize(two_linears(), torch.randn(8, 24))[0])[0], count=n) for n in (1, 2, 3))
-    contest = Contest(whole, pieces, [], is_whole_by_default=False)
+    whole, *pieces = (replace(tasks_of(optimize(two_linears(), torch.randn(8, 24))[0])[0]) for _ in range(3))
+    contest = CutContest(whole, pieces, [], is_whole_by_default=False)
     chances = [contest.challengers_chance({whole: us, pieces[0]: 4, pieces[1]: 6}.get) for us in (None, 9, 12, 30)]
     assert chances[0] == chances[1] == 1 > chances[2] > 0.1 > chances[3]
 
@@ -193,15 +194,15 @@ def test_a_challenger_that_falls_behind_gets_fewer_rounds(optimize):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_decision_is_measured_shared_stored_and_served(target, optimize, monkeypatch, tmp_path, launches):
-    measure, measured = Contest.verdict, []
+    measure, measured = CutContest.verdict, []
 
     def rigged(contest, *arguments):
         measured.append(measure(contest, *arguments))
         return Verdict(2, 1)
 
-    monkeypatch.setattr(Contest, "verdict", rigged)
+    monkeypatch.setattr(CutContest, "verdict", rigged)
     monkeypatch.setattr(partitions, "FEWEST_BYTES", 1)
-    monkeypatch.setattr(partitions, "_TRIALS_FOR_EACH", 4)
+    monkeypatch.setattr(decisions, "_TRIALS_FOR_EACH", 4)
     monkeypatch.setattr(partitions, "_expected_gain", lambda question: len(question.holders) == 2)
     model = nn.Sequential(Residual(*two_linears()), Residual(*two_linears()))
     fast, x = optimize(model, torch.randn(64, 24), target, trials=4)

@@ -11,7 +11,7 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from torch_autosched.choices import ON_A_PARTITION, ON_A_VARIANT, ON_CUDA_GRAPHS, Choices, Identity
+from torch_autosched.choices import ON_A_LAYOUT, ON_A_PARTITION, ON_A_VARIANT, ON_CUDA_GRAPHS, Choices, Identity
 from torch_autosched.exports.file import Export, is_export
 from torch_autosched.lowering.errors import AutoschedError
 from torch_autosched.lowering.files import AnyPath, write_atomically
@@ -76,7 +76,7 @@ class Report:
         self.tasks = {identity: TaskRow.of(choice) for identity, choice in record.tasks.items()}
         self.histories = {identity: choice.history for identity, choice in record.tasks.items() if choice.history}
         self.generated_flops, self.total_flops = record.generated_flops, record.total_flops
-        on_parts = ON_CUDA_GRAPHS, ON_A_VARIANT, ON_A_PARTITION
+        on_parts = ON_CUDA_GRAPHS, ON_A_VARIANT, ON_A_PARTITION, ON_A_LAYOUT
         self.verdicts = [verdict for key, verdict in record.verdicts if not key.startswith(on_parts)]
         self.replays = [verdict for key, verdict in record.verdicts if key.startswith(ON_CUDA_GRAPHS)]
         self.choices = record.export()

@@ -14,8 +14,9 @@ from torch_autosched.faults import Faults
 from torch_autosched.graph.exclusions import with_exclusions
 from torch_autosched.graph.nodes import tensors_of
 from torch_autosched.graph.partition.extraction import Extraction, Weights, extract
-from torch_autosched.graph.passes.pipeline import rewritten
+from torch_autosched.graph.passes.pipeline import PASSES, rewritten
 from torch_autosched.graph.passes.setting import Setting
+from torch_autosched.graph.passes.stretches import Stretch
 from torch_autosched.graph.runtime.cuda_graphs import Replayer
 from torch_autosched.graph.runtime.stand_in import stand_in
 from torch_autosched.graph.runtime.substitution import Substituted
@@ -107,6 +108,11 @@ class Extractor:
     def without(self, graph: Compiled, passes: Collection[str]) -> tuple[Extraction, list[str]]:
         """The graph's tasks if these passes are left out, and the passes that then change it."""
         return self._extraction(graph.traced, graph.sizes, graph.setting, graph.device, passes)
+
+    def with_other_layouts(self, graph: Compiled, stretches: Collection[Stretch]) -> Extraction:
+        """The graph's tasks if just these stretches get the layout that the rule would not give them."""
+        setting = replace(graph.setting, other_layouts=frozenset(stretches))
+        return self._extraction(graph.traced, graph.sizes, setting, graph.device, PASSES.keys() - graph.passes)[0]
 
     def _extraction(
         self, module: GraphModule, sizes: Sizes, setting: Setting, device: torch.device, skipped: Collection[str]

@@ -29,9 +29,11 @@ from torch_autosched.search.tuning.choice import TuneResult
 from torch_autosched.search.tuning.scheduler import Budget
 from torch_autosched.session import compacting
 from torch_autosched.session.background import Background
+from torch_autosched.session.decisions import Decisions, most_contests
 from torch_autosched.session.graphs import Compiled, Extractor, Run
 from torch_autosched.session.installing import install
 from torch_autosched.session.kernels import Kernels
+from torch_autosched.session.layouts import Layouts
 from torch_autosched.session.partitions import Partitions
 from torch_autosched.session.routing import Router
 from torch_autosched.session.sources import GraphKey, Source
@@ -61,7 +63,9 @@ class Session:
         excluded, exported = frozenset[str]().union(*self._exclusions.values()), server.graph_choices if server else []
         self.extractor = Extractor(options, self.faults, runs_kernels, excluded, exported, self.kernels.tuned_share)
         self.router = Router(self.extractor, self.kernels, uses_ranges=runs_kernels)
-        self.partitions = Partitions(options, self.kernels, self.choices, self.faults)
+        self.decisions = Decisions(options, self.kernels)
+        self.layouts = Layouts(options, self.extractor, self.kernels, self.decisions, self.choices, self.faults)
+        self.partitions = Partitions(options, self.kernels, self.decisions, self.choices, self.faults)
         self.referee = Referee(options, self.router, self.extractor, self.kernels, self.choices)
 
         self.background = Background(self.lock, self.faults)
@@ -118,6 +122,7 @@ class Session:
         if allowance and not allowance.is_spent and (new := kernels.unknown(router.pending_tasks(to_search=True))):
             self._search(new, allowance)
             has_searched = True
+        self.layouts.apply(router.pending)
         self.partitions.apply(router.pending)
         # Where the library wins a product, the steps around it fuse with their neighbours, into other tasks.
         with_products = deduplicate(site.task for site, _ in router.pending_sites() if site.products)
@@ -149,11 +154,13 @@ class Session:
 
     def _search(self, tasks: Sequence[Task], allowance: Budget) -> None:
         start, allowance = time.monotonic(), replace(allowance)
-        contests = self.partitions.worth_a_contest(self.router.pending, allowance)
+        graphs, most = self.router.pending, most_contests(allowance)
+        contests = self.layouts.worth_a_contest(graphs, most)
+        contests |= self.partitions.worth_a_contest(graphs, most - len(contests))
         for budget in (allowance, self.budget):
             budget.spend(time.monotonic() - start, 0)
-        self.partitions.store(self.kernels.search(tasks, allowance, self.budget, contests))
-        rivals = (task.identity for contest in contests.values() for task in (contest.whole, *contest.pieces))
+        self.decisions.store(self.kernels.search(tasks, allowance, self.budget, contests))
+        rivals = (task.identity for contest in contests.values() for task in (*contest.holders, *contest.challengers))
         results = self.kernels.results
         self.choices.contested_trials |= {rival: results[rival].trials for rival in rivals if rival in results}
 

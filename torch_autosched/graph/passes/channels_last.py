@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch_autosched.graph.nodes import value_of
 from torch_autosched.graph.passes.editor import Editor
 from torch_autosched.graph.passes.setting import Setting
+from torch_autosched.graph.passes.stretches import is_image_convolution, stretches_of, sums_over_channels
 from torch_autosched.graph.sizes import expression, hint
 from torch_autosched.graph.writes import has_other_mutations
 from torch_autosched.search.targets.registry import tuner_for
@@ -21,15 +22,23 @@ aten = torch.ops.aten
 
 def use_channels_last(module: GraphModule, setting: Setting) -> GraphModule:
     # What a training graph saves for its backward would have to be converted back. See `train_channels_last`.
-    if not setting.is_inference or not any(map(_is_image_convolution, module.graph.nodes)):
+    if not setting.is_inference or not any(map(is_image_convolution, module.graph.nodes)):
         return module
     frozen, always = setting.frozen_nodes(module.graph), tuner_for(setting.target).always_converts_filters
-    return Editor(module, partial(_channels_last, False, lambda weight: always or weight in frozen)).edited()
+    stretches = stretches_of(module.graph)
+
+    def edit(editor: Editor, node: Node) -> Node | None:
+        # Depthwise filters read along the rows just as well, so a stretch of nothing else is not worth converting.
+        if node in stretches and sums_over_channels(stretches[node]) != (stretches[node] in setting.other_layouts):
+            return _channels_last(False, lambda weight: always or weight in frozen, editor, node)
+        return None
+
+    return Editor(module, edit).edited()
 
 
 def train_channels_last(joint: GraphModule) -> GraphModule:
     """The same for a forward and a backward pass that are still one graph, so that what is saved keeps the layout."""
-    if has_other_mutations(joint.graph) or not any(map(_is_image_convolution, joint.graph.nodes)):
+    if has_other_mutations(joint.graph) or not any(map(is_image_convolution, joint.graph.nodes)):
         return joint
     edited = Editor(
         joint, partial(_channels_last, True, lambda weight: value_of(weight).is_cuda), keeps_notes=True
@@ -38,19 +47,11 @@ def train_channels_last(joint: GraphModule) -> GraphModule:
     return edited
 
 
-def _is_image_convolution(node: Node, may_be_transposed: bool = False) -> bool:
-    return (
-        node.target is aten.convolution.default
-        and value_of(node).dim() == 4
-        and (may_be_transposed or not node.args[6])
-    )
-
-
 def _channels_last(
     is_training: bool, is_always_converted: Callable[[Any], bool], editor: Editor, node: Node
 ) -> Node | None:
     """Both factors are then contiguous along the sum. The result keeps the layout for the next layer."""
-    if not _is_image_convolution(node, may_be_transposed=is_training):  # as the gradient of an input is
+    if not is_image_convolution(node, may_be_transposed=is_training):  # as the gradient of an input is
         return None
 
     def converted(tensor: Any) -> Node:

@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 
 from torch_autosched.graph.constants import constant_nodes, frozen_nodes
 from torch_autosched.graph.partition.extraction import Weights
+from torch_autosched.graph.passes.stretches import Stretch
 from torch_autosched.lowering.ir.target import Target
 
 
@@ -17,6 +18,7 @@ class Setting:
     weights: Weights
     is_inference: bool
     excluded: frozenset[str] = frozenset()  # the labels of what stays with PyTorch
+    other_layouts: frozenset[Stretch] = frozenset()  # those that get the layout which the rule would not give them
 
     def frozen_nodes(self, graph: Graph) -> set[Node]:
         """Those that follow from frozen weights alone."""
