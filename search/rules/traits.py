@@ -85,3 +85,21 @@ def largest_load(compute: Compute) -> Load:
 def by_stride(axes: Sequence[Var], access: Load) -> list[Var]:
     """The axes from the longest steps through `access` to the shortest. Those that take none come first."""
     return sorted(axes, key=lambda axis: (axis.extent > 1, -(access.offset.stride(axis) or 1 << 62)))
+
+
+def final_store(nest: Nest, block: Block) -> Load:
+    """Where the block's element ends up after its epilogue, which may give it another layout."""
+    store = block.store
+    while len(readers := nest.consumers(block)) == 1 and (later := _stored_by(readers[0].compute, store)):
+        block, store = readers[0], later
+    return store
+
+
+def _stored_by(step: Compute, element: Load) -> Load | None:
+    """Where an elementwise step puts what it makes of the element, if it reads by its own axes alone."""
+    load = next((load for load in step.loads if load.buffer == element.buffer), None)
+    if load is None or step.reducer or step.points != prod(element.buffer.shape):
+        return None
+    places = {index.as_var: place for index, place in zip(load.indices, element.indices) if index.as_var}
+    is_placed = all(axis in places or axis.extent == 1 for axis in step.axes)
+    return step.store.substitute(places) if is_placed else None

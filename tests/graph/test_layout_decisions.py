@@ -6,6 +6,7 @@ from helpers import on_target
 from torch import nn
 
 import torch_autosched as tas
+from torch_autosched.lowering.build import lower
 from torch_autosched.search.store.records import Verdict
 from torch_autosched.search.tuning.contests import Contest
 from torch_autosched.session import decisions, layouts
@@ -70,3 +71,13 @@ def test_a_layout_is_measured_stored_and_served(checked, monkeypatch, tmp_path):
     fast.export(path := tmp_path / "kernels.json")
     assert checked()[1] == checked(kernels=path, strict=True, database=None, search_graph=False)[1] == 0
     assert checked(search_graph=False)[1] == 2
+
+
+@pytest.mark.parametrize("window", [1, 3])
+@torch.no_grad()
+def test_a_result_that_leaves_channels_last_is_transposed_in_registers_and_not_scattered(window):
+    layer, x = nn.Conv2d(32, 32, window, padding=window // 2).eval(), torch.randn(1, 32, 32, 32)
+    (task,) = tas.extract_tasks(layer, (x,), freeze=True)
+    spaces = tas.RuleSpace().generate(task)
+    assert ("winograd" in str(spaces[0].trace)) == (window == 3)
+    assert not any("scattered" in lower(space.mod).source for space in spaces)

@@ -29,7 +29,7 @@ from torch_autosched.search.rules.steps import (
     merge_trailing,
     parallelize,
 )
-from torch_autosched.search.rules.traits import by_stride, is_frozen, is_untouched, largest_load
+from torch_autosched.search.rules.traits import by_stride, final_store, is_frozen, is_untouched, largest_load
 from torch_autosched.search.rules.unpacking import unpacks
 from torch_autosched.search.targets.cpu.register_tiles import (
     BLOCK_ELEMENTS,
@@ -171,7 +171,7 @@ def _can_pack_once(sch: Schedule, block: BlockRV, lanes: LoopRV) -> bool:
 
 
 def _stores_along(sch: Schedule, block: BlockRV, loop: LoopRV) -> bool:
-    return sch.get(block).store.offset.stride(sch.get(loop).var) == 1
+    return final_store(sch.state, sch.get(block)).offset.stride(sch.get(loop).var) == 1
 
 
 def _cost(sch: Schedule, loops: MatmulLoops, lanes: LoopRV, rows: LoopRV) -> float:

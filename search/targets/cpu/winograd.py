@@ -15,6 +15,7 @@ from torch_autosched.lowering.schedule.instruction import BlockRV
 from torch_autosched.lowering.schedule.schedule import Schedule
 from torch_autosched.lowering.schedule.winograd import sliding_windows
 from torch_autosched.search.rules.steps import attach_epilogue, choose, extent, loops_below, loops_by_axis, parallelize
+from torch_autosched.search.rules.traits import final_store
 from torch_autosched.search.targets.cpu.register_tiles import BLOCK_ELEMENTS, register_tile, split_in_three
 
 _FEWEST_CHANNELS = 32  # with fewer, the transforms cost more than they save
@@ -46,6 +47,9 @@ class TransformWindows:
 
 def _build(sch: Schedule, block: BlockRV, sides: list[Var], channel: Var) -> Schedule:
     cpu = cpu_of(sch.state.target)
+    node = sch.get(block)
+    # An epilogue that changes the layout would scatter each vector, so it gets a pass of its own.
+    keeps_layout = final_store(sch.state, node).offset.stride(*node.bindings[channel].vars) == 1
     weights, tiles, products = sch.winograd(block)
     loop_of = loops_by_axis(sch, block)
     (rows, row), (columns, column) = (sch.split(loop_of.pop(axis), [None, 2]) for axis in sides)
@@ -69,7 +73,7 @@ def _build(sch: Schedule, block: BlockRV, sides: list[Var], channel: Var) -> Sch
     vectors, lanes = sch.split(sch.fuse(*own_filters), [None, cpu.lanes])
     sch.reorder(vectors, row, column, lanes)
     sch.vectorize(lanes)
-    for epilogue in attach_epilogue(sch, block, vectors):
+    for epilogue in attach_epilogue(sch, block, vectors) if keeps_layout else []:
         for loop in loops_below(sch, epilogue, vectors)[:2]:
             sch.unroll(loop)
     for loop in (row, column):
