@@ -65,7 +65,7 @@ def put_in_order(sch: Schedule, block: BlockRV, loops: Sequence[LoopRV]) -> None
 def merge_trailing(
     sch: Schedule, block: BlockRV, loops: Sequence[LoopRV], only_store: bool = False
 ) -> tuple[list[LoopRV], LoopRV]:
-    """Fuse the last of these adjacent loops, as many as leave the block's addresses and conditions linear."""
+    """Fuse the last of these loops: as many as are adjacent, and leave the block's addresses and conditions linear."""
     node = sch.get(block)
     accesses = (node.compute.store, *(() if only_store else node.compute.loads))
     offsets = [access.substitute(node.bindings).offset for access in accesses]
@@ -77,8 +77,10 @@ def merge_trailing(
     limits = node.store.run_time_bounds + substitute_guards(node.compute.domain, node.bindings)
     start, reach = len(loops), 1
     steps: list[int | None] = []
-    for var in (sch.get(loop).var for loop in reversed(loops)):
-        strides = [offset.stride(var) for offset in offsets]
+    for loop in map(sch.get, reversed(loops)):
+        var, strides = loop.var, [offset.stride(loop.var) for offset in offsets]
+        if start < len(loops) and loop.children != [sch.get(loops[start])]:  # something else stands between them
+            break
         if var.extent > 1 and steps and (None in steps or strides != [(step or 0) * reach for step in steps]):
             break
         if var.extent > 1:

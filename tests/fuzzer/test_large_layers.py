@@ -26,6 +26,7 @@ NEAR_A_LIMIT = {
         (3, 4096, 3, 768),
     ),
 }
+_ONCE_FAILED = [86000030]  # seeds
 
 
 @pytest.mark.parametrize("name", NEAR_A_LIMIT)
@@ -37,4 +38,4 @@ def test_a_layer_near_a_limit_has_schedules(name):
 
 @pytest.mark.slow
 def test_random_large_layers_have_schedules():
-    assert [failure for seed in range(25) for failure in failures_of_seed(seed)] == []
+    assert [failure for seed in (*range(25), *_ONCE_FAILED) for failure in failures_of_seed(seed)] == []
