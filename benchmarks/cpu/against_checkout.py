@@ -20,6 +20,9 @@ try:
     from benchmarks.cpu import rivals as cpu_rivals
 except ImportError:  # a checkout whose benchmarks are all in one folder
     from benchmarks import cpu_rivals
+if sys.argv[1] not in cpu_rivals.GROUPS["frozen"]:
+    print("missing", flush=True)
+    sys.exit()
 cpu_rivals._prepare(cpu_rivals.OURS, "frozen", sys.argv[1], {"budget_s": float(sys.argv[2])}, sys.argv[3])
 print("ready", flush=True)
 for _ in sys.stdin:
@@ -28,11 +31,14 @@ for _ in sys.stdin:
 
 
 def started(stack, checkout, name, budget_s):
+    """None if that checkout's suite lacks the model."""
     command = [sys.executable, "-c", _SERVER, name, str(budget_s), stack.enter_context(tempfile.TemporaryDirectory())]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     environment = os.environ | {"PYTHONPATH": str(checkout)}
     process = stack.enter_context(subprocess.Popen(command, cwd=checkout, env=environment, **pipes))
-    if process.stdout.readline() != "ready\n":
+    if (answer := process.stdout.readline()) == "missing\n":
+        return None
+    if answer != "ready\n":
         raise SystemExit(f"{name} failed in {checkout}")
     return process
 
@@ -52,13 +58,16 @@ def main():
     settings, ratios = parser.parse_args(), []
     for name in (name for name in GROUPS["frozen"] if settings.only in name):
         with ExitStack() as stack:
-            checkouts = settings.other.resolve(), Path(__file__).parents[2]
-            rivals = [started(stack, checkout, name, settings.budget_s) for checkout in checkouts]
+            if not (theirs := started(stack, settings.other.resolve(), name, settings.budget_s)):
+                print(f"{name}: not in the other checkout's suite", flush=True)
+                continue
+            rivals = theirs, started(stack, Path(__file__).parents[2], name, settings.budget_s)
             turns = [list(map(turn, rivals)) for _ in range(settings.turns)]
         ratios.append(median(other / ours for other, ours in turns))
         other_ms, our_ms = (median(column) * 1e3 for column in zip(*turns))
         print(f"{name}: {other_ms:.1f} ms there, {our_ms:.1f} ms here, {ratios[-1]:.3f}× as fast", flush=True)
-    print(f"Geometric mean: {geometric_mean(ratios):.3f}×")
+    if ratios:
+        print(f"Geometric mean: {geometric_mean(ratios):.3f}×")
 
 
 if __name__ == "__main__":
