@@ -72,6 +72,14 @@ class Backend(Abilities, ABC):
         """Do the slow part of `load`, into the cache. Returns what each launch takes, if the compiler says."""
         return []
 
+    def bundles(self, parts: Sequence[Lowered], builders: int) -> list[list[Lowered]]:
+        """Groups of them that are quicker to compile together, and that keep so many builders busy."""
+        return []
+
+    def compile_bundle(self, parts: Sequence[Lowered]) -> None:
+        """One of the `bundles`, after which `compile` finds each of its parts in the cache."""
+        raise NotImplementedError(f"{type(self).__name__} makes bundles, so it must compile them")
+
     @abstractmethod
     def load(self, calls: Sequence[tuple[Lowered, Places]]) -> Entry:
         """A function that runs these parts in order."""

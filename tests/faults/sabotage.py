@@ -21,11 +21,14 @@ def inserting(statement):
 
 
 def compiler(folder, cases):
-    """A C compiler that first runs the shell command for the kernel's number, which may be a pattern."""
+    """A C compiler that first runs the shell command for the kernel's number, which may be a pattern.
+
+    It refuses several kernels at once, so that each comes alone."""
     branches = "".join(f"    {number}) {command};;\n" for number, command in cases.items())
     (script := folder / "cc").write_text(
         f"""#!/bin/bash
 source=$(mktemp -p {folder}); cat > $source
+if grep -q bundled_entry $source; then exit 1; fi
 if grep -q '^void entry(' $source; then
   number=1; until mkdir {folder}/kernel-$number 2> /dev/null; do number=$((number + 1)); done
   case $number in

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch_autosched.lowering.backends.cpu import compile as compiler
 from torch_autosched.lowering.backends.cpu import emit, memory
+from torch_autosched.lowering.backends.cpu.bundles import bundles, compile_bundle
 from torch_autosched.lowering.backends.cpu.hardware import Cpu, cpu_of, this_cpu
 from torch_autosched.lowering.backends.cpu.standalone import CStandalone
 from torch_autosched.lowering.backends.cpu.words import DOTS
@@ -80,6 +81,12 @@ class CpuBackend(Backend):
     def compile(self, part: Lowered) -> list[Resources]:
         compiler.binary(part.source, cpu_of(part.target).compiler_flags)
         return []
+
+    def bundles(self, parts: Sequence[Lowered], builders: int) -> list[list[Lowered]]:
+        return bundles(parts, builders)
+
+    def compile_bundle(self, parts: Sequence[Lowered]) -> None:
+        compile_bundle(parts)
 
     def load(self, calls: Sequence[tuple[Lowered, Places]]) -> Entry:
         from torch_autosched.lowering.backends.cpu.launch import CpuRun

@@ -106,13 +106,17 @@ def library_path(source: str, flags: tuple[str, ...]) -> Path:
 def binary(source: str, flags: tuple[str, ...] = ()) -> bytes:
     """A shared library, which is then in the cache."""
     if (content := fetch(path := library_path(source, flags))) is None:
-        with draft_folder() as folder:
-            if failure := _failure_to_build(source, flags, folder / path.name):
-                if basic := _failure_to_build(_LEAST_SOURCE, flags, folder / "least.so"):
-                    raise MissingCompilerError(f"the C compiler cannot build even an empty function: {basic}")
-                raise CompileError(failure)
-            store(path, content := (folder / path.name).read_bytes())
+        store(path, content := new_binary(source, flags))
     return content
+
+
+def new_binary(source: str, flags: tuple[str, ...]) -> bytes:
+    with draft_folder() as folder:
+        if failure := _failure_to_build(source, flags, library := folder / "kernel.so"):
+            if basic := _failure_to_build(_LEAST_SOURCE, flags, folder / "least.so"):
+                raise MissingCompilerError(f"the C compiler cannot build even an empty function: {basic}")
+            raise CompileError(failure)
+        return library.read_bytes()
 
 
 def _failure_to_build(source: str, flags: tuple[str, ...], library: Path) -> str | None:

@@ -39,6 +39,7 @@ from torch_autosched.lowering.ir.program import identity
 from torch_autosched.lowering.ir.tree import Loop, walk
 
 ENTRY_POINT = "entry"
+KERNEL_OPENING = "static void kernel("  # only types and helpers come before it
 _RESERVED = f"""{ENTRY_POINT} kernel threads fault at_most at_least inside INLINE SHUFFLE alignas alignof asm auto
     bool break case char const constexpr continue default do double else enum extern false float for goto if inline
     int long nullptr register restrict return short signed sizeof static static_assert struct switch thread_local true
@@ -66,7 +67,7 @@ def lower(nest: Nest, stage: Stage) -> Lowered:
     if any(any(gathers(value)) for k in kernels for s in k.statements for value in filter(None, (s.value, s.place))):
         shared["fault"] = "long *fault"
     out.line(f"// {stage.name}")
-    with out.indented(f"static void kernel({', '.join([*parameters, *shared.values()])}) {{", "}"):
+    with out.indented(f"{KERNEL_OPENING}{', '.join([*parameters, *shared.values()])}) {{", "}"):
         for emitter in emitters:
             emitter.emit()
     call = f"kernel({', '.join([*arguments, *shared])});"
