@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from math import hypot
+from statistics import median
 
 from torch_autosched.lowering.errors import LoweringError, ScheduleError
 from torch_autosched.search.candidate import Candidate
@@ -36,6 +37,15 @@ def finalists(task: Task, history: TrialsInMemory, holder: Winner | None) -> dic
             if not has_failed(history, candidate):
                 found[candidate.fingerprint] = candidate, entrant.source
     return dict(found.values())
+
+
+def finalists_seconds(trial_seconds: Sequence[float], is_on_host: bool) -> float:
+    """For each, going by what the runner took for the task's trials. The first of those also made its references."""
+    later = list(trial_seconds)[1:]
+    if not is_on_host:  # checking a kernel and emptying the cache take far longer than the kernel does
+        return min(trial_seconds, default=0.0)
+    # The busier a processor is, the more runs a time takes, and finalists are harder to tell apart than trials.
+    return min(2 * median(later), min(later) + CHOOSING_S) if later else 0.0
 
 
 def comparing_seconds(history: TrialsInMemory, with_library: bool, least_seconds_each: float) -> float:

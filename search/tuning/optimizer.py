@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -33,13 +34,14 @@ from torch_autosched.search.store.records import Record
 from torch_autosched.search.store.trials import GENERATED, fastest_us
 from torch_autosched.search.targets.registry import tuner_for
 from torch_autosched.search.tuning.choice import TuneResult, library_competes, replay
-from torch_autosched.search.tuning.finals import comparing_seconds, finalists, winner_among
+from torch_autosched.search.tuning.finals import comparing_seconds, finalists, finalists_seconds, winner_among
 from torch_autosched.search.tuning.jobs import Job
 from torch_autosched.search.tuning.trial_log import TrialLog, record_of
 
 _LARGEST_ROUND = 64
 _EMPTY_ROUNDS = 3
 _RELEARNED = 128
+_RECENT_TRIALS = 32
 _DONORS = 2
 _FEWEST_ROUNDS, _NEAR_ROOFLINE = 2, 0.93
 _PATIENCE, _GAIN = 48, 1.01  # trials without so much gain
@@ -81,7 +83,7 @@ class TaskOptimizer:
         self._elsewhere = self._database.winners_elsewhere(self.task)
         self._under_way: set[str] = set()  # the fingerprints of candidates
         self._built: set[str] = set()
-        self._quickest_trial_s = inf
+        self._trial_seconds = deque[float](maxlen=_RECENT_TRIALS)  # that the runner took for each that passed
         self._trials_without_room = 0
         self._can_be_checked = True
         self.chance_of_use: Callable[[], float] = lambda: 1.0  # less for one that only a contest can bring in
@@ -123,9 +125,8 @@ class TaskOptimizer:
     def finals_seconds(self) -> float:
         if not self._needs_finals:
             return 0.0
-        # On a GPU, checking a kernel and emptying the cache take far longer than the kernel does.
-        has_overhead = not self.task.target.is_on_host and self._quickest_trial_s < inf
-        return comparing_seconds(self._history, self._with_library, self._quickest_trial_s if has_overhead else 0)
+        each_s = finalists_seconds(self._trial_seconds, self.task.target.is_on_host)
+        return comparing_seconds(self._history, self._with_library, each_s)
 
     def default_trial(self) -> list[Job]:
         """Nothing, if it is known."""
@@ -229,7 +230,7 @@ class TaskOptimizer:
             raise
         if result.time_us:
             self._built.add(candidate.fingerprint)
-            self._quickest_trial_s = min(self._quickest_trial_s, time.perf_counter() - start)
+            self._trial_seconds.append(time.perf_counter() - start)
         return [replace(result, elapsed_s=result.elapsed_s + built.elapsed_s)]
 
     def _take_trial(self, candidate: Candidate, round_: _Round, results: Sequence[Measurement] | None) -> list[Job]:

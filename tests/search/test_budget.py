@@ -29,6 +29,7 @@ from torch_autosched.search.space.default import default_schedule
 from torch_autosched.search.space.transfer import adapted
 from torch_autosched.search.targets.timer import Timer
 from torch_autosched.search.tuning import scheduler
+from torch_autosched.search.tuning.finals import finalists_seconds
 
 
 class Scattered:
@@ -268,3 +269,10 @@ def test_weights_are_as_cold_as_their_model_leaves_them(task):
         return Timer(replace(task, model_weight_bytes=model_bytes)).copies_to_stay_cold(1 << 20, 1 << 40)
 
     assert [copies(8 << 20), copies(1 << 30), copies(None)] == [8, 64, 64]
+
+
+def test_the_time_kept_for_finals_follows_what_the_runner_took():
+    quiet, busy = ([5.0, *trials] for trials in ([0.01, 0.01, 0.02], [0.03, 0.06, 0.09]))
+    assert finalists_seconds(quiet, is_on_host=True) < 0.05 < finalists_seconds(busy, is_on_host=True) < 1
+    assert finalists_seconds([5.0], is_on_host=True) == 0  # that went into the references
+    assert finalists_seconds(busy, is_on_host=False) == 0.03
