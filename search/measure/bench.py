@@ -12,9 +12,12 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from torch_autosched.lowering.backends.interface import backend_of
 from torch_autosched.lowering.build import load
 from torch_autosched.lowering.codegen.lowered import Entry, Lowered
 from torch_autosched.lowering.errors import AutoschedError
+from torch_autosched.lowering.ir.expr import Buffer
+from torch_autosched.lowering.ir.index import ceil_div
 from torch_autosched.lowering.runtime.launcher import Launcher, allocate
 from torch_autosched.search.measure.checking.accuracy import check, make_cases
 from torch_autosched.search.measure.checking.room import free_bytes, tensor_bytes
@@ -34,6 +37,7 @@ from torch_autosched.search.targets.timer import Stopwatch
 from torch_autosched.search.task import Task
 
 _CLEARLY_SLOW = 1.5  # times the best so far: one run is enough to tell
+_CLONES_ALIGNMENT = 512  # in bytes, as PyTorch aligns a tensor on a GPU
 _HICCUP_S = 0.003  # unless it is so short that one pause of a thread could explain it
 # Pauses that fall on the yardstick would set a false record, so a gain of so much is timed again for so long.
 _CONFIRMATIONS = ((1.0, RANKING_S), (1.15, CHOOSING_S))
@@ -70,13 +74,9 @@ class Bench:
         self.bytes = size * copies + sum(expectation.bytes for expectation in expected)
         self.bytes += len({case.memory for case in self.cases}) * tensor_bytes(task.program)
 
-        def clone(position: int) -> torch.Tensor:
-            copy, flat = allocate(weights[position], task.target.device), ((weights[position].span,), (1,))
-            copy.as_strided(*flat).copy_(inputs[position].as_strided(*flat))
-            return copy
-
         # Each run takes other copies of the weights, as each layer of a model does.
-        others = ([clone(n) if n in weights else tensor for n, tensor in enumerate(inputs)] for _ in range(copies))
+        clones = {n: self._clones(inputs[n], buffer, copies) for n, buffer in weights.items()}
+        others = ([clones[n][k] if n in clones else tensor for n, tensor in enumerate(inputs)] for k in range(copies))
         self.copies = [inputs, *others]
         self._turns = cycle(range(len(self.copies)))
         self._prepared = WeakValueDictionary[Hashable, _Prepared]()  # for as long as a stopwatch has them
@@ -177,7 +177,17 @@ class Bench:
         """Most candidates pack their weights alike."""
         key = preparation.source, preparation.positions
         if (found := self._prepared.get(key)) is None:
-            prepare = Launcher.of_part(preparation)
-            found = _Prepared(inputs + prepare(*preparation.select(inputs)) for inputs in self.copies)
+            (first, *others) = self.copies
+            results = Launcher.of_part(preparation)(*preparation.select(first))
+            clones = [self._clones(*pair, len(others)) for pair in zip(results, preparation.outputs)]
+            found = _Prepared([first + results, *(inputs + own for inputs, *own in zip(others, *clones))])
             self._prepared[key] = found
         return found
+
+    def _clones(self, tensor: torch.Tensor, buffer: Buffer, count: int) -> list[torch.Tensor]:
+        """In one allocation, which is far quicker to fill than many small ones."""
+        step = ceil_div(buffer.span * tensor.itemsize, _CLONES_ALIGNMENT) * _CLONES_ALIGNMENT // tensor.itemsize
+        rows = torch.empty(count, step, dtype=tensor.dtype, device=tensor.device)
+        backend_of(self.task.target).prepare_results([rows])
+        rows[:, : buffer.span] = tensor.as_strided([buffer.span], [1])
+        return [row.as_strided(buffer.shape, buffer.strides) for row in rows]
