@@ -45,7 +45,7 @@ def finalists_seconds(trial_seconds: Sequence[float], is_on_host: bool) -> float
     if not is_on_host:  # checking a kernel and emptying the cache take far longer than the kernel does
         return min(trial_seconds, default=0.0)
     # The busier a processor is, the more runs a time takes, and finalists are harder to tell apart than trials.
-    return min(2 * median(later), min(later) + CHOOSING_S) if later else 0.0
+    return min(3 * median(later), min(later) + CHOOSING_S) if later else 0.0
 
 
 def comparing_seconds(history: TrialsInMemory, with_library: bool, least_seconds_each: float) -> float:

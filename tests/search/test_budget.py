@@ -273,6 +273,6 @@ def test_weights_are_as_cold_as_their_model_leaves_them(task):
 
 def test_the_time_kept_for_finals_follows_what_the_runner_took():
     quiet, busy = ([5.0, *trials] for trials in ([0.01, 0.01, 0.02], [0.03, 0.06, 0.09]))
-    assert finalists_seconds(quiet, is_on_host=True) < 0.05 < finalists_seconds(busy, is_on_host=True) < 1
+    assert finalists_seconds(quiet, is_on_host=True) < 0.06 < finalists_seconds(busy, is_on_host=True) < 1
     assert finalists_seconds([5.0], is_on_host=True) == 0  # that went into the references
     assert finalists_seconds(busy, is_on_host=False) == 0.03
