@@ -31,6 +31,11 @@ def in_database(path):
     return found
 
 
+def as_from(processor, by_target):
+    """A virtual machine may give several generations of processor one name, which ends a target's key."""
+    return {f"{target.rpartition('/')[0]}/{processor}": programs for target, programs in by_target.items()}
+
+
 def kept(folder):
     files = (json.loads(lzma.decompress(path.read_bytes())) for path in sorted(folder.glob("*.json.xz")))
     return {file["target"]: file["programs"] for file in files}

@@ -105,6 +105,7 @@ def main():
     parser.add_argument("database", type=Path, nargs="?")
     parser.add_argument("--measure", type=int, default=0, metavar="N")
     parser.add_argument("--seed", type=int, default=0, help="of the drawn tasks; take a new one for each processor")
+    parser.add_argument("--processor", metavar="NAME", help="to keep a CPU's times under, if its own name is vague")
     parser.add_argument("--training", action="store_true", help="draw the tasks of backward passes")
     parser.add_argument("--kept", type=Path, default=measurements.FOLDER, help="the folder of kept measurements")
     parser.add_argument("--output", type=Path, default=prior_path("cpu").parent, help="by default, into the package")
@@ -116,7 +117,7 @@ def main():
         with tempfile.TemporaryDirectory() as scratch:
             if not (new := measurements.in_database(unpacked(settings.database, scratch))):
                 sys.exit(f"{settings.database} holds no times from a real processor or GPU")
-        measurements.keep(new, settings.kept)
+        measurements.keep(measurements.as_from(settings.processor, new) if settings.processor else new, settings.kept)
     by_prior = defaultdict(dict)
     for target, programs in measurements.kept(settings.kept).items():
         by_prior[prior_name(target)][target] = samples(programs, target)
