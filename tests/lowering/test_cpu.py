@@ -72,7 +72,7 @@ def test_narrower_vectors(cpu, feature, function, shapes):
     assert_matches(kernel(*args), function, *args)
 
 
-@pytest.mark.parametrize("function", [torch.exp, torch.log, torch.tanh, torch.erf])
+@pytest.mark.parametrize("function", [torch.exp, torch.exp2, lambda x: x.exp() + 1, torch.log, torch.tanh, torch.erf])
 def test_vector_functions_are_within_four_ulp(function):
     every_kind = torch.randint(-(1 << 31), 1 << 31, (1 << 19,)).int().view(torch.float32)
     edges = torch.tensor([0.0, -0.0, 1.0, torch.inf, -torch.inf, 88.7, 88.8, -87.3, -103.9, 1e-45])
@@ -83,6 +83,15 @@ def test_vector_functions_are_within_four_ulp(function):
     torch.testing.assert_close(got[~finite], rounded[~finite], equal_nan=True)
     ulp = torch.nextafter(rounded.abs(), torch.tensor(torch.inf)) - rounded.abs()
     assert ((got - exact).abs() / ulp)[finite].max() <= 4
+
+
+def test_a_sigmoids_shorter_exponential_changes_no_bit():
+    x = torch.cat(
+        [torch.randint(-(1 << 31), 1 << 31, (1 << 16,)).int().view(torch.float32), torch.arange(-99, 99, 0.01)]
+    )
+    sigmoid, exp = (tas.build(default_schedule(only_task(function, x))) for function in (torch.sigmoid, torch.exp))
+    assert "exp_plus_one" in sigmoid.source
+    torch.testing.assert_close(sigmoid(x), 1 / (exp(-x) + 1), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

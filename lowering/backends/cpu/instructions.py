@@ -75,7 +75,7 @@ SPECIALS = {
     ("scale_unless_below", DType.float32, 16): _builtin(
         "__AVX512F__",
         "unsigned short kept = __builtin_ia32_cmpps512_mask(x, least, 5, -1, 4);"
-        "\n    return __builtin_ia32_scalefps512_mask(y, shifted - 0x1.8p23f, ($V){0}, kept, 4);",
+        "\n    return __builtin_ia32_scalefps512_mask(y, shifted - (0x1.8p23f + 2 * 127), ($V){0}, kept, 4);",
     ),
     ("load_first", DType.float32, 16): _builtin(
         "__AVX512F__",

@@ -160,6 +160,9 @@ class VectorWriter:
 
     def _operation(self, node: Op, texts: Mapping[Expr, str]) -> str:
         dtype = node.args[-1].dtype
+        match node:
+            case Op("add", (Op("exp", (power,)), Const("1.0")), DType.float32):
+                return self.call("exp_plus_one", dtype, self._as_vector(power, texts))
         if node.name in _INFIX and dtype.is_float and not all(isinstance(arg, Const) for arg in node.args):
             return self.operation(node.name, dtype, *(texts[arg] for arg in node.args))
         if (guards := self._shared_condition(node)) is not None:

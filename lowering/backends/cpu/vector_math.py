@@ -22,11 +22,13 @@ _ERF = (
 _LOG = (0.298721522, 0.399775267, 0.666667759)
 
 # Adding 1.5 * 2^23 rounds a number to the integer n, and leaves n in the low bits of the `shifted` sum.
+# A `bias` that is added with it makes those bits a float's exponent.
 FLOAT32_FUNCTIONS = {
     "reduce_exp": """
-        $V $F($V x, $V *shifted) {  // x = n * ln(2) + the result
-            *shifted = @fma(x, @splat(1.44269502f), @splat(0x1.8p23f));
-            $V n = *shifted - 0x1.8p23f, r = @fma(n, @splat(-0x1.62e4p-1f), x);  // ln(2) in two parts, the first exact
+        $V $F($V x, float bias, $V *shifted) {  // x = n * ln(2) + the result
+            *shifted = @fma(x, @splat(1.44269502f), @splat(0x1.8p23f + bias));
+            $V n = *shifted - (0x1.8p23f + bias);
+            $V r = @fma(n, @splat(-0x1.62e4p-1f), x);  // ln(2) in two parts, the first exact
             return @fma(n, @splat(-1.42860677e-6f), r);
         }""",
     "exp_near_zero": f"""
@@ -34,26 +36,34 @@ FLOAT32_FUNCTIONS = {
             {_horner("p", "r", (*_EXP, 1.0, 1.0))}
             return p;
         }}""",
-    "power_of_two": "$V $F($B n) { return ($V)((n + 127) << 23); }",
+    "with_exponent": "$V $F($B biased) { return ($V)(biased << 23); }",
     "scale_unless_below": """
         $V $F($V y, $V shifted, $V x, $V least) {  // y * 2^n; or 0, without the slow path of an underflow
-            $B kept = ~(x < least), n = (($B)shifted - 0x4b400000) & kept;
-            return ($V)(($B)y & kept) * @power_of_two(n >> 1) * @power_of_two(n - (n >> 1));
+            $B kept = ~(x < least), both = ($B)shifted & kept;  // 2^n may be no float, so it is two, each with a bias
+            return ($V)(($B)y & kept) * @with_exponent(both >> 1) * @with_exponent(both - (both >> 1));
         }""",
     "exp": """
         $V $F($V x) {
-            $V shifted, y = @exp_near_zero(@reduce_exp(@minnum(@splat(89.0f), x), &shifted));
+            $V shifted, y = @exp_near_zero(@reduce_exp(@minnum(@splat(89.0f), x), 2 * 127, &shifted));
             return @scale_unless_below(y, shifted, x, @splat(-104.0f));
         }""",
+    # A sigmoid's denominator. Nothing tiny survives the sum, so one factor will do, of half the size lest it overflow.
+    "exp_plus_one": f"""
+        $V $F($V x) {{
+            $V shifted, r = @reduce_exp(@maxnum(@splat(-80.0f), @minnum(@splat(89.0f), x)), 127 - 1, &shifted);
+            {_horner("twice", "r", tuple(2 * coefficient for coefficient in (*_EXP, 1.0, 1.0)))}
+            return @fma(twice, @with_exponent(($B)shifted), @splat(1.0f));
+        }}""",
     "exp2": """
         $V $F($V x) {
             x = @minnum(@splat(129.0f), x);
-            $V shifted = x + 0x1.8p23f, y = @exp_near_zero((x - (shifted - 0x1.8p23f)) * 0.693147182f);
+            const float shift = 0x1.8p23f + 2 * 127;
+            $V shifted = x + shift, y = @exp_near_zero((x - (shifted - shift)) * 0.693147182f);
             return @scale_unless_below(y, shifted, x, @splat(-150.0f));
         }""",
     "expm1_moderate": f"""
         $V $F($V x) {{  // for |x| < 80
-            $V shifted, r = @reduce_exp(x, &shifted), scale = @power_of_two(($B)shifted - 0x4b400000);
+            $V shifted, r = @reduce_exp(x, 127, &shifted), scale = @with_exponent(($B)shifted);
             {_horner("p", "r", _EXP)}
             return @fma(@fma(p, r * r, r), scale, scale - 1.0f);
         }}""",
