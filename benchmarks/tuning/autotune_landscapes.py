@@ -6,7 +6,6 @@ stands for a trial.
 
 import argparse
 import random
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import accumulate, permutations
 from math import inf
@@ -15,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import triton
 
-from benchmarks.tuning.landscapes import MARKS, read
+from benchmarks.tuning.landscapes import MARKS, one_process_for_each_core, read
 from torch_autosched.autotuning.nearness import history_for
 from torch_autosched.autotuning.offer import Listed, described
 from torch_autosched.autotuning.plan import Plan
@@ -66,7 +65,7 @@ def main():
         parser.exit(1, f"{settings.folder} holds no table named *.csv.gz\n")
     pairs = [(a, b) for a, b in permutations(paths, 2) if a.name.partition("_")[0] == b.name.partition("_")[0]]
     seeds = range(settings.first_seed, settings.first_seed + settings.seeds)
-    with ProcessPoolExecutor() as pool:
+    with one_process_for_each_core() as pool:
         replay = partial(curve, seeds=seeds, trials=MARKS[-1])
         cold = dict(zip(paths, pool.map(replay, [(None, path) for path in paths])))
         warm = dict(zip(pairs, pool.map(replay, pairs)))

@@ -7,11 +7,13 @@ row is not allowed. docs/benchmarks.md credits the authors of those that we used
 import argparse
 import csv
 import gzip
+import os
 import random
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import accumulate, combinations
 from math import inf
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +70,11 @@ def curves(path, seeds, has_cliff):
     return [np.mean([curve(search(seed)) for seed in seeds], 0) for search in (ours, at_random)]
 
 
+def one_process_for_each_core():
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's own threads would spin on the other processes' cores
+    return ProcessPoolExecutor(mp_context=get_context("spawn"))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -80,7 +87,7 @@ def main():
     if not paths:
         parser.exit(1, f"{settings.folder} holds no table named *.csv.gz\n")
     seeds = range(settings.first_seed, settings.first_seed + settings.seeds)
-    with ProcessPoolExecutor() as pool:
+    with one_process_for_each_core() as pool:
         results = pool.map(partial(curves, seeds=seeds, has_cliff=settings.cliff), paths)
         found = dict(zip((path.name.removesuffix(".csv.gz") for path in paths), results))
     ours, at_random = np.mean(list(found.values()), 0)
