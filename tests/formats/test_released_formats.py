@@ -18,6 +18,8 @@ from torch_autosched.autotuning.call import Call
 from torch_autosched.capture.substitutes import cross_entropy
 from torch_autosched.exports import file
 from torch_autosched.exports.merging import read_either
+from torch_autosched.lowering.backends.cpu import backend as cpu_backend
+from torch_autosched.lowering.backends.cpu.hardware import Cpu
 from torch_autosched.lowering.backends.registry import target_of_key
 from torch_autosched.lowering.build import load, lower
 from torch_autosched.packages.file import FORMAT_VERSION as PACKAGE_VERSION
@@ -33,6 +35,12 @@ PACKAGES = [f"model-{version}.package" for version in range(1, PACKAGE_VERSION +
 @pytest.fixture
 def fixture(request, tmp_path):
     return Path(shutil.copy(FIXTURES / request.param, tmp_path))
+
+
+@pytest.fixture
+def wide_vectors(monkeypatch):
+    """Some fixtures have tiles that need AVX-512's registers. On another processor the C compiler makes up for them."""
+    monkeypatch.setattr(cpu_backend, "this_cpu", lambda capability, threads: Cpu(64, 32, threads))
 
 
 @pytest.mark.parametrize("fixture", DATABASES + EXPORTS, indirect=True)
@@ -109,7 +117,7 @@ def test_it_serves_a_range_whose_fusions_have_changed_since(target, launches):
 
 
 @torch.no_grad()
-def test_it_serves_a_model_whose_operators_have_kernels_since(launches):
+def test_it_serves_a_model_whose_operators_have_kernels_since(launches, wide_vectors):
     options = {"kernels": FIXTURES / "kernels-1-changed-operators.json", "strict": True, "library": False}
     model, args = changed_models.build_messages()
     with pytest.warns(UserWarning, match="have changed"):
@@ -133,7 +141,7 @@ def test_it_serves_a_model_whose_weights_stay_quantised_since(launches):
 
 
 @torch.no_grad()
-def test_it_serves_a_convolution_in_the_layout_that_the_file_has(launches):
+def test_it_serves_a_convolution_in_the_layout_that_the_file_has(launches, wide_vectors):
     model, args = changed_models.build_blur()
     options = {"kernels": FIXTURES / "kernels-1-changed-layout.json", "strict": True, "library": False}
     served = tas.optimize(model, args, **options)
@@ -152,7 +160,7 @@ def test_it_serves_an_argmax_that_is_taken_in_blocks_since(launches):
 
 
 @pytest.mark.parametrize("held_bytes", [1 << 30, 256], ids=["whole loss", "loss in parts"])
-def test_it_serves_a_training_step_whose_graphs_have_changed_since(launches, held_bytes, monkeypatch):
+def test_it_serves_a_training_step_whose_graphs_have_changed_since(launches, held_bytes, monkeypatch, wide_vectors):
     monkeypatch.setattr(cross_entropy, "MOST_HELD_BYTES", held_bytes)
     model, args = changed_models.build_learner()
     wanted = changed_models.training_step(model, *args)
